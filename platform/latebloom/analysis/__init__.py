@@ -1,0 +1,1 @@
+"""Answers from a record: leaderboard, intervals, report and scaling laws."""

@@ -1,0 +1,1 @@
+"""The `latebloom` command. Each module imports what it needs only when it runs."""

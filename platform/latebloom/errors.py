@@ -1,0 +1,38 @@
+"""The errors that reach users as a sentence and an exit status, never as a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Something the user gave is wrong. The message names the cause and the remedy. Exit status 2."""
+
+
+class SettingError(InputError):
+    """Bad input at a known key, which the reader of a sweep file turns into a file and a line."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(key, problem)
+        self.key, self.problem = key, problem
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.problem}" if self.key else self.problem
+
+
+class SearchError(RuntimeError):
+    """The search has no usable result or cannot go on. Exit status 1."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the search, which saved what it could. Exit status 128 + the signal."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.signal = signal
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest known word, or else all of them."""
+    words = sorted(known)
+    close = difflib.get_close_matches(word, words, n=1)
+    return f'Did you mean "{close[0]}"?' if close else f"Choose from: {', '.join(words) or '(none)'}."

@@ -1,0 +1,1 @@
+"""What to train next, and replay of those decisions on recorded curves."""

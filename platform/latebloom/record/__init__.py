@@ -1,0 +1,1 @@
+"""What a sweep stores: events, checkpoints and the tables derived from them."""

@@ -1,0 +1,127 @@
+"""A search space: named dimensions, and the way from a point in it to a nested configuration."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+Point = dict[str, Any]
+"""One value for each active dimension, by dotted key: `{"params.lr": 0.01, "loop.clip_norm": 1.0}`."""
+
+
+@dataclass(frozen=True)
+class Range:
+    """Numbers from `low` to `high`, both included. With `step`, only `low`, `low + step`, and so on."""
+
+    low: float
+    high: float
+    log: bool = False
+    integer: bool = False
+    step: float | None = None
+
+    @property
+    def count(self) -> int | None:
+        """How many values there are, or None for a continuous range."""
+        step = self.step or (1 if self.integer else None)
+        return None if step is None else math.floor((self.high - self.low) / step + 1e-9) + 1
+
+    def nth(self, index: int) -> float:
+        value = self.low + index * (self.step or 1)
+        return round(value) if self.integer else float(f"{value:.12g}")
+
+    def at(self, unit: float) -> float:
+        """The value at a quantile from 0 to 1."""
+        count = self.count
+        if not self.log:
+            if count is None:
+                return min(self.low + unit * (self.high - self.low), self.high)
+            return self.nth(min(int(unit * count), count - 1))
+        if count is None:
+            return min(max(self.low * (self.high / self.low) ** unit, self.low), self.high)
+        step = self.step or 1
+        # Each value owns the stretch up to the next, so that the highest is drawn too.
+        value = self.low * ((self.low + count * step) / self.low) ** unit
+        return self.nth(min(int((value - self.low) / step), count - 1))
+
+    def unit(self, value: float) -> float:
+        """How far along the range a value lies, from 0 to 1, on the range's own scale."""
+        if self.log:
+            return math.log(value / self.low) / math.log(self.high / self.low)
+        return (value - self.low) / (self.high - self.low)
+
+    def holds(self, value: Any) -> bool:
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            return False
+        return self.low <= value <= self.high and (not self.integer or isinstance(value, int))
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One of a list of values, which need not be hashable. A `grid` is enumerated by every sampler."""
+
+    values: tuple[Any, ...]
+    grid: bool = False
+
+    @property
+    def count(self) -> int:
+        return len(self.values)
+
+    def nth(self, index: int) -> Any:
+        return self.values[index]
+
+    def at(self, unit: float) -> Any:
+        return self.values[min(int(unit * self.count), self.count - 1)]
+
+    def holds(self, value: Any) -> bool:
+        return value in self.values
+
+
+Distribution = Range | Choice
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """A searched key. With `when`, it exists only while each named key has one of the listed values."""
+
+    key: str
+    distribution: Distribution
+    when: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+
+    def active(self, point: Point) -> bool:
+        return all(key in point and point[key] in allowed for key, allowed in self.when.items())
+
+
+@dataclass(frozen=True)
+class Space:
+    """Dimensions, each after those that it depends on, and the nested fixed values that they sit among."""
+
+    dimensions: tuple[Dimension, ...]
+    template: Mapping[str, Any] = field(default_factory=dict)
+
+    def point(self, pick: Callable[[Dimension], Any]) -> Point:
+        """Ask `pick` for the value of each dimension that is active given the earlier ones."""
+        point: Point = {}
+        for dimension in self.dimensions:
+            if dimension.active(point):
+                point[dimension.key] = pick(dimension)
+        return point
+
+    def middle(self) -> Point:
+        return self.point(lambda dimension: dimension.distribution.at(0.5))
+
+    def configuration(self, point: Point) -> dict[str, Any]:
+        """The template with the point's values put in, and its inactive dimensions left out."""
+
+        def present(node: Any) -> bool:
+            return not isinstance(node, Dimension) or node.key in point
+
+        def fill(node: Any) -> Any:
+            if isinstance(node, Dimension):
+                return point[node.key]
+            if isinstance(node, Mapping):
+                return {key: fill(value) for key, value in node.items() if present(value)}
+            if isinstance(node, list):
+                return [fill(value) for value in node if present(value)]
+            return node
+
+        return fill(self.template)

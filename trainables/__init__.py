@@ -1,0 +1,1 @@
+"""The shipped tasks, written against the public interface alone."""
