@@ -36,3 +36,14 @@ def nearest(word: str, known: Iterable[str]) -> str:
     words = sorted(known)
     close = difflib.get_close_matches(word, words, n=1)
     return f'Did you mean "{close[0]}"?' if close else f"Choose from: {', '.join(words) or '(none)'}."
+
+
+class UnreportedMetric(InputError):
+    """No trial can ever be ranked, so this stops a whole search."""
+
+    @classmethod
+    def among(cls, metric: str, task: str, reported: Iterable[str]) -> "UnreportedMetric":
+        names = [name for name in reported if name == "weight_norm/total" or not name.startswith("weight_norm/")]
+        close = difflib.get_close_matches(metric, names, n=1)
+        hint = f' Did you mean "{close[0]}"?' if close else ""
+        return cls(f'metric "{metric}" is not reported by {task}. It reports {", ".join(sorted(names))}.{hint}')

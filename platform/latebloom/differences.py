@@ -1,0 +1,31 @@
+"""Says in words how two nested settings differ."""
+
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+
+def flattened(tree: Mapping[str, Any], under: str = "") -> dict[str, Any]:
+    """Nested mappings as one, with dotted keys. Lists stay values."""
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping) and value:
+            flat |= flattened(value, f"{under}{key}.")
+        else:
+            flat[f"{under}{key}"] = value
+    return flat
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any], ignore: Collection[str] = ()) -> list[str]:
+    """A phrase for each changed key that is not, and is not under, one in `ignore`."""
+    before, after = flattened(old), flattened(new)
+    return [
+        f"{key} was {_shown(before, key)} and is now {_shown(after, key)}"
+        for key in {**before, **after}
+        if _shown(before, key, None) != _shown(after, key, None) and before.get(key) != after.get(key)
+        if not any(key == free or key.startswith(free + ".") for free in ignore)
+    ]
+
+
+def _shown(flat: Mapping[str, Any], key: str, limit: int | None = 80) -> str:
+    return "unset" if flat.get(key) in (None, {}) else json.dumps(flat[key], ensure_ascii=False)[:limit]

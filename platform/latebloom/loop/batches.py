@@ -1,0 +1,175 @@
+"""From a dataset to this rank's share of each global batch. No sample is padded, dropped or repeated."""
+
+from collections.abc import Callable, Iterator, Sized
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+
+from ..errors import InputError
+from . import randomness, trees
+from .ranks import Ranks
+from .task import Task, overrides
+
+_DEVICE_BYTES = 2**30  # a TensorDataset up to this size lives on the GPU
+_on_device: WeakKeyDictionary[Any, list[Tensor]] = WeakKeyDictionary()
+
+
+class Streams(Dataset[Any]):
+    """Marks a dataset as consecutive windows of one long sequence.
+
+    It is cut into `batch_size` stretches, and row i of every batch walks through stretch i in order.
+    `Task.forward_stream` carries state from each window to the next.
+    """
+
+    def __init__(self, windows: Any) -> None:
+        self.windows = windows
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.windows[index]
+
+
+class Share(NamedTuple):
+    """This rank's part of one global batch of `size` samples, as micro-batches with their row counts."""
+
+    size: int
+    parts: list[tuple[int, Any]]
+
+
+@dataclass(frozen=True)
+class Feed:
+    """One split, ready to be batched."""
+
+    dataset: Any
+    ordered: bool
+    collate: Callable[[list[Any]], Any]
+    tensors: list[Tensor] | None  # set where batches can be sliced out
+    members: Tensor | None  # the rows of those that belong to the split, if not all
+    batch_size: int
+    micro_batch_size: int | None
+    loader_workers: int
+    seed: int
+    ranks: Ranks
+
+    def __len__(self) -> int:
+        """The number of batches in a pass."""
+        return -(-len(self.dataset) // self.batch_size)
+
+    def resized(self, batch_size: int | None) -> "Feed":
+        return replace(self, batch_size=min(batch_size, len(self.dataset))) if batch_size else self
+
+    def _order(self, lap: int, shuffle: bool) -> Tensor:
+        count, width = len(self.dataset), self.batch_size
+        if self.ordered:  # The longer stretches come first, so a short last batch is their rows.
+            place = torch.arange(count)
+            stream = place % width
+            return stream * (count // width) + stream.clamp(max=count % width) + place // width
+        if not shuffle:
+            return torch.arange(count)
+        return torch.from_numpy(np.random.default_rng([self.seed, lap + 1]).permutation(count))
+
+    def _plan(self, order: Tensor, start: int) -> Iterator[tuple[int, list[Tensor]]]:
+        for begin in range(start, len(order), self.batch_size):
+            size = min(self.batch_size, len(order) - begin)
+            low, high = self.ranks.rows(self.batch_size if self.ordered else size)
+            high, stride = min(high, size), self.micro_batch_size or size
+            yield size, [order[begin + row : begin + min(row + stride, high)] for row in range(low, high, stride)]
+
+    def shares(self, lap: int = -1, start: int = 0, shuffle: bool = False) -> Iterator[Share]:
+        """Pass number `lap` (-1 for evaluation), from sample `start` of its order."""
+        order, device = self._order(lap, shuffle), self.ranks.device
+        if self.tensors is not None:
+            order = (order if self.members is None else self.members[order]).to(self.tensors[0].device)
+            for size, parts in self._plan(order, start):
+                cut = [(len(rows), [tensor.index_select(0, rows) for tensor in self.tensors]) for rows in parts]
+                yield Share(size, cut if order.device == device else trees.moved(cut, device))
+            return
+        loading = _Loading(self.dataset, self.collate, self.seed, lap)
+        plan: Any = ((size, [rows.tolist() for rows in parts]) for size, parts in self._plan(order, start))
+        loaded: Any = map(loading.__getitem__, plan)
+        if self.loader_workers:
+            loaded = DataLoader(
+                loading,
+                batch_size=None,
+                sampler=plan,
+                num_workers=self.loader_workers,
+                collate_fn=_unchanged,
+                generator=torch.Generator(),  # or it would draw from the training stream
+            )
+        for size, parts in loaded:
+            yield Share(size, [(rows, trees.moved(batch, device)) for rows, batch in parts])
+
+
+def _unchanged(share: Any) -> Any:
+    return share
+
+
+@dataclass
+class _Loading(Dataset[Share]):
+    """Loads samples so that their augmentation follows from (seed, pass, index), whoever loads them."""
+
+    dataset: Any
+    collate: Callable[[list[Any]], Any]
+    seed: int
+    lap: int
+
+    def __getitem__(self, planned: tuple[int, list[list[int]]]) -> Share:
+        size, parts = planned
+        with randomness.apart():
+            return Share(size, [(len(rows), self.collate([self._sample(row) for row in rows])) for rows in parts])
+
+    def _sample(self, index: int) -> Any:
+        randomness.seed(randomness.derive(self.seed, self.lap, index))
+        return self.dataset[index]
+
+
+def open_feed(task: Task, split: str, settings: Any, ranks: Ranks) -> Feed | None:
+    # One seed for all splits, trials and ranks, so that a task's own random split agrees with itself.
+    with randomness.apart(0):
+        dataset: Any = task.data(split, task.hp)
+    if dataset is None:
+        return None
+    name = f'{type(task).__name__}.data("{split}")'
+    if isinstance(dataset, IterableDataset) or not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
+        raise InputError(
+            f"{name} returned a {type(dataset).__name__}. Return a Dataset with __len__ and __getitem__; "
+            "the loop does the shuffling, sharding and batching."
+        )
+    if not len(dataset):
+        raise InputError(f"{name} is empty, so a pass over {split} has no batches. Give it samples, or return None.")
+    tensors, members = (None, None) if overrides(task, "collate") else _sliceable(dataset, ranks.device)
+    return Feed(
+        dataset,
+        isinstance(dataset, Streams),
+        task.collate,
+        tensors,
+        members,
+        min(task.hp.batch_size, len(dataset)),
+        settings.micro_batch_size,
+        settings.loader_workers,
+        settings.seed,
+        ranks,
+    )
+
+
+def _sliceable(dataset: Any, device: torch.device) -> tuple[list[Tensor] | None, Tensor | None]:
+    if type(dataset) is Streams:
+        return _sliceable(dataset.windows, device)
+    if type(dataset) is Subset:
+        tensors, members = _sliceable(dataset.dataset, device)
+        chosen = torch.as_tensor(dataset.indices, dtype=torch.int64) % len(dataset.dataset)  # type: ignore[arg-type]
+        return tensors, chosen if members is None else members[chosen]
+    if type(dataset) is not TensorDataset:
+        return None, None
+    if device.type == "cpu" or sum(tensor.nbytes for tensor in dataset.tensors) > _DEVICE_BYTES:
+        return [tensor.cpu() for tensor in dataset.tensors], None
+    if dataset not in _on_device:
+        _on_device[dataset] = [tensor.to(device) for tensor in dataset.tensors]
+    return _on_device[dataset], None

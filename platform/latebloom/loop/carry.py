@@ -1,0 +1,42 @@
+"""Recurrent state for the streams that this rank owns, cut and rejoined around micro-batches."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import InputError
+from . import trees
+
+StreamForward = Callable[[Any, Any], tuple[Any, Any]]
+
+
+class Carry:
+    def __init__(self, forward: StreamForward, state: Any = None) -> None:
+        self.state = state
+        self._forward = forward
+        self._fresh: dict[int, Any] = {}
+        self._reached = 0
+
+    def forward(self, batch: Any, first: int, rows: int) -> Any:
+        """Run local streams `first` to `first + rows`. Doing so again before `advance` starts from the same state."""
+        before = self.state if self.state is None else trees.each(lambda t: t[first : first + rows], self.state)
+        output, after = self._forward(batch, before)
+        if after is not None:
+            self._fresh[first] = trees.each(lambda tensor: _checked(tensor, rows), after)
+            self._reached = max(self._reached, first + rows)
+        return output
+
+    def advance(self) -> None:
+        """The batch is done: its streams move on, and those that a short batch left out stay."""
+        if self._fresh:
+            rest = [] if self.state is None else [trees.each(lambda tensor: tensor[self._reached :], self.state)]
+            self.state = trees.joined([*self._fresh.values(), *rest])
+            self._fresh, self._reached = {}, 0
+
+
+def _checked(tensor: Any, rows: int) -> Any:
+    if not tensor.ndim or len(tensor) != rows:
+        raise InputError(
+            f"forward_stream returned state of shape {tuple(tensor.shape)} for {rows} streams. "
+            "Put the batch axis first: for an LSTM, h.transpose(0, 1)."
+        )
+    return tensor.detach()

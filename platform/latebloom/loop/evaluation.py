@@ -1,0 +1,187 @@
+"""Scoring a split exactly, without a trace on training."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from ..errors import InputError, nearest
+from . import randomness, trees
+from .batches import Feed
+from .callbacks import Listeners
+from .carry import Carry
+from .gradients import batch_metrics
+from .learner import Learner
+from .means import Mean, Sums, named_means
+from .moments import Pass, Step
+from .ranks import Ranks
+from .task import overrides
+
+Value = TypeVar("Value")
+
+
+class Abandoned(BaseException):
+    """An interruption arrived during an evaluation. Raised on all ranks together."""
+
+
+def phase_of(split: str) -> str:
+    return "full_train" if split == "train" else split
+
+
+class Evaluator:
+    """What `Task.evaluate` scores with. `epoch` and `rank` say where it runs; the rest is its three methods."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        epoch: int = 0,
+        step: int = 0,
+        listeners: Listeners | None = None,
+        interrupted: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self.epoch, self.rank = epoch, learner.ranks.rank
+        self._learner, self._step, self._interrupted = learner, step, interrupted
+        self._listeners = listeners or Listeners(())
+        self._steps = 0
+        self._capped = False
+
+    def _feed(self, split: str, batch_size: int | None) -> Feed:
+        return self._learner.required_feed(split).resized(batch_size or self._learner.settings.eval_batch_size)
+
+    def score(
+        self,
+        split: str,
+        forward: Callable[[Any, Any], tuple[Any, Any]] | None = None,
+        scores: Callable[[Any, Any], Mapping[str, Mean]] | None = None,
+    ) -> dict[str, float]:
+        """Pool `scores(output, batch)` over the split, shared among the ranks. Call it on all of them.
+
+        `forward(batch, state)` returns the output and the next state (None unless the data is `lb.Streams`).
+        Both default to the task's own.
+        """
+        learner, task, listeners, phase = self._learner, self._learner.task, self._listeners, phase_of(split)
+        feed, cap = self._feed(split, None), getattr(learner.settings.max_batches, phase)
+        carry = Carry(forward or _own_forward(learner, feed))
+        capped = cap is not None and cap < len(feed)
+        sums, stopped = Sums(), False
+        # A capped look at the training set should not be its first class alone.
+        for share in itertools.islice(feed.shares(shuffle=capped and split == "train"), cap):
+            if stopped := self._interrupted():
+                break
+            listeners.tell("on_batch_start", phase)
+            seen, first = [], 0
+            for rows, batch in share.parts:
+                with learner.autocast():
+                    seen.append(
+                        named_means((scores or task.scores)(carry.forward(batch, first, rows), batch), "scores")
+                    )
+                sums.add(seen[-1])
+                first += rows
+            if feed.ordered:
+                carry.advance()
+            self._steps += 1
+            if listeners.want("on_batch_end"):
+                listeners.tell("on_batch_end", Step(phase, self.epoch, self._step, share.size, batch_metrics(seen)))
+        if learner.ranks.sum([stopped])[0]:
+            raise Abandoned
+        self._capped |= capped
+        means = learner.ranks.pool(sums).values()
+        if scores is not None:
+            return means
+        means = means if overrides(task, "scores") else learner.with_total(means)
+        return {**means, **task.derived_metrics(means)}
+
+    def batches(self, split: str, batch_size: int | None = None) -> Iterator[Any]:
+        """Every batch of the split, whole, in order and on the device, for this rank alone."""
+        feed = replace(self._feed(split, batch_size), ranks=Ranks(self._learner.ranks.device), micro_batch_size=None)
+        for share in feed.shares():
+            self._steps += 1
+            yield share.parts[0][1]
+
+    def once(self, work: Callable[[], Value]) -> Value:
+        """Do `work` on rank 0 alone, and give every rank its result. Call it on all of them."""
+        result: Any = work() if self.rank == 0 else None
+        return self._learner.ranks.gather(result)[0]
+
+
+def _own_forward(learner: Learner, feed: Feed) -> Callable[[Any, Any], tuple[Any, Any]]:
+    if feed.ordered:
+        return partial(learner.task.forward_stream, learner.model)
+    return lambda batch, state: (learner.task.forward(learner.model, batch), None)
+
+
+@contextmanager
+def _untraced(learner: Learner, epoch: int) -> Iterator[None]:
+    model, ranks = learner.model, learner.ranks
+    modes = [(module, module.training) for module in model.modules()]
+    exposed = [*model.parameters(), *model.buffers()] if overrides(learner.task, "evaluate") else []
+    before = [tensor.detach().clone() for tensor in exposed]
+    seed = randomness.derive(learner.settings.seed, "evaluation", epoch, ranks.rank)
+    with torch.no_grad(), randomness.apart(seed, ranks.device):
+        model.eval()
+        try:
+            yield
+        finally:
+            for module, training in modes:
+                module.training = training
+            for tensor, value in zip(exposed, before, strict=True):
+                tensor.copy_(value)
+
+
+def evaluate_split(evaluator: Evaluator, split: str, passes: list[Pass]) -> dict[str, float]:
+    """The task's evaluation of one split, as `<phase>/<metric>`. The pass is added to `passes`."""
+    learner, listeners, phase = evaluator._learner, evaluator._listeners, phase_of(split)
+    evaluator._steps, evaluator._capped = 0, False
+    reason: Any = "stop_requested"
+    with _untraced(learner, evaluator.epoch):
+        listeners.tell("on_eval_start", phase)
+        try:
+            metrics = learner.task.evaluate(learner.model, split, evaluator)
+            reason = "step_limit" if evaluator._capped else "data_exhausted"
+        finally:
+            passes.append(Pass(phase, evaluator.epoch, evaluator._steps, reason))
+            listeners.tell("on_eval_end", passes[-1])
+    return {f"{phase}/{name}": float(value) for name, value in metrics.items()}
+
+
+def score_baselines(learner: Learner, split: str) -> dict[str, float]:
+    metrics = {}
+    if learner.feed(split) is not None:
+        with _untraced(learner, 0):
+            for name, predict in learner.task.baselines(learner.hp).items():
+                scored = Evaluator(learner).score(split, partial(_stateless, predict))
+                metrics.update({f"baseline/{name}/{phase_of(split)}/{key}": float(v) for key, v in scored.items()})
+    return metrics
+
+
+def _stateless(predict: Callable[[Any], Any], batch: Any, state: Any) -> tuple[Any, None]:
+    return predict(batch), None
+
+
+def capture_activations(learner: Learner) -> dict[str, Any] | None:
+    """The first batch of a split, the model's output for it, and what the named modules gave on the way."""
+    wanted = learner.settings.activations
+    if wanted is None:
+        return None
+    modules, seen = dict(learner.model.named_modules()), {}
+    for name in set(wanted.modules) - modules.keys():
+        raise InputError(
+            f'loop.activations names the module "{name}", which is not in the model. {nearest(name, modules)}'
+        )
+
+    def keep(name: str, module: Any, inputs: Any, output: Any) -> None:
+        seen[name] = trees.frozen(output, f"the output of {name}")
+
+    hooks = [modules[name].register_forward_hook(partial(keep, name)) for name in wanted.modules]
+    try:
+        with _untraced(learner, 0), learner.autocast():
+            batch = next(Evaluator(learner).batches(wanted.split, learner.settings.micro_batch_size))
+            output, _ = _own_forward(learner, learner.required_feed(wanted.split))(batch, None)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return trees.frozen({"inputs": batch, "outputs": output, "activations": seen}, "activations")

@@ -1,0 +1,150 @@
+"""The gradient of one global batch's weighted mean, however the batch is spread over ranks and micro-batches."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..errors import InputError, nearest
+from . import randomness
+from .batches import Feed, Share
+from .carry import Carry
+from .learner import Learner
+from .means import Mean, Sums, named_means
+
+_Run = tuple[Any, int, int]  # a micro-batch, its first local row, its row count
+
+
+class _Objective(nn.Module):
+    """What DDP wraps, so that a task's forward call sees the bare model."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        self.model = model
+        # DDP reduces only once some gradient arrives, and a rank with no samples has no other.
+        self.anchor = nn.Parameter(torch.zeros((), device=device))
+
+    def forward(self, loss: Callable[[], Any]) -> Tensor:
+        return self.anchor * 0 + loss()
+
+
+class Gradients:
+    def __init__(self, learner: Learner, feed: Feed) -> None:
+        self._learner, self._task, self._model, self._ranks = learner, learner.task, learner.model, learner.ranks
+        self._repeats = learner.settings.training_samples
+        largest_share = -(-feed.batch_size // self._ranks.size)
+        self._accumulates = self._repeats > 1 or (feed.micro_batch_size or largest_share) < largest_share
+        self.carry = Carry(partial(self._task.forward_stream, self._model)) if feed.ordered else None
+        self.counts: dict[str, float] = {}  # each loss's global weight in the last batch
+        self._ddp = None
+        if self._ranks.size > 1:
+            # Looking for unused parameters also fixes the bucket layout, which a bit-for-bit resume needs.
+            objective = _Objective(self._model, self._ranks.device)
+            self._ddp = DistributedDataParallel(objective, find_unused_parameters=True, broadcast_buffers=False)
+
+    def compute(self, share: Share, scale: Callable[[Tensor], Tensor]) -> list[Mapping[str, Mean]]:
+        """Leave the gradient in the model, and return the losses of this rank's forward calls."""
+        if self._ddp is None and not self._accumulates:
+            rows, batch = share.parts[0]
+            seen = [self._losses((batch, 0, rows))]
+            if not self.counts:
+                self._agree(seen)
+            scale(self._objective(seen[0], {name: loss.weight for name, loss in seen[0].items()})).backward()
+        else:
+            seen = self._spread(share, scale)
+        if self.carry:
+            self.carry.advance()
+        return seen
+
+    def _spread(self, share: Share, scale: Callable[[Tensor], Tensor]) -> list[Mapping[str, Mean]]:
+        runs: list[_Run | None] = []
+        first = 0
+        for rows, batch in share.parts:
+            runs += [(batch, first, rows)] * self._repeats
+            first += rows
+        # One loss can be divided by the last batch's weight and put right afterwards. Several need theirs up front.
+        guessed = self._accumulates and len(self.counts) == 1 and all(self.counts.values())
+        if self._accumulates and not guessed:
+            self._count(runs)
+        seen: list[Mapping[str, Mean]] = []
+
+        def loss(run: _Run | None) -> Any:
+            if run is not None:
+                seen.append(self._losses(run))
+            if not self._accumulates:
+                self._agree(seen)
+            return 0.0 if run is None else self._objective(self._known(seen[-1]), self.counts) * self._ranks.size
+
+        for index, run in enumerate(runs or [None]):
+            with self._ddp.no_sync() if self._ddp and index < len(runs) - 1 else nullcontext():
+                scale(self._ddp(partial(loss, run)) if self._ddp else loss(run)).backward()
+        if guessed:
+            self._correct(seen)
+        if self._ddp and (buffers := list(self._model.buffers())):
+            self._ranks.copy_from_first(buffers)
+        return seen
+
+    def _losses(self, run: _Run) -> Mapping[str, Mean]:
+        batch = run[0]
+        with self._learner.autocast():
+            output = self.carry.forward(*run) if self.carry else self._task.forward(self._model, batch)
+            return named_means(self._task.losses(output, batch), "losses")
+
+    def _objective(self, losses: Mapping[str, Mean], counts: Mapping[str, Any]) -> Tensor:
+        objective: Any = None
+        for name, loss in losses.items():
+            if loss.finish is not None:
+                raise InputError(f'the loss "{name}" is not a plain mean. Report it in scores; train on lb.mean(...).')
+            count, weight = counts[name], self._learner.loss_weights.get(name, 1)
+            if isinstance(count, Tensor):
+                term = loss.total * torch.where(count != 0, weight / count, 0).to(loss.total.dtype)
+            else:
+                term = loss.total * (weight / count if count else 0.0)
+            objective = term if objective is None else objective + term
+        return objective
+
+    def _known(self, losses: Mapping[str, Mean]) -> Mapping[str, Mean]:
+        for name in losses.keys() - self.counts.keys():
+            raise InputError(
+                f'losses returned "{name}" for some batches only. With several workers or accumulation, '
+                "return every loss for every batch, with weight 0 where it does not apply."
+            )
+        return losses
+
+    def _agree(self, seen: list[Mapping[str, Mean]]) -> None:
+        """Set `counts` to each loss's weight over all ranks."""
+        if not self.counts:
+            ours = [name for losses in seen for name in losses]
+            self.counts = {name: 0.0 for names in self._ranks.gather(ours) for name in names}
+            for name in self._learner.loss_weights.keys() - self.counts.keys():
+                raise InputError(f'loss_weights names "{name}", which is no loss. {nearest(name, self.counts)}')
+        local = [sum(float(losses[name].weight) for losses in seen if name in losses) for name in self.counts]
+        self.counts = dict(zip(self.counts, self._ranks.sum(local), strict=True))
+
+    def _count(self, runs: list[_Run | None]) -> None:
+        """A forward pass that leaves no trace but the counts."""
+        buffers = [(buffer, buffer.clone()) for buffer in self._model.buffers()]
+        with torch.no_grad(), randomness.apart(device=self._ranks.device):
+            self._agree([self._losses(run) for run in runs if run])
+            for buffer, before in buffers:
+                buffer.copy_(before)
+
+    def _correct(self, seen: list[Mapping[str, Mean]]) -> None:
+        (guess,) = self.counts.values()
+        self._agree(seen)
+        (count,) = self.counts.values()
+        if count and count != guess:
+            for parameter in self._model.parameters():
+                if parameter.grad is not None:
+                    parameter.grad.mul_(guess / count)
+
+
+def batch_metrics(seen: list[Mapping[str, Mean]]) -> dict[str, float]:
+    sums = Sums()
+    for means in seen:
+        sums.add(means)
+    return sums.values()

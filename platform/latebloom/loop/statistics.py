@@ -1,0 +1,56 @@
+"""Keeps a trial's numbers in memory."""
+
+import json
+from typing import Any, Literal
+
+from ..errors import InputError
+from .callbacks import Callback
+from .moments import Evaluation, Step
+
+
+def row_of(moment: Step | Evaluation) -> dict[str, Any]:
+    place = {"epoch": moment.epoch, "step": moment.step}
+    if isinstance(moment, Evaluation):
+        return {**place, "phase": "evaluation", "seconds": moment.seconds, **moment.metrics}
+    return {**place, "phase": moment.phase, **{f"{moment.phase}/{key}": v for key, v in moment.metrics.items()}}
+
+
+class Recorder(Callback):
+    """A callback that takes a row for each evaluation and, with `per="batch"`, for each batch too."""
+
+    def __init__(self, per: Literal["epoch", "batch"] = "epoch") -> None:
+        if per not in ("epoch", "batch"):
+            raise InputError(f'per must be "epoch" or "batch", got {per!r}.')
+        self.per = per
+
+    def wants(self, event: str) -> bool:
+        return super().wants(event) and (event != "on_batch_end" or self.per == "batch")
+
+    def on_batch_end(self, step: Step) -> None:
+        self._record(row_of(step))
+
+    def on_evaluation(self, evaluation: Evaluation) -> None:
+        self._record(row_of(evaluation))
+
+    def _record(self, row: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+
+class Statistics(Recorder):
+    """`rows` holds a dict for each evaluation, with `epoch`, `step`, `phase` and the metrics. It survives a resume."""
+
+    def __init__(self, per: Literal["epoch", "batch"] = "epoch") -> None:
+        super().__init__(per)
+        self.rows: list[dict[str, Any]] = []
+        self._lines: list[str] = []  # the rows as JSON, so that a checkpoint need not walk them all again
+
+    def _record(self, row: dict[str, Any]) -> None:
+        self.rows.append(row)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._lines += map(json.dumps, self.rows[len(self._lines) :])
+        return {"rows": "\n".join(self._lines)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._lines = state["rows"].splitlines()
+        self.rows = [json.loads(line) for line in self._lines]
