@@ -1,0 +1,76 @@
+"""A post-norm, decoder-only transformer over `a op b =` that computes only what the answer needs.
+
+Under the causal mask the lead (`a op`) depends on `a` alone, and before the first attention the tail (`b =`) depends
+on `b` alone. Each is computed once per element and looked up per equation. The last layer computes only `=`.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+def _look_up(values: Tensor, rows: Tensor | None) -> Tensor:
+    """`values[rows]`, by a kernel whose gradient adds up in a fixed order. None means a row per equation already."""
+    return values if rows is None else F.embedding(rows, values.flatten(1)).unflatten(1, values.shape[1:])
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads, self.dropout = heads, dropout
+        self.query, self.key, self.value, self.out = (nn.Linear(width, width, bias=False) for _ in range(4))
+        self.attention_norm = nn.LayerNorm(width)
+        self.up = nn.Linear(width, 4 * width, bias=False)
+        self.down = nn.Linear(4 * width, width, bias=False)
+        self.feed_norm = nn.LayerNorm(width)
+
+    def forward(self, x: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """`x` and `query` (n, q, width) are the last q of the k positions in `key` and `value` (n, k, width)."""
+        (count, q, width), k = query.shape, key.shape[1]
+        size = width // self.heads
+        # Over four positions, broadcast products beat batched matrix products and the fused attention kernel.
+        scores = (query.view(count, q, 1, self.heads, size) * key.view(count, 1, k, self.heads, size)).sum(4)
+        if q > 1:
+            scores = scores + scores.new_full((q, k), -math.inf).triu(k - q + 1)[..., None]
+        shares = (scores * size**-0.5).softmax(2)  # (n, q, k, heads)
+        mixed = (shares[..., None] * value.view(count, 1, k, self.heads, size)).sum(2).flatten(2)
+        x = self.attention_norm(x + F.dropout(self.out(mixed), self.dropout, self.training))
+        return self.feed_norm(x + F.dropout(self.down(self.up(x).relu_()), self.dropout, self.training))
+
+
+class Transformer(nn.Module):
+    """From operands (batch, 2) to logits over the answer (batch, elements)."""
+
+    tokens: Tensor
+
+    def __init__(self, elements: int, layers: int, width: int, heads: int, dropout: float, operator: bool) -> None:
+        super().__init__()
+        self.dropout = dropout
+        self.embedding = nn.Embedding(elements + 1 + operator, width)  # the elements, `=`, the operator
+        # Learned, because sinusoids make the first positions too alike for one layer to tell a from b.
+        self.positions = nn.Parameter(torch.randn(3 + operator, width))
+        self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
+        self.answer = nn.Linear(width, elements, bias=False)
+        equations = [[n, *[elements + 1] * operator, n, elements] for n in range(elements)]
+        self.register_buffer("tokens", torch.tensor(equations), persistent=False)
+
+    def forward(self, operands: Tensor) -> Tensor:
+        embedded = self.embedding(self.tokens) + self.positions  # (elements, positions, width)
+        lead, tail = embedded[:, :-2].contiguous(), embedded[:, -2:].contiguous()
+        a: Tensor | None = operands[:, 0]
+        b: Tensor | None = operands[:, 1]
+        if self.training and self.dropout:  # Each equation draws its own masks, so none can share a row.
+            lead, tail, a, b = _look_up(lead, a), _look_up(tail, b), None, None
+        block: Block
+        for depth, block in enumerate(self.blocks, 1):  # type: ignore[assignment]
+            lead_key, lead_value = block.key(lead), block.value(lead)
+            key = torch.cat([_look_up(lead_key, a), _look_up(block.key(tail), b)], 1)
+            value = torch.cat([_look_up(lead_value, a), _look_up(block.value(tail), b)], 1)
+            if depth < len(self.blocks):
+                lead = block(lead, block.query(lead), lead_key, lead_value)
+            else:
+                tail = tail[:, -1:].contiguous()
+            tail, b = block(_look_up(tail, b), _look_up(block.query(tail), b), key, value), None
+        return self.answer(tail.squeeze(1))
