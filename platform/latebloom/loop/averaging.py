@@ -12,7 +12,7 @@ from .settings import Average
 
 class Averaging:
     def __init__(self, model: nn.Module, settings: Average | None) -> None:
-        self._weights = [weight for weight in model.parameters() if weight.requires_grad]
+        self._weights: list[Tensor] = [weight for weight in model.parameters() if weight.requires_grad]
         self._decay = settings.decay if settings and settings.kind == "ema" else None
         self._mean: list[Tensor] = []
         self._count = 0
@@ -25,8 +25,7 @@ class Averaging:
             self._mean = [weight.detach().clone() for weight in self._weights]
             return
         share = 1 / self._count if self._decay is None else 1 - self._decay
-        for mean, weight in zip(self._mean, self._weights, strict=True):
-            mean.lerp_(weight, share)
+        torch._foreach_lerp_(self._mean, self._weights, share)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

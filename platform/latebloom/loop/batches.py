@@ -1,7 +1,7 @@
 """From a dataset to this rank's share of each global batch. No sample is padded, dropped or repeated."""
 
-from collections.abc import Callable, Iterator, Sized
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sized
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -43,6 +43,11 @@ class Share(NamedTuple):
     parts: list[tuple[int, Any]]
 
 
+@dataclass
+class _Augmentation:
+    seen: bool = False  # whether loading this split has ever drawn a random number
+
+
 @dataclass(frozen=True)
 class Feed:
     """One split, ready to be batched."""
@@ -57,6 +62,7 @@ class Feed:
     loader_workers: int
     seed: int
     ranks: Ranks
+    augmentation: _Augmentation = field(default_factory=_Augmentation)
 
     def __len__(self) -> int:
         """The number of batches in a pass."""
@@ -76,8 +82,9 @@ class Feed:
         return torch.from_numpy(np.random.default_rng([self.seed, lap + 1]).permutation(count))
 
     def _plan(self, order: Tensor, start: int) -> Iterator[tuple[int, list[Tensor]]]:
-        for begin in range(start, len(order), self.batch_size):
-            size = min(self.batch_size, len(order) - begin)
+        count = len(order)
+        for begin in range(start, count, self.batch_size):
+            size = min(self.batch_size, count - begin)
             low, high = self.ranks.rows(self.batch_size if self.ordered else size)
             high, stride = min(high, size), self.micro_batch_size or size
             yield size, [order[begin + row : begin + min(row + stride, high)] for row in range(low, high, stride)]
@@ -87,11 +94,12 @@ class Feed:
         order, device = self._order(lap, shuffle), self.ranks.device
         if self.tensors is not None:
             order = (order if self.members is None else self.members[order]).to(self.tensors[0].device)
+            there = order.device == device
             for size, parts in self._plan(order, start):
-                cut = [(len(rows), [tensor.index_select(0, rows) for tensor in self.tensors]) for rows in parts]
-                yield Share(size, cut if order.device == device else trees.moved(cut, device))
+                cut = [(rows.numel(), [tensor.index_select(0, rows) for tensor in self.tensors]) for rows in parts]
+                yield Share(size, cut if there else trees.moved(cut, device))
             return
-        loading = _Loading(self.dataset, self.collate, self.seed, lap)
+        loading = _Loading(self.dataset, self.collate, self.seed, lap, self.augmentation)
         plan: Any = ((size, [rows.tolist() for rows in parts]) for size, parts in self._plan(order, start))
         loaded: Any = map(loading.__getitem__, plan)
         if self.loader_workers:
@@ -119,25 +127,44 @@ class _Loading(Dataset[Share]):
     collate: Callable[[list[Any]], Any]
     seed: int
     lap: int
+    augmentation: _Augmentation
 
     def __getitem__(self, planned: tuple[int, list[list[int]]]) -> Share:
         size, parts = planned
         with randomness.apart():
-            return Share(size, [(len(rows), self.collate([self._sample(row) for row in rows])) for rows in parts])
+            if parts and not self.augmentation.seen:
+                # Seeding a sample can cost more than loading it, so that waits until the data is seen to draw.
+                self._seed(parts[0][0])
+                untouched = randomness.draw()
+                self._seed(parts[0][0])
+                loaded = self._load(parts, self.dataset.__getitem__)
+                if randomness.draw() == untouched:
+                    return Share(size, loaded)
+                self.augmentation.seen = True
+            return Share(size, self._load(parts, self._seeded_sample))
 
-    def _sample(self, index: int) -> Any:
+    def _load(self, parts: list[list[int]], sample: Callable[[int], Any]) -> list[tuple[int, Any]]:
+        return [(len(rows), self.collate([sample(row) for row in rows])) for rows in parts]
+
+    def _seed(self, index: int) -> None:
         randomness.seed(randomness.derive(self.seed, self.lap, index))
+
+    def _seeded_sample(self, index: int) -> Any:
+        self._seed(index)
         return self.dataset[index]
 
 
 def open_feed(task: Task, split: str, settings: Any, ranks: Ranks) -> Feed | None:
     # One seed for all splits, trials and ranks, so that a task's own random split agrees with itself.
-    with randomness.apart(0):
+    with randomness.apart(0, ranks.device):
         dataset: Any = task.data(split, task.hp)
     if dataset is None:
         return None
     name = f'{type(task).__name__}.data("{split}")'
-    if isinstance(dataset, IterableDataset) or not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
+    if isinstance(dataset, tuple) and dataset and all(isinstance(part, Tensor | np.ndarray) for part in dataset):
+        raise InputError(f"{name} returned a tuple of arrays. Return TensorDataset(inputs, targets).")
+    indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+    if not indexed or isinstance(dataset, IterableDataset | Mapping):
         raise InputError(
             f"{name} returned a {type(dataset).__name__}. Return a Dataset with __len__ and __getitem__; "
             "the loop does the shuffling, sharding and batching."
@@ -170,6 +197,6 @@ def _sliceable(dataset: Any, device: torch.device) -> tuple[list[Tensor] | None,
         return None, None
     if device.type == "cpu" or sum(tensor.nbytes for tensor in dataset.tensors) > _DEVICE_BYTES:
         return [tensor.cpu() for tensor in dataset.tensors], None
-    if dataset not in _on_device:
+    if dataset not in _on_device or _on_device[dataset][0].device != device:
         _on_device[dataset] = [tensor.to(device) for tensor in dataset.tensors]
     return _on_device[dataset], None

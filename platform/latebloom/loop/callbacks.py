@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ..errors import InputError
+from ..errors import InputError, nearest
 from .moments import Ending, Evaluation, Pass, Saved, Start, Step, Update
 
 
@@ -72,6 +72,9 @@ class Listeners:
             if not isinstance(callback, Callback):
                 raise InputError(f"{callback!r} is not a callback. Pass an instance of a subclass of lb.Callback.")
             name = type(callback).__name__
+            for method in dir(type(callback)):
+                if method.startswith("on_") and method not in _EVENTS:
+                    raise InputError(f"{name}.{method} is no event and would never run. {nearest(method, _EVENTS)}")
             self._named[f"{name}#{seen[name]}"] = callback
             seen[name] += 1
         self._by_event = {event: [getattr(c, event) for c in callbacks if c.wants(event)] for event in _EVENTS}

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from ..errors import InputError
 from . import trees
 
@@ -19,7 +21,10 @@ class Carry:
     def forward(self, batch: Any, first: int, rows: int) -> Any:
         """Run local streams `first` to `first + rows`. Doing so again before `advance` starts from the same state."""
         before = self.state if self.state is None else trees.each(lambda t: t[first : first + rows], self.state)
-        output, after = self._forward(batch, before)
+        returned = self._forward(batch, before)
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise InputError(f"a stream's forward call must return (output, state), but gave {returned!r:.80}.")
+        output, after = returned
         if after is not None:
             self._fresh[first] = trees.each(lambda tensor: _checked(tensor, rows), after)
             self._reached = max(self._reached, first + rows)
@@ -31,6 +36,17 @@ class Carry:
             rest = [] if self.state is None else [trees.each(lambda tensor: tensor[self._reached :], self.state)]
             self.state = trees.joined([*self._fresh.values(), *rest])
             self._fresh, self._reached = {}, 0
+
+
+def require_plain(state: Any) -> None:
+    """Training's state goes into checkpoints, from which only plain containers come back as they went in."""
+    if type(state) in (tuple, list, dict):
+        for part in state.values() if isinstance(state, dict) else state:
+            require_plain(part)
+    elif state is not None and not isinstance(state, Tensor | int | float):
+        raise InputError(
+            f"forward_stream returned a {type(state).__name__} as state. Use tensors in plain tuples, lists and dicts."
+        )
 
 
 def _checked(tensor: Any, rows: int) -> Any:

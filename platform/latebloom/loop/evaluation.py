@@ -2,20 +2,20 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
-from ..errors import InputError, nearest
+from ..errors import InputError
 from . import randomness, trees
 from .batches import Feed
 from .callbacks import Listeners
 from .carry import Carry
 from .gradients import batch_metrics
-from .learner import Learner
+from .learner import Learner, writable
 from .means import Mean, Sums, named_means
 from .moments import Pass, Step
 from .ranks import Ranks
@@ -110,15 +110,15 @@ class Evaluator:
 
 def _own_forward(learner: Learner, feed: Feed) -> Callable[[Any, Any], tuple[Any, Any]]:
     if feed.ordered:
-        return partial(learner.task.forward_stream, learner.model)
-    return lambda batch, state: (learner.task.forward(learner.model, batch), None)
+        return partial(learner.forward_stream, learner.model)
+    return lambda batch, state: (learner.forward(learner.model, batch), None)
 
 
 @contextmanager
 def _untraced(learner: Learner, epoch: int) -> Iterator[None]:
     model, ranks = learner.model, learner.ranks
     modes = [(module, module.training) for module in model.modules()]
-    exposed = [*model.parameters(), *model.buffers()] if overrides(learner.task, "evaluate") else []
+    exposed = writable([*model.buffers(), *(model.parameters() if overrides(learner.task, "evaluate") else ())])
     before = [tensor.detach().clone() for tensor in exposed]
     seed = randomness.derive(learner.settings.seed, "evaluation", epoch, ranks.rank)
     with torch.no_grad(), randomness.apart(seed, ranks.device):
@@ -126,8 +126,10 @@ def _untraced(learner: Learner, epoch: int) -> Iterator[None]:
         try:
             yield
         finally:
+            model.train(modes[0][1])  # A module's own `train` may do more than set the flag.
             for module, training in modes:
-                module.training = training
+                if module.training != training:
+                    module.training = training
             for tensor, value in zip(exposed, before, strict=True):
                 tensor.copy_(value)
 
@@ -145,12 +147,18 @@ def evaluate_split(evaluator: Evaluator, split: str, passes: list[Pass]) -> dict
         finally:
             passes.append(Pass(phase, evaluator.epoch, evaluator._steps, reason))
             listeners.tell("on_eval_end", passes[-1])
-    return {f"{phase}/{name}": float(value) for name, value in metrics.items()}
+    try:
+        return {f"{phase}/{name}": float(value) for name, value in metrics.items()}
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        raise InputError(
+            f"evaluate and derived_metrics must return a dict of single numbers, but {learner.name} gave "
+            f"{metrics!r:.120}."
+        ) from None
 
 
 def score_baselines(learner: Learner, split: str) -> dict[str, float]:
     metrics = {}
-    if learner.feed(split) is not None:
+    if overrides(learner.task, "baselines") and learner.feed(split) is not None:
         with _untraced(learner, 0):
             for name, predict in learner.task.baselines(learner.hp).items():
                 scored = Evaluator(learner).score(split, partial(_stateless, predict))
@@ -168,17 +176,15 @@ def capture_activations(learner: Learner) -> dict[str, Any] | None:
     if wanted is None:
         return None
     modules, seen = dict(learner.model.named_modules()), {}
-    for name in set(wanted.modules) - modules.keys():
-        raise InputError(
-            f'loop.activations names the module "{name}", which is not in the model. {nearest(name, modules)}'
-        )
 
     def keep(name: str, module: Any, inputs: Any, output: Any) -> None:
         seen[name] = trees.frozen(output, f"the output of {name}")
 
     hooks = [modules[name].register_forward_hook(partial(keep, name)) for name in wanted.modules]
     try:
-        with _untraced(learner, 0), learner.autocast():
+        # Compiled code does not notice a new hook.
+        eager: Any = torch.compiler.set_stance("force_eager") if learner.settings.compile else nullcontext()
+        with eager, _untraced(learner, 0), learner.autocast():
             batch = next(Evaluator(learner).batches(wanted.split, learner.settings.micro_batch_size))
             output, _ = _own_forward(learner, learner.required_feed(wanted.split))(batch, None)
     finally:

@@ -1,5 +1,7 @@
 """The gradient of one global batch's weighted mean, however the batch is spread over ranks and micro-batches."""
 
+import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
@@ -12,11 +14,15 @@ from torch.nn.parallel import DistributedDataParallel
 from ..errors import InputError, nearest
 from . import randomness
 from .batches import Feed, Share
-from .carry import Carry
-from .learner import Learner
+from .carry import Carry, require_plain
+from .learner import Learner, writable
 from .means import Mean, Sums, named_means
 
 _Run = tuple[Any, int, int]  # a micro-batch, its first local row, its row count
+
+# torch 2.13 renamed this option.
+_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+_LEAVE_BUFFERS: dict[str, Any] = {"forward_sync_buffers" if _RENAMED else "broadcast_buffers": False}
 
 
 class _Objective(nn.Module):
@@ -38,27 +44,37 @@ class Gradients:
         self._repeats = learner.settings.training_samples
         largest_share = -(-feed.batch_size // self._ranks.size)
         self._accumulates = self._repeats > 1 or (feed.micro_batch_size or largest_share) < largest_share
-        self.carry = Carry(partial(self._task.forward_stream, self._model)) if feed.ordered else None
+        self.carry = Carry(partial(_forward_stream, learner)) if feed.ordered else None
         self.counts: dict[str, float] = {}  # each loss's global weight in the last batch
+        self._parameters = list(self._model.parameters())
         self._ddp = None
         if self._ranks.size > 1:
+            self._saved_names = set(self._model.state_dict())
             # Looking for unused parameters also fixes the bucket layout, which a bit-for-bit resume needs.
             objective = _Objective(self._model, self._ranks.device)
-            self._ddp = DistributedDataParallel(objective, find_unused_parameters=True, broadcast_buffers=False)
+            self._ddp = DistributedDataParallel(objective, find_unused_parameters=True, **_LEAVE_BUFFERS)
 
     def compute(self, share: Share, scale: Callable[[Tensor], Tensor]) -> list[Mapping[str, Mean]]:
         """Leave the gradient in the model, and return the losses of this rank's forward calls."""
-        if self._ddp is None and not self._accumulates:
-            rows, batch = share.parts[0]
-            seen = [self._losses((batch, 0, rows))]
-            if not self.counts:
-                self._agree(seen)
-            scale(self._objective(seen[0], {name: loss.weight for name, loss in seen[0].items()})).backward()
-        else:
-            seen = self._spread(share, scale)
-        if self.carry:
-            self.carry.advance()
+        for parameter in self._parameters:
+            parameter.grad = None
+        if self._ddp is not None or self._accumulates:
+            return self._spread(share, scale)
+        rows, batch = share.parts[0]
+        seen = [self._losses((batch, 0, rows))]
+        if not self.counts:
+            self._agree(seen)
+        scale(self._objective(seen[0], None)).backward()
         return seen
+
+    def value(self, seen: list[Mapping[str, Mean]]) -> float:
+        """The whole batch's objective. Call it on every rank."""
+        sums = Sums()
+        for losses in seen:
+            sums.add(losses)
+        pooled = self._ranks.pool(sums).on_host()
+        weights = self._learner.loss_weights
+        return sum(weights.get(name, 1) * float(m.total / m.weight) for name, m in pooled.items() if m.weight)
 
     def _spread(self, share: Share, scale: Callable[[Tensor], Tensor]) -> list[Mapping[str, Mean]]:
         runs: list[_Run | None] = []
@@ -84,28 +100,44 @@ class Gradients:
                 scale(self._ddp(partial(loss, run)) if self._ddp else loss(run)).backward()
         if guessed:
             self._correct(seen)
-        if self._ddp and (buffers := list(self._model.buffers())):
-            self._ranks.copy_from_first(buffers)
+        if self._ddp:  # The other buffers are caches, which may differ between ranks even in shape.
+            self._ranks.copy_from_first([b for name, b in self._model.named_buffers() if name in self._saved_names])
         return seen
 
     def _losses(self, run: _Run) -> Mapping[str, Mean]:
         batch = run[0]
         with self._learner.autocast():
-            output = self.carry.forward(*run) if self.carry else self._task.forward(self._model, batch)
-            return named_means(self._task.losses(output, batch), "losses")
+            output = self.carry.forward(*run) if self.carry else self._learner.forward(self._model, batch)
+            losses = named_means(self._task.losses(output, batch), "losses")
+        if not self.counts and run[2] > 1 and all(type(m.weight) is int and m.weight == 1 for m in losses.values()):
+            warnings.warn(
+                f"{self._learner.name}.losses gave lb.mean one number for {run[2]} samples, so a short batch counts "
+                'as much as a full one. Give it a value for each sample: reduction="none".',
+                stacklevel=1,
+            )
+        return losses
 
-    def _objective(self, losses: Mapping[str, Mean], counts: Mapping[str, Any]) -> Tensor:
+    def _objective(self, losses: Mapping[str, Mean], counts: Mapping[str, float] | None) -> Tensor:
+        """Each loss's total over its count, which is its own weight if `counts` is None."""
         objective: Any = None
         for name, loss in losses.items():
             if loss.finish is not None:
                 raise InputError(f'the loss "{name}" is not a plain mean. Report it in scores; train on lb.mean(...).')
-            count, weight = counts[name], self._learner.loss_weights.get(name, 1)
+            count = loss.weight if counts is None else counts[name]
+            weight = self._learner.loss_weights.get(name, 1)
             if isinstance(count, Tensor):
                 term = loss.total * torch.where(count != 0, weight / count, 0).to(loss.total.dtype)
             else:
                 term = loss.total * (weight / count if count else 0.0)
             objective = term if objective is None else objective + term
-        return objective
+        if objective.requires_grad:
+            return objective
+        if any(loss.weight for loss in losses.values()):
+            raise InputError(
+                f"the losses ({', '.join(losses)}) do not depend on any trainable weight. "
+                "Look for .item(), .detach(), argmax or no_grad between the model and lb.mean."
+            )
+        return objective.requires_grad_()
 
     def _known(self, losses: Mapping[str, Mean]) -> Mapping[str, Mean]:
         for name in losses.keys() - self.counts.keys():
@@ -127,7 +159,7 @@ class Gradients:
 
     def _count(self, runs: list[_Run | None]) -> None:
         """A forward pass that leaves no trace but the counts."""
-        buffers = [(buffer, buffer.clone()) for buffer in self._model.buffers()]
+        buffers = [(buffer, buffer.clone()) for buffer in writable(self._model.buffers())]
         with torch.no_grad(), randomness.apart(device=self._ranks.device):
             self._agree([self._losses(run) for run in runs if run])
             for buffer, before in buffers:
@@ -138,9 +170,16 @@ class Gradients:
         self._agree(seen)
         (count,) = self.counts.values()
         if count and count != guess:
-            for parameter in self._model.parameters():
+            for parameter in self._parameters:
                 if parameter.grad is not None:
                     parameter.grad.mul_(guess / count)
+
+
+def _forward_stream(learner: Learner, batch: Any, state: Any) -> tuple[Any, Any]:
+    returned = learner.forward_stream(learner.model, batch, state)
+    if state is None and isinstance(returned, tuple | list):
+        require_plain(returned[-1])
+    return returned
 
 
 def batch_metrics(seen: list[Mapping[str, Mean]]) -> dict[str, float]:

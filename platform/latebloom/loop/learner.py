@@ -1,13 +1,16 @@
 """A task made concrete for one trial: its parameters, model and data on this rank."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
-from ..errors import InputError
+from ..errors import InputError, SettingError, nearest
 from . import randomness
 from .batches import Feed, open_feed
 from .params import parameters
@@ -16,6 +19,7 @@ from .settings import LoopSettings
 from .task import Task
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_FULL_PRECISION = nullcontext()
 _METHODS = [name for name, member in vars(Task).items() if callable(member) and not name.startswith("_")]
 
 
@@ -26,7 +30,7 @@ class Learner:
             if method in vars(task):
                 raise InputError(f"{self.name} sets self.{method}, which hides the method {method}(). Rename it.")
         task.hp = parameters(task.Params, params)
-        with randomness.apart(0):
+        with randomness.apart(0, ranks.device):
             if derived := task.derived_params(task.hp):
                 task.hp = parameters(task.Params, {**params, **derived})
         self.hp = task.hp
@@ -35,10 +39,26 @@ class Learner:
         self.model = task.model(self.hp)
         if not isinstance(self.model, nn.Module):
             raise InputError(f"{self.name}.model returned {self.model!r:.80}. Return an nn.Module.")
+        if isinstance(self.model, nn.DataParallel | DistributedDataParallel):
+            self.model = self.model.module
         self.model.to(ranks.device)
-        if settings.compile:
-            self.model.compile()
+        self._kept_in_eval = [part for part in self.model.modules() if self.model.training and not part.training]
+        if settings.activations:
+            modules = dict(self.model.named_modules())
+            for name in set(settings.activations.modules) - modules.keys():
+                raise SettingError("loop.activations.modules", f'the model has no "{name}". {nearest(name, modules)}')
+        self.forward: Callable[[Any, Any], Any] = task.forward
+        self.forward_stream: Callable[[Any, Any, Any], Any] = task.forward_stream
+        if settings.compile:  # `Module.compile` silently skips torch's own classes, nn.Sequential among them.
+            _forget_other_models(repr(self.model))
+            self.forward, self.forward_stream = torch.compile(task.forward), torch.compile(task.forward_stream)
         self.loss_weights = dict(task.loss_weights(self.hp))
+
+    def train_mode(self) -> None:
+        """Parts that the task left in eval mode, such as a frozen BatchNorm, stay there."""
+        self.model.train()
+        for part in self._kept_in_eval:
+            part.training = False
 
     def feed(self, split: str) -> Feed | None:
         if split not in self._feeds:
@@ -53,7 +73,7 @@ class Learner:
 
     def autocast(self) -> AbstractContextManager[Any]:
         dtype = _DTYPES.get(self.settings.precision)
-        return nullcontext() if dtype is None else torch.autocast(self.ranks.device.type, dtype)
+        return _FULL_PRECISION if dtype is None else torch.autocast(self.ranks.device.type, dtype)
 
     def with_total(self, losses: dict[str, float]) -> dict[str, float]:
         """The losses, and as `loss` their weighted sum, unless one has that name."""
@@ -63,14 +83,25 @@ class Learner:
 
     def weight_norms(self) -> dict[str, float]:
         named = [(_plain(name), tensor) for name, tensor in self.model.named_parameters() if tensor.numel()]
-        norms = torch.stack([torch.linalg.vector_norm(tensor.detach()).double() for _, tensor in named]).tolist()
+        norms = torch.stack(torch._foreach_norm([tensor.detach() for _, tensor in named])).tolist()
         sizes = [tensor.numel() for _, tensor in named]
         each = {f"weight_norm/{name}": n / size**0.5 for (name, _), n, size in zip(named, norms, sizes, strict=True)}
         return {**each, "weight_norm/total": (sum(norm * norm for norm in norms) / sum(sizes)) ** 0.5}
 
 
+@lru_cache(maxsize=1)
+def _forget_other_models(description: str) -> None:
+    """torch compiles eight variants of a forward method at most, and a warm worker meets far more."""
+    torch.compiler.reset()
+
+
 def _plain(key: str) -> str:
     return key.replace("_orig_mod.", "")
+
+
+def writable(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """All but the expanded ones and those of a lazy module that has not run, which nothing can change in place."""
+    return [t for t in tensors if not is_lazy(t) and (t.layout != torch.strided or 0 not in t.stride())]
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:

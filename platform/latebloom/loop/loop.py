@@ -5,46 +5,28 @@ import time
 from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Any
 
 from ..errors import UnreportedMetric
 from . import randomness, trees
-from .averaging import Averaging
-from .batches import Share
 from .callbacks import Callback, Listeners
 from .evaluation import Abandoned, Evaluator, evaluate_split
-from .gradients import Gradients, batch_metrics
-from .learner import Learner, load_weights, weights_of
-from .means import Mean, Sums
-from .moments import Ending, Evaluation, Pass, PassReason, Step, Update
-from .optimization import Optimization
+from .learner import Learner
+from .means import Sums
+from .moments import Ending, Evaluation, Pass, PassReason
+from .position import Position
 from .rules import History, Rules
 from .schedule import multiplier
 from .settings import Goal
 from .timing import is_power_of_two, scheduled_evaluations
+from .training import Training
 
 _GPU_CHECK_STEPS = 16  # looking at a loss on a GPU waits for it, so do it only this often
 
 
-@dataclass
-class Position:
-    epoch: int = 0  # whole epochs, each trained and, if it was due, evaluated
-    step: int = 0
-    samples: int = 0
-    epoch_steps: int = 0  # taken in the epoch under way
-    trained: bool = False  # that epoch's training is over and its evaluation is not
-    lap: int = 0  # passes over the data
-    offset: int = 0  # samples into the pass
-    evaluated_epoch: int = -1
-    evaluated_step: int = 0
-    evaluated_seconds: float = 0.0
-    seconds: float = 0.0
-    training_seconds: float = 0.0  # since the last evaluation
-    best: float = math.inf  # signed, so that lower is better
-    best_epoch: int | None = None
-    metrics: dict[str, float] = field(default_factory=dict)  # of the last evaluation
-    undecided: bool = False  # the horizon kept the rules from acting on the last evaluation
+def _never() -> bool:
+    return False
 
 
 class Loop:
@@ -54,59 +36,79 @@ class Loop:
         self.ending: Ending | None = None
         self.passes: list[Pass] = []  # for whoever drives the loop to take away
         self.listeners = Listeners([*learner.task.callbacks(learner.hp), *callbacks])
-        settings, ranks = self._settings, self._ranks = learner.settings, learner.ranks
-        self._feed = learner.required_feed("train")
-        self._scheduled = scheduled_evaluations(settings)
-        self._total_steps = settings.epochs * (settings.steps_per_epoch or len(self._feed))
-        horizons = {"step": self._total_steps, "epoch": settings.epochs, "evaluation": len(self._scheduled)}
-        self._gradients = Gradients(learner, self._feed)
-        self._optimization = Optimization(learner, horizons)
-        self._rules = Rules(settings, goal.sign)
-        self._averaging = Averaging(learner.model, settings.average)
-        self._averaging.started = self._rules.averaging_due()
-        self._sums = Sums()
-        self._shares: Iterator[Share] | None = None
+        self._settings, self._ranks = learner.settings, learner.ranks
+        self._scheduled = scheduled_evaluations(self._settings)
+        self._rules = Rules(self._settings, goal.sign)
+        self._training = Training(learner, self.listeners, self._evaluations_left(0))
+        self._training.averaging.started = self._rules.averaging_due()
         self._clock = self._saved_at = time.monotonic()
-        if ranks.rank:  # Every rank built the same model from one seed; their dropout must differ.
-            randomness.seed(randomness.derive(settings.seed, "rank", ranks.rank), ranks.device)
 
-    def run(self, until: int, interrupted: Callable[[], bool] = lambda: False) -> Iterator[Evaluation | None]:
+    def run(self, until: int, interrupted: Callable[[], bool] = _never) -> Iterator[Evaluation | None]:
         """Train to epoch `until`, or until `ending` is set or `interrupted` is true on any rank.
 
         Yields each evaluation, and None when `checkpoint_seconds` have passed. All ranks yield alike.
+        What the caller does in between is not timed, and cannot disturb the random streams.
         """
-        at, settings, until = self.at, self._settings, min(until, self._settings.epochs)
-        self.learner.task.hp = self.learner.hp
-        self._clock = time.monotonic()
-        try:
-            if settings.eval_at_start and at.evaluated_epoch < 0 and not at.step:
-                yield self._evaluate(0, None, interrupted)
-            while self.ending is None and at.epoch < until:
-                epoch = at.epoch + 1
-                self.listeners.tell("on_epoch_start", epoch)
-                stop = self._limit()
-                if not at.trained:
-                    stop = yield from self._train(epoch, interrupted)
-                if stop is not None and stop.reason == "diverged":
-                    self.ending = stop
-                evaluation = None
-                if self.ending is None and (stop or epoch == until or is_power_of_two(epoch) or self._is_due(epoch)):
-                    evaluation = self._evaluate(epoch, stop, interrupted)
-                elif self.ending is None:
-                    self._close(epoch)
-                    self.ending = self._requested_stop()
-                if evaluation is not None:
-                    yield evaluation
-        except Abandoned:
-            self.listeners.tell("on_epoch_end", at.epoch + 1)
+        moments, device = self._moments(min(until, self._settings.epochs), interrupted), self._ranks.device
+        while True:
+            self.learner.task.hp, self._clock = self.learner.hp, time.monotonic()
+            self._training.random.restore(device)
+            try:
+                moment = next(moments)
+            except (StopIteration, Abandoned):
+                return
+            finally:
+                self._training.random = randomness.Snapshot.take(device)
+            yield moment
 
     def evaluated_weights(self) -> AbstractContextManager[None]:
         """Inside, the model holds the weights that evaluation uses: the average, once there is one."""
-        return self._averaging.applied()
+        return self._training.averaging.applied()
+
+    def _moments(self, until: int, interrupted: Callable[[], bool]) -> Iterator[Evaluation | None]:
+        if self._settings.eval_at_start and self.at.evaluated_epoch < 0 and not self.at.step:
+            evaluation: Evaluation | None = self._evaluate(0, None, interrupted)
+            self.ending = self.ending or self._requested_stop()
+            yield evaluation
+        while self.ending is None and self.at.epoch < until:
+            epoch = self.at.epoch + 1
+            self.listeners.tell("on_epoch_start", epoch)
+            try:
+                evaluation = yield from self._epoch(epoch, epoch == until, interrupted)
+            except Abandoned:
+                self.listeners.tell("on_epoch_end", epoch)
+                raise
+            self.listeners.tell("on_epoch_end", epoch)
+            if self.ending is None and (stop := self._requested_stop() or self._overtime()):
+                self.ending = stop
+                evaluation = evaluation or self._evaluate(epoch, stop, _never)
+            if evaluation is not None:
+                yield evaluation
+
+    def _epoch(
+        self, epoch: int, last: bool, interrupted: Callable[[], bool]
+    ) -> Generator[None, None, Evaluation | None]:
+        at, evaluation = self.at, None
+        stop = self._limit() if at.trained else (yield from self._train(epoch, interrupted))
+        if stop is not None and stop.reason == "diverged":
+            self.ending = stop
+            return None
+        at.cut_short = not at.trained
+        if stop or last or is_power_of_two(epoch) or self._is_due(epoch):
+            evaluation = self._evaluate(epoch, stop, _never if stop else interrupted)
+        at.epoch, at.epoch_steps, at.trained = epoch, 0, False
+        self._training.optimization.tick("epoch")
+        return evaluation
 
     def _is_due(self, epoch: int) -> bool:
         place = bisect_right(self._scheduled, epoch)
         return place > 0 and self._scheduled[place - 1] == epoch
+
+    def _evaluations_left(self, epoch: int) -> int:
+        return len(self._scheduled) - bisect_right(self._scheduled, epoch)
+
+    def _multiplier(self, step: int) -> float:
+        return multiplier(self._settings.schedule, step, self._training.total_steps) * self._rules.rate_factor
 
     def _tick(self) -> float:
         before, self._clock = self._clock, time.monotonic()
@@ -117,100 +119,76 @@ class Loop:
         limit = self._settings.max_steps
         return Ending("max_steps", f"took the {limit} steps allowed.") if limit and self.at.step >= limit else None
 
+    def _overtime(self) -> Ending | None:
+        """Call it on every rank."""
+        limit = self._settings.max_seconds
+        if limit is None or (seconds := max(self._ranks.gather(self.at.seconds))) < limit:
+            return None
+        return Ending("max_seconds", f"ran for {seconds:.1f} s; {limit:g} s were allowed.")
+
     def _requested_stop(self) -> Ending | None:
+        """Call it on every rank."""
         if not self._ranks.sum([self.listeners.stop is not None])[0]:
             return None
         return next(stop for stop in self._ranks.gather(self.listeners.stop) if stop)
 
     def _train(self, epoch: int, interrupted: Callable[[], bool]) -> Generator[None, None, Ending | None]:
         """One epoch's steps. Returns what cut it short or makes it the last, if anything."""
-        at, settings, listeners = self.at, self._settings, self.listeners
+        at, settings, listeners, training = self.at, self._settings, self.listeners, self._training
         on_cpu, max_seconds = self._ranks.device.type == "cpu", settings.max_seconds or math.inf
-        self.learner.model.train()
+        steps_per_epoch, max_steps = settings.steps_per_epoch, settings.max_steps or math.inf
+        if not at.epoch_steps:
+            training.sums = Sums()
+        self.learner.train_mode()
         listeners.tell("on_train_start", epoch)
-        stop: Ending | None = None
         while True:
-            self._step(epoch)
-            at.training_seconds += self._tick()
-            at.trained = at.epoch_steps >= settings.steps_per_epoch if settings.steps_per_epoch else not at.offset
+            training.step(at, epoch, self._multiplier(at.step))
+            at.trained = at.epoch_steps >= steps_per_epoch if steps_per_epoch else not at.offset
+            look = on_cpu or at.trained or at.step >= max_steps or not at.step % _GPU_CHECK_STEPS
+            diverged: float = look and not training.sums.finite()
+            at.training_seconds += self._tick()  # after the look, which waits for a GPU to catch up
             diverged, requested, late, halted, save = self._ranks.sum(
                 (
-                    (on_cpu or at.trained or not at.step % _GPU_CHECK_STEPS) and not self._sums.finite(),
+                    diverged,
                     listeners.stop is not None,
                     at.seconds >= max_seconds,
                     interrupted(),
                     self._clock - self._saved_at >= settings.checkpoint_seconds,
                 )
             )
-            if diverged:
-                stop = Ending("diverged", f"the training loss was not finite at step {at.step}, in epoch {epoch}.")
-            elif requested:
-                stop = self._requested_stop()
-            elif late:
-                stop = Ending("max_seconds", f"ran for {at.seconds:.1f} s; {max_seconds:g} s were allowed.")
-            else:
-                stop = self._limit()
-            if stop or halted or at.trained:
+            if diverged or requested or late or halted or at.trained or at.step >= max_steps:
                 break
             if save:
+                self._saved_at = self._clock
                 yield None
-        reason: PassReason = "max_steps" if self._limit() else "stop_requested"
+        reason: PassReason = "max_steps" if at.step >= max_steps else "stop_requested"
         if at.trained:
-            reason = "step_limit" if settings.steps_per_epoch else "data_exhausted"
+            reason = "step_limit" if steps_per_epoch else "data_exhausted"
         self.passes.append(Pass("train", epoch, at.epoch_steps, reason))
         listeners.tell("on_train_end", self.passes[-1])
+        if diverged:
+            return Ending("diverged", f"the training loss was not finite by step {at.step}, in epoch {epoch}.")
+        stop = self._requested_stop() if requested else self._overtime() if late else self._limit()
         if halted and not stop:
             raise Abandoned
         if save and not stop:
+            self._saved_at = self._clock
             yield None
         return stop
 
-    def _step(self, epoch: int) -> None:
-        at, listeners, optimization, gradients = self.at, self.listeners, self._optimization, self._gradients
-        if self._shares is None:
-            self._shares = self._feed.shares(at.lap, at.offset, shuffle=True)
-        share = next(self._shares)
-        listeners.tell("on_batch_start", "train")
-        optimization.optimizer.zero_grad()
-        seen = gradients.compute(share, optimization.scaler.scale)
-        optimization.finish_gradients()
-        if listeners.want("before_update"):
-            listeners.tell("before_update", Update(at.step + 1, self.learner.model, optimization.optimizer))
-        optimization.step(self._multiplier(at.step))
-        if self._averaging.started:
-            self._averaging.update()
-        for losses in seen:
-            self._sums.add(losses)
-        at.step, at.epoch_steps = at.step + 1, at.epoch_steps + 1
-        at.samples, at.offset = at.samples + share.size, at.offset + share.size
-        if at.offset >= len(self._feed.dataset):
-            at.lap, at.offset, self._shares = at.lap + 1, 0, None
-            if gradients.carry and not self._settings.steps_per_epoch:
-                gradients.carry.state = None
-        if listeners.want("on_batch_end"):
-            listeners.tell("on_batch_end", Step("train", epoch, at.step, share.size, batch_metrics(seen)))
-
-    def _multiplier(self, step: int) -> float:
-        return multiplier(self._settings.schedule, step, self._total_steps) * self._rules.rate_factor
-
-    def _close(self, epoch: int) -> None:
-        if epoch:
-            self.at.epoch, self.at.epoch_steps, self.at.trained, self._sums = epoch, 0, False, Sums()
-            self._optimization.tick("epoch")
-            self.listeners.tell("on_epoch_end", epoch)
-
     def _measure(self, epoch: int, interrupted: Callable[[], bool]) -> dict[str, float]:
-        at, learner = self.at, self.learner
+        at, learner, optimization = self.at, self.learner, self._training.optimization
         evaluator = Evaluator(learner, epoch, at.step, self.listeners, interrupted)
         metrics: dict[str, float] = {}
-        with self._averaging.applied():
+        with self.evaluated_weights():
             if learner.feed("val") is not None:
                 metrics |= evaluate_split(evaluator, "val", self.passes)
             if self._settings.full_train:
                 metrics |= evaluate_split(evaluator, "train", self.passes)
-            running = learner.with_total(self._ranks.pool(self._sums).values())
+            running = learner.with_total(self._ranks.pool(self._training.sums).values())
             metrics |= {f"train/{name}": value for name, value in running.items()} | learner.weight_norms()
-        metrics["lr"] = self._optimization.rate * self._multiplier(max(at.step - 1, 0))
+        used = optimization.last_rate
+        metrics["lr"] = optimization.rate * self._multiplier(0) if used is None else used
         if at.step > at.evaluated_step:
             metrics["steps_per_second"] = (at.step - at.evaluated_step) / max(at.training_seconds, 1e-9)
         if self.metric is None:
@@ -221,14 +199,13 @@ class Loop:
         return self._ranks.gather(metrics)[0]
 
     def _evaluate(self, epoch: int, stop: Ending | None, interrupted: Callable[[], bool]) -> Evaluation:
-        at, whole = self.at, self.at.trained or not epoch
-        metrics = self._measure(epoch, interrupted if stop is None else lambda: False)
-        value = metrics.get(str(self.metric))
-        if whole and epoch >= self._settings.epochs:
-            stop = Ending("max_epochs", f"trained all {epoch} epochs.")
-        if not math.isfinite(metrics["weight_norm/total"]):
+        at, metrics = self.at, self._measure(epoch, interrupted)
+        value, sound = metrics.get(str(self.metric)), math.isfinite(metrics["weight_norm/total"])
+        if epoch >= self._settings.epochs and not at.cut_short:
+            stop = self._horizon()
+        if not sound:
             self.ending = Ending("diverged", f"the weights were not finite after step {at.step}, in epoch {epoch}.")
-        elif value is not None and whole and self._is_due(epoch):
+        elif value is not None and not at.cut_short and self._is_due(epoch):
             self._rules.observe(value)
             self.ending = self._decide(epoch, stop)
             if (projected := self._rules.projected_best(self._evaluations_left(epoch))) is not None:
@@ -237,9 +214,7 @@ class Loop:
             self.ending = Ending("diverged", f"{self.metric} was {value} at epoch {epoch}.")
         else:
             self.ending = stop
-        signed = (
-            math.nan if value is None or not math.isfinite(metrics["weight_norm/total"]) else value * self.goal.sign
-        )
+        signed = value * self.goal.sign if sound and value is not None else math.nan
         is_best = math.isfinite(signed) and signed < at.best
         self._tick()
         evaluation = Evaluation(epoch, at.step, at.samples, at.seconds - at.evaluated_seconds, metrics, is_best)
@@ -247,71 +222,42 @@ class Loop:
             at.best, at.best_epoch = signed, epoch
         at.metrics, at.training_seconds = metrics, 0.0
         at.evaluated_epoch, at.evaluated_step, at.evaluated_seconds = epoch, at.step, at.seconds
-        self.listeners.tell("on_evaluation", evaluation)
-        self._close(epoch)
-        requested = self._requested_stop()
-        self.ending = self.ending or requested
+        if self.listeners.want("on_evaluation"):
+            with randomness.apart(device=self._ranks.device):  # or an extra evaluation could change training
+                self.listeners.tell("on_evaluation", evaluation)
         return evaluation
 
-    def _evaluations_left(self, epoch: int) -> int:
-        return len(self._scheduled) - bisect_right(self._scheduled, epoch)
+    def _horizon(self) -> Ending:
+        return Ending("max_epochs", f"trained all {self._settings.epochs} epochs.")
 
     def _decide(self, epoch: int, stop: Ending | None) -> Ending | None:
         ending = self._rules.ending(str(self.metric), stop, self._evaluations_left(epoch))
         self.at.undecided = ending is not None and ending.reason == "max_epochs"
         if ending is None:
             self._rules.drop_if_due()
-            self._averaging.started |= self._rules.averaging_due()
-            self._optimization.tick("evaluation", self._rules.history.value * self.goal.sign)
+            self._training.averaging.started |= self._rules.averaging_due()
+            self._training.optimization.tick("evaluation", self._rules.history.value * self.goal.sign)
         return ending
 
     def state_dict(self) -> dict[str, Any] | None:
         """A frozen copy of everything, or None if the weights are not finite. Call it on every rank; rank 0 gets it."""
-        self._saved_at = time.monotonic()
-        carry = self._gradients.carry
-        own = {
-            "random": randomness.state(self._ranks.device),
-            "sums": {name: [entry.total, entry.weight] for name, entry in self._sums.on_host().items()},
-            "carry": trees.frozen(carry.state if carry else None, "the recurrent state"),
-        }
-        ranks = self._ranks.gather(own)
-        if self._ranks.rank or not math.isfinite(self.learner.weight_norms()["weight_norm/total"]):
+        state = self._training.state_dict()
+        if state is None or not math.isfinite(self.learner.weight_norms()["weight_norm/total"]):
             return None
-        with self._averaging.applied():
-            weights = trees.frozen(weights_of(self.learner.model), "model")
-        carried = [state for rank in ranks if (state := rank.pop("carry")) is not None]
-        rest = {
+        own = {
             "position": vars(self.at),
             "ending": asdict(self.ending) if self.ending else None,
-            "batch_size": self._feed.batch_size,
-            "counts": self._gradients.counts,
-            "optimization": self._optimization.state_dict(),
-            "rules": asdict(self._rules.history),
-            "averaging": self._averaging.state_dict(),
+            "rules": vars(self._rules.history),
             "callbacks": self.listeners.state_dict(),
         }
-        carry_state = trees.joined(carried) if carried else None
-        return {"model": weights, "ranks": ranks, "carry": carry_state, **trees.frozen(rest)}
+        return state | trees.frozen(own)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        ranks, carry = self._ranks, self._gradients.carry
-        load_weights(self.learner.model, state["model"])
-        self._averaging.load_state_dict(state["averaging"])
-        self._optimization.load_state_dict(state["optimization"])
-        self.listeners.load_state_dict(state["callbacks"])
-        self._rules.history, self._gradients.counts = History(**state["rules"]), dict(state["counts"])
-        self.at, self._shares, self._sums = Position(**state["position"]), None, Sums()
-        if len(state["ranks"]) == ranks.size:
-            randomness.restore(state["ranks"][ranks.rank]["random"], ranks.device)
-        else:
-            randomness.seed(randomness.derive(self._settings.seed, ranks.rank, self.at.step), ranks.device)
-        for saved in state["ranks"][ranks.rank :: ranks.size]:
-            self._sums.add({name: Mean(*entry) for name, entry in saved["sums"].items()})
-        if carry and state["batch_size"] != self._feed.batch_size:
-            self.at.offset -= self.at.offset % self._feed.batch_size  # The streams are cut anew.
-        elif carry and state["carry"] is not None:
-            low, high = ranks.rows(self._feed.batch_size)
-            carry.state = trees.each(lambda tensor: tensor[low:high].to(ranks.device), state["carry"])
+        self.at, self._rules.history = Position(**state["position"]), History(**state["rules"])
+        self._training.load_state_dict(state, self.at)
+        self.listeners.load_state_dict(trees.frozen(state["callbacks"]))
         self.ending = Ending(**state["ending"]) if state["ending"] else None
-        if self.ending and self.ending.reason == "max_epochs" and self.at.epoch < self._settings.epochs:
+        if self.at.epoch >= self._settings.epochs:
+            self.ending = self.ending or self._horizon()
+        elif self.ending and self.ending.reason == "max_epochs":
             self.ending = self._decide(self.at.epoch, self._limit()) if self.at.undecided else self._limit()

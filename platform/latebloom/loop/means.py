@@ -27,11 +27,12 @@ def mean(values: Tensor | float, weight: Tensor | float = 1) -> Mean:
         values = torch.as_tensor(values)
     # Half precision overflows in a sum, and whole numbers stay exact in double.
     wide = torch.float32 if values.dtype in (torch.float32, torch.float16, torch.bfloat16) else torch.float64
-    if isinstance(weight, int | float):
+    if isinstance(weight, int | float) and weight:
         total = values.sum(dtype=wide)
         return Mean(total if weight == 1 else total * weight, values.numel() * weight)
+    weight = torch.as_tensor(weight, dtype=wide, device=values.device).detach()
     try:
-        weight = torch.as_tensor(weight, device=values.device).detach().to(wide).broadcast_to(values.shape)
+        weight = weight.broadcast_to(values.shape)
     except RuntimeError:
         raise InputError(
             f"lb.mean cannot broadcast a weight of shape {tuple(weight.shape)} to values of shape "
@@ -42,7 +43,7 @@ def mean(values: Tensor | float, weight: Tensor | float = 1) -> Mean:
 
 def named_means(returned: Any, method: str) -> Mapping[str, Mean]:
     """What a task's `losses` or `scores` returned, once it is seen to have the right form."""
-    if isinstance(returned, Mapping) and returned:
+    if isinstance(returned, (dict, Mapping)) and returned:
         for value in returned.values():
             if not isinstance(value, Mean):
                 break

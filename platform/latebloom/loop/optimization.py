@@ -1,27 +1,41 @@
 """The optimizer and all that shapes its step: loss scaling, clipping, the task's scheduler and our multiplier."""
 
+import copy
+import inspect
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from ..errors import InputError, nearest
+from . import trees
 from .learner import Learner
 
 
 class Optimization:
     def __init__(self, learner: Learner, horizons: dict[str, int]) -> None:
         """`horizons` is the number of steps, epochs and evaluations in a whole trial."""
-        task, self._model, self._clip_norm = learner.task, learner.model, learner.settings.clip_norm
-        self.optimizer = task.optimizer(learner.model, learner.hp)
+        task, self._clip_norm = learner.task, learner.settings.clip_norm
+        self.optimizer = _checked(task.optimizer(learner.model, learner.hp), learner)
+        closure = inspect.signature(self.optimizer.step).parameters.get("closure")
+        self.needs_closure = closure is not None and closure.default is closure.empty
         self.scaler = torch.amp.GradScaler(learner.ranks.device.type, enabled=learner.settings.precision == "fp16")
-        self.interval, self._horizon = task.scheduler_interval, horizons[task.scheduler_interval]
+        if self.needs_closure and self.scaler.is_enabled():
+            raise InputError(f"{type(self.optimizer).__name__} cannot work with fp16's loss scaling. Use bf16 or fp32.")
+        self.interval: str = task.scheduler_interval
+        if self.interval not in horizons:
+            raise InputError(f'scheduler_interval is "{self.interval}". {nearest(str(self.interval), horizons)}')
+        self._horizon = horizons[self.interval]
         self.scheduler = task.scheduler(self.optimizer, learner.hp, self._horizon)
         self._on_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
         if self._on_plateau:
             self.interval = "evaluation"
         self._ticks = 0
         self._built = self._hyperparameters()
+        self._unstepped = copy.deepcopy(self.scheduler.state_dict()) if self.scheduler else None
+        self.last_rate: float | None = None  # of the first group, in the last update
 
     def _hyperparameters(self) -> list[dict[str, Any]]:
         return [
@@ -36,23 +50,37 @@ class Optimization:
     def finish_gradients(self) -> None:
         self.scaler.unscale_(self.optimizer)
         if self._clip_norm:
-            torch.nn.utils.clip_grad_norm_(self._model.parameters(), self._clip_norm)
+            trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+            torch.nn.utils.clip_grad_norm_(trained, self._clip_norm)
 
-    def step(self, multiplier: float) -> None:
+    def step(self, multiplier: float, closure: Callable[[], float] | None = None) -> None:
         # The multiplier lasts for the step alone, so a task's own scheduler never sees it.
-        groups = self.optimizer.param_groups if multiplier != 1 else []
-        rates = [group["lr"] for group in groups]
-        for group in groups:
-            group["lr"] = group["lr"] * multiplier
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        for group, rate in zip(groups, rates, strict=True):
+        rates = [(group, group["lr"]) for group in self.optimizer.param_groups] if multiplier != 1 else ()
+        for group, rate in rates:
+            group["lr"] = rate * multiplier
+        self.last_rate = self.rate
+        if closure:
+            self.optimizer.step(closure)
+        else:
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        for group, rate in rates:
             group["lr"] = rate
         self.tick("step")
 
     def tick(self, interval: str, value: float | None = None) -> None:
-        if self.scheduler is not None and interval == self.interval:
-            self._ticks += 1
+        # Only a scheduler that watches the metric has a use for the untrained model's evaluation.
+        if self.scheduler is None or interval != self.interval or (self.last_rate is None and not self._on_plateau):
+            return
+        if self._ticks:
+            self.scheduler.step(*([value] if self._on_plateau else []))
+        else:
+            self._quiet_tick(value)
+        self._ticks += 1
+
+    def _quiet_tick(self, value: float | None = None) -> None:
+        # torch objects to a first tick without an update, which a resume or a skipped fp16 step brings about.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
             self.scheduler.step(*([value] if self._on_plateau else []))
 
     def state_dict(self) -> dict[str, Any]:
@@ -63,29 +91,49 @@ class Optimization:
             "built": self._built,
             "horizon": self._horizon,
             "ticks": self._ticks,
+            "last_rate": self.last_rate,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take up the saved state, but keep what has been changed since: a new rate from PBT, a longer horizon."""
-        self._ticks = state["ticks"]
-        changed = state["built"] != self._built or state["horizon"] != self._horizon
-        replay = changed and self.scheduler is not None and not self._on_plateau
-        if replay:
-            with warnings.catch_warnings(action="ignore"):  # torch objects to a scheduler step without an update
-                for _ in range(min(self._ticks, self._horizon)):
-                    self.scheduler.step()
-        elif self.scheduler is not None and state["scheduler"] is not None:
-            self.scheduler.load_state_dict(state["scheduler"])
-        current = self._hyperparameters()
-        self.optimizer.load_state_dict(state["optimizer"])
-        for group, now, then in zip(self.optimizer.param_groups, current, state["built"], strict=True):
-            for key, value in now.items():
-                if replay:
-                    group[key] = value
-                elif value != then.get(key):
-                    group[key] = value * (group[key] / then[key]) if key == "lr" and then[key] else value
+        state = trees.frozen(state)  # torch would keep the tensors and update them in place.
+        self._ticks, self.last_rate = state["ticks"], state["last_rate"]
+        try:
+            self.optimizer.load_state_dict(state["optimizer"])
+        except ValueError as error:
+            raise InputError(f"the checkpoint does not fit this optimizer: {error}.") from None
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
+        groups = list(zip(self.optimizer.param_groups, self._built, state["built"], strict=True))
+        changed = state["built"] != self._built or state["horizon"] != self._horizon
+        if changed and self.scheduler is not None and not self._on_plateau:
+            for group, now, _ in groups:
+                group.update(now)
+            self.scheduler.load_state_dict(copy.deepcopy(self._unstepped))
+            for _ in range(min(self._ticks, self._horizon)):
+                self._quiet_tick()
+            return
+        if self.scheduler is not None and state["scheduler"] is not None:
+            self.scheduler.load_state_dict(state["scheduler"])
+        for group, now, then in groups:
+            for key, value in now.items():
+                if value != then.get(key):
+                    group[key] = value * (group[key] / then[key]) if key == "lr" and then[key] else value
+
+
+def _checked(optimizer: Any, learner: Learner) -> torch.optim.Optimizer:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise InputError(
+            f"{learner.name}.optimizer returned {optimizer!r:.80}. Return one torch.optim optimizer; "
+            "a scheduler goes in the method scheduler."
+        )
+    own = {id(parameter) for parameter in learner.model.parameters()}
+    if any(id(parameter) not in own for group in optimizer.param_groups for parameter in group["params"]):
+        raise InputError(
+            f"{learner.name}.optimizer trains a tensor that is not a parameter of the model it was given, so no "
+            "checkpoint would hold it. Make it an nn.Parameter of that model."
+        )
+    return optimizer
 
 
 def _is_setting(key: str, value: Any) -> bool:

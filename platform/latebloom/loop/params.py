@@ -39,6 +39,8 @@ class Plain(dict[str, Any]):
 
 def parameters(declared: type[Params] | None, values: Mapping[str, Any]) -> Any:
     if declared is not None:
+        if not (isinstance(declared, type) and issubclass(declared, Params)):
+            raise InputError("a task's Params must be a subclass of lb.Params. Write `class Params(lb.Params):`.")
         return check(declared, values, "params")
     own = check(Params, {key: values[key] for key in Params.model_fields if key in values}, "params")
     return Plain({**values, **own.model_dump()})

@@ -5,8 +5,8 @@ import sys
 import time
 from typing import Any, Literal
 
-from .moments import Ending, Start
-from .statistics import Recorder
+from .moments import Ending, Start, Step
+from .statistics import Recorder, row_of
 
 _SHOWN = 5
 
@@ -22,6 +22,9 @@ class Progress(Recorder):
 
     def on_fit_start(self, start: Start) -> None:
         self._start = None if start.rank else start
+
+    def on_batch_end(self, step: Step) -> None:
+        self._record(row_of(step))
 
     def _record(self, row: dict[str, Any]) -> None:
         self._unshown = row

@@ -4,10 +4,11 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 CPU = torch.device("cpu")
 
@@ -22,43 +23,57 @@ def seed(number: int, device: torch.device = CPU) -> None:
     np.random.seed(number)
     random.seed(number)
     if device.type == "cuda":
-        torch.cuda.manual_seed(number)
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(number)
+
+
+def draw() -> tuple[float, ...]:
+    """A number from each stream on the CPU. After one seed, equal draws show that nothing else drew."""
+    return torch.rand((), dtype=torch.float64, device=CPU).item(), np.random.random(), random.random()
+
+
+class Snapshot(NamedTuple):
+    cpu: Tensor
+    cuda: Tensor | None
+    numpy: Any
+    python: Any
+
+    @classmethod
+    def take(cls, device: torch.device = CPU) -> "Snapshot":
+        on_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+        return cls(torch.get_rng_state(), on_gpu, np.random.get_state(), random.getstate())
+
+    def restore(self, device: torch.device = CPU) -> None:
+        torch.set_rng_state(self.cpu)
+        if device.type == "cuda" and self.cuda is not None:
+            torch.cuda.set_rng_state(self.cuda, device)
+        name, words, *rest = self.numpy
+        listed: Any = (name, words.tolist(), *rest)  # NumPy reads a list four times as fast as an array.
+        np.random.set_state(listed)
+        random.setstate(self.python)
+
+    def state_dict(self) -> dict[str, Any]:
+        version, words, gauss = self.python
+        return {
+            "torch": self.cpu,
+            "cuda": self.cuda,
+            "numpy": [self.numpy[0], torch.from_numpy(self.numpy[1].astype(np.int64)), *self.numpy[2:]],
+            "python": [version, torch.from_numpy(np.array(words, dtype=np.int64)), gauss],
+        }
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> "Snapshot":
+        version, words, gauss = state["python"]
+        return cls(state["torch"], state["cuda"], state["numpy"], (version, tuple(words.tolist()), gauss))
 
 
 @contextmanager
 def apart(number: int | None = None, device: torch.device = CPU) -> Iterator[None]:
     """Leave the streams as they were found; inside, start from `number` if it is given."""
-    before = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    on_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+    before = Snapshot.take(device)
     try:
         if number is not None:
             seed(number, device)
         yield
     finally:
-        torch.set_rng_state(before[0])
-        np.random.set_state(before[1])
-        random.setstate(before[2])
-        if on_gpu is not None:
-            torch.cuda.set_rng_state(on_gpu, device)
-
-
-def state(device: torch.device) -> dict[str, Any]:
-    numpy: Any = np.random.get_state()
-    version, words, gauss = random.getstate()
-    return {
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
-        "numpy": [numpy[0], torch.from_numpy(numpy[1].astype(np.int64)), *numpy[2:]],
-        "python": [version, torch.from_numpy(np.array(words, dtype=np.int64)), gauss],
-    }
-
-
-def restore(saved: dict[str, Any], device: torch.device) -> None:
-    torch.set_rng_state(saved["torch"])
-    if device.type == "cuda" and saved["cuda"] is not None:
-        torch.cuda.set_rng_state(saved["cuda"], device)
-    name, words, *rest = saved["numpy"]
-    numpy: Any = (name, words.numpy().astype(np.uint32), *rest)
-    np.random.set_state(numpy)
-    version, words, gauss = saved["python"]
-    random.setstate((version, tuple(words.tolist()), gauss))
+        before.restore(device)

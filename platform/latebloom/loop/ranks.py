@@ -6,14 +6,30 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from ..errors import InputError
 from .means import Sums
 
 Value = TypeVar("Value")
 
 
+def _usable(name: torch.device | str) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InputError(f'cannot train on the device "{name}". Use "cpu", "cuda" or "cuda:N".')
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise InputError(f'the device "{name}" was asked for, and torch {torch.__version__} sees {count} GPUs.')
+    # With its index, a device equals that of the tensors on it.
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
 class Ranks:
     def __init__(self, device: torch.device | str = "cpu", distributed: bool = False) -> None:
-        self.device = torch.device(device)
+        self.device = _usable(device)
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
         # Counts, flags and metrics travel on gloo, so that the CPU and GPU paths are one and a flag costs no GPU wait.
         self._group = dist.new_group(backend="gloo") if distributed and dist.get_backend() != "gloo" else None
@@ -42,6 +58,7 @@ class Ranks:
             pooled.add(part)
         return pooled
 
+    @torch.no_grad()
     def copy_from_first(self, tensors: Sequence[torch.Tensor]) -> None:
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
             alike = [tensor for tensor in tensors if tensor.dtype == dtype]

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from ..errors import InputError
 from .callbacks import Callback
-from .moments import Evaluation, Step
+from .moments import Evaluation, Pass, Step
 
 
 def row_of(moment: Step | Evaluation) -> dict[str, Any]:
@@ -22,15 +22,22 @@ class Recorder(Callback):
         if per not in ("epoch", "batch"):
             raise InputError(f'per must be "epoch" or "batch", got {per!r}.')
         self.per = per
+        self._held: list[dict[str, Any]] = []  # An interrupted evaluation is done again, so its batches wait for it.
 
     def wants(self, event: str) -> bool:
         return super().wants(event) and (event != "on_batch_end" or self.per == "batch")
 
     def on_batch_end(self, step: Step) -> None:
-        self._record(row_of(step))
+        (self._record if step.phase == "train" else self._held.append)(row_of(step))
+
+    def on_eval_end(self, done: Pass) -> None:
+        if done.reason == "stop_requested":
+            self._held = []
 
     def on_evaluation(self, evaluation: Evaluation) -> None:
-        self._record(row_of(evaluation))
+        rows, self._held = [*self._held, row_of(evaluation)], []
+        for row in rows:
+            self._record(row)
 
     def _record(self, row: dict[str, Any]) -> None:
         raise NotImplementedError

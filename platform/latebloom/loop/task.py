@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, default_collate
 
+from ..errors import InputError
 from .means import Mean
 
 if TYPE_CHECKING:
@@ -45,6 +46,11 @@ class Task(ABC):
         return self.losses(output, batch)
 
     def forward(self, model: Any, batch: Any) -> Any:
+        if not isinstance(batch, (list, tuple)):
+            raise InputError(
+                f"a batch is a {type(batch).__name__}, and the default forward call is model(batch[0]). "
+                f"Make each sample a tuple, or define forward(self, model, batch) in {type(self).__name__}."
+            )
         return model(batch[0])
 
     def forward_stream(self, model: Any, batch: Any, state: Any) -> tuple[Any, Any]:

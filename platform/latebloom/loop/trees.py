@@ -10,6 +10,8 @@ from torch import Tensor
 
 from ..errors import InputError
 
+_PLAIN = {type(None), bool, int, float, str, bytes, torch.dtype}
+
 
 def each(change: Callable[..., Any], tree: Any, *alike: Any) -> Any:
     """Apply `change` to every tensor, together with the ones in the same place in `alike`."""
@@ -24,9 +26,17 @@ def each(change: Callable[..., Any], tree: Any, *alike: Any) -> Any:
 
 
 def moved(tree: Any, device: torch.device) -> Any:
+    """Whatever has a `to` method moves itself, as a PackedSequence or a tokenizer's output must."""
     if device.type == "cpu":
         return tree
-    return tree.to(device) if hasattr(tree, "to") else each(lambda tensor: tensor.to(device), tree)
+    if hasattr(tree, "to"):
+        return tree.to(device)
+    if isinstance(tree, Mapping):
+        return {key: moved(value, device) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        items = [moved(value, device) for value in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return tree
 
 
 def joined(trees: list[Any]) -> Any:
@@ -36,14 +46,15 @@ def joined(trees: list[Any]) -> Any:
 
 def frozen(tree: Any, where: str = "checkpoint") -> Any:
     """A copy on the CPU that later training cannot change, and that loads with `weights_only=True`."""
+    if type(tree) in _PLAIN:
+        return tree
     if isinstance(tree, Tensor):
         return tree.detach().to("cpu", copy=True)
     if isinstance(tree, np.generic):
         return tree.item()
-    if tree is None or type(tree) in (bool, int, float, str, bytes, Counter, torch.dtype):
-        return tree.copy() if isinstance(tree, Counter) else tree
     if isinstance(tree, Mapping):
-        return {key: frozen(value, f"{where}.{key}") for key, value in tree.items()}
+        copy = {frozen(key, where): frozen(value, f"{where}.{key}") for key, value in tree.items()}
+        return Counter(copy) if isinstance(tree, Counter) else copy
     if isinstance(tree, list | tuple):
         return (list if isinstance(tree, list) else tuple)(frozen(value, where) for value in tree)
     raise InputError(

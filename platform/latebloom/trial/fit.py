@@ -4,9 +4,11 @@ import json
 import os
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -14,13 +16,14 @@ import torch
 from ..checked import check
 from ..differences import differences
 from ..errors import InputError
-from ..loop import trees
+from ..loop import randomness, trees
 from ..loop.callbacks import Callback
 from ..loop.csv_log import CsvLog
-from ..loop.evaluation import score_baselines
+from ..loop.evaluation import Evaluator, evaluate_split, score_baselines
 from ..loop.learner import Learner, load_weights, weights_of
 from ..loop.loop import Loop
 from ..loop.moments import Ending, Evaluation, Start
+from ..loop.params import Params
 from ..loop.progress import Progress
 from ..loop.ranks import Ranks
 from ..loop.settings import CHANGEABLE, Goal, LoopSettings
@@ -46,6 +49,7 @@ class FitResult:
     metrics: dict[str, float]  # of the last evaluation
     history: list[dict[str, Any]]  # the rows of the Statistics callback; empty without one
     baselines: dict[str, float]
+    test: dict[str, float]  # of the best weights; empty unless asked for
 
 
 def fit(
@@ -57,94 +61,134 @@ def fit(
     dir: str | os.PathLike[str] | None = None,
     callbacks: Sequence[Callback] | None = None,
     device: str | torch.device | None = None,
+    test: bool = False,
     **loop: Any,
 ) -> FitResult:
     """Train one configuration. `loop` takes the keys of a sweep file's `loop:`, of which `epochs` is required.
 
     With `dir`, checkpoints go there and the same call resumes. `callbacks` replaces the default ones:
-    `Statistics`, `Progress` and, with a local `dir`, `CsvLog`.
+    `Statistics`, `Progress` and, with a local `dir`, `CsvLog`. `test` scores the best weights on the test split.
     """
     if not isinstance(task, Task):
         raise InputError(f"fit needs an instance of an lb.Task, such as MyTask(), but got {task!r}.")
+    if not isinstance(params, Mapping | None):
+        raise InputError(f'fit needs params as a dict, such as {{"lr": 1e-3}}, but got {params!r:.80}.')
+    for name in loop.keys() & Params.model_fields.keys():
+        raise InputError(f'{name} is one of the params. Write fit(task, {{"{name}": {loop[name]!r}}}, ...).')
     settings, goal = check(LoopSettings, loop), check(Goal, {"metric": metric, "mode": mode})
+    if metric is None and mode == "max":
+        raise InputError('mode="max" would maximise the loss. Name the metric too, such as metric="val/accuracy".')
+    if settings.activations and dir is None:
+        raise InputError("activations are saved with the checkpoints. Give fit a dir.")
     folder = None if dir is None else Store(dir)
     if callbacks is None:
         callbacks = [Statistics(), Progress(), *([CsvLog()] if folder and folder.path else [])]
-    learner = Learner(task, params or {}, settings, Ranks(device or ("cuda" if torch.cuda.is_available() else "cpu")))
-    trained = Loop(learner, goal, callbacks)
-    if folder is None:
-        return _train(trained, None, None, callbacks)
-    facts = {"params": dict(params or {}), "loop": settings.model_dump(), "goal": goal.model_dump()}
-    with Lease(folder):
-        keeper = Keeper(trained, folder, facts, lambda written: _point(folder, written))
-        keeper.restore(_resumable(folder, json.loads(json.dumps(facts, default=repr))))
-        return _train(trained, folder, keeper, callbacks)
-
-
-def _train(loop: Loop, folder: Store | None, keeper: Keeper | None, callbacks: Sequence[Callback]) -> FitResult:
-    learner, at, best_weights = loop.learner, loop.at, None
-    baselines = score_baselines(learner, "val")
-    start = Start(at.epoch, at.step, learner.settings.epochs, loop.metric, 0, folder.path if folder else None)
-    loop.listeners.tell("on_fit_start", start)
-    ending = Ending("error", "an exception ended the trial.")
-    try:
-        with _deferred_interrupt(keeper is not None) as interrupted:
-            for moment in loop.run(learner.settings.epochs, interrupted):
-                loop.passes.clear()
-                if keeper:
-                    keeper.after(moment)
-                elif isinstance(moment, Evaluation) and moment.is_best:
-                    with loop.evaluated_weights():
-                        best_weights = trees.frozen(weights_of(learner.model))
-            if keeper:
-                keeper.save()
-            if loop.ending is None:
-                raise KeyboardInterrupt
-        ending = loop.ending
-    except KeyboardInterrupt:
-        ending = Ending("interrupted", f"stopped at step {at.step}." + " The same call resumes." * bool(keeper))
-        raise
-    finally:
-        if keeper:
-            keeper.flush()
-        loop.listeners.tell("on_fit_end", ending)
-    if folder and keeper and keeper.best:
-        best_weights = load_checkpoint(folder / keeper.best, weights_only=True)[1]["model"]
-    with loop.evaluated_weights():
-        final = trees.frozen(weights_of(learner.model))
-    load_weights(learner.model, final)
-    found = at.best_epoch is not None
+    elif isinstance(callbacks, Callback):
+        callbacks = [callbacks]
+    ranks = Ranks(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    # A caller who draws parameters between fits would otherwise draw the same ones after each.
+    with randomness.apart(device=ranks.device), Lease(folder) if folder else nullcontext():
+        learner = Learner(task, params or {}, settings, ranks)
+        if test:
+            learner.required_feed("test")
+        trained, keeper = Loop(learner, goal, callbacks), None
+        if folder:
+            facts: dict[str, Any] = {"task": learner.name, "params": dict(params or {})}
+            facts |= {"loop": settings.model_dump(), "goal": goal.model_dump()}
+            keeper = Keeper(trained, folder, facts, partial(_point, folder))
+            for name in keeper.restore(_resumable(folder, json.loads(json.dumps(facts, default=repr)))):
+                warnings.warn(f"{folder / name} is damaged, so training resumes from before it.", stacklevel=2)
+        baselines = score_baselines(learner, "val")
+        ending, best_weights = _train(trained, folder, keeper)
+        with trained.evaluated_weights():
+            final = trees.frozen(weights_of(learner.model))
+        tested: dict[str, float] = {}
+        if test and best_weights is not None:
+            load_weights(learner.model, best_weights)
+            tested = evaluate_split(Evaluator(learner, trained.at.best_epoch or 0), "test", [])
+            baselines |= score_baselines(learner, "test")
+        load_weights(learner.model, final)
+    at = trained.at
     return FitResult(
         model=learner.model.eval(),
         best_weights=best_weights,
         best_epoch=at.best_epoch,
-        best_value=at.best * loop.goal.sign if found else None,
+        best_value=None if at.best_epoch is None else at.best * goal.sign,
         epochs=at.epoch,
         reason=ending.reason,
         detail=ending.detail,
         metrics=at.metrics,
         history=next((callback.rows for callback in callbacks if isinstance(callback, Statistics)), []),
         baselines=baselines,
+        test=tested,
     )
 
 
-@contextmanager
-def _deferred_interrupt(wanted: bool) -> Iterator[Callable[[], bool]]:
-    """Let a first Ctrl-C finish the step, so that what is saved is a state between steps."""
-    asked = threading.Event()
-    if not wanted or threading.current_thread() is not threading.main_thread():
-        yield asked.is_set
-        return
-
-    def ask(number: int, frame: Any) -> None:
-        asked.set()
-        signal.signal(signal.SIGINT, before)
-
-    before = signal.signal(signal.SIGINT, ask)
+def _train(loop: Loop, folder: Store | None, keeper: Keeper | None) -> tuple[Ending, dict[str, torch.Tensor] | None]:
+    """Why the trial ended, and its best weights."""
+    learner, at, best_weights = loop.learner, loop.at, None
+    start = Start(at.epoch, at.step, learner.settings.epochs, loop.metric, 0, folder.path if folder else None)
+    loop.listeners.tell("on_fit_start", start)
+    ending = Ending("error", "an exception ended the trial.")
     try:
-        yield asked.is_set
+        with _deferred_signals(keeper is not None) as interrupted:
+            try:
+                for moment in loop.run(learner.settings.epochs, interrupted):
+                    loop.passes.clear()
+                    if keeper:
+                        keeper.after(moment)
+                    elif isinstance(moment, Evaluation) and moment.is_best:
+                        with loop.evaluated_weights():
+                            best_weights = trees.frozen(weights_of(learner.model))
+                if keeper:
+                    keeper.save()
+            finally:
+                if keeper:
+                    keeper.flush()
+        if loop.ending is None:  # The caller's own handler took the signal and returned.
+            raise KeyboardInterrupt
+        ending = loop.ending
+    except KeyboardInterrupt:
+        ending = Ending("interrupted", f"stopped at step {at.step}." + " The same call resumes." * bool(keeper))
+        raise
+    except Exception as error:
+        ending = Ending("error", f"{type(error).__name__} after step {at.step}: {error}")
+        raise
     finally:
-        signal.signal(signal.SIGINT, before)
+        loop.listeners.tell("on_fit_end", ending)
+    if folder and keeper and keeper.best:
+        try:
+            best_weights = load_checkpoint(folder / keeper.best, weights_only=True)[1]["model"]
+        except DamagedCheckpoint:
+            warnings.warn(f"{folder / keeper.best} is damaged, so the best weights are lost.", stacklevel=3)
+    return ending, best_weights
+
+
+@contextmanager
+def _deferred_signals(wanted: bool) -> Iterator[Callable[[], bool]]:
+    """Hold a first Ctrl-C or SIGTERM back until the block ends, so that what is saved is a state between steps."""
+    arrived: list[int] = []
+    numbers = (
+        (signal.SIGINT, signal.SIGTERM) if wanted and threading.current_thread() is threading.main_thread() else ()
+    )
+    before = {n: handler for n in numbers if (handler := signal.getsignal(n)) not in (None, signal.SIG_IGN)}
+
+    def put_back() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+    def hold(number: int, frame: Any) -> None:
+        arrived.append(number)
+        put_back()
+
+    for number in before:
+        signal.signal(number, hold)
+    try:
+        yield lambda: bool(arrived)
+    finally:
+        put_back()
+    if arrived:
+        signal.raise_signal(arrived[0])
 
 
 def _point(folder: Store, written: Written) -> None:
@@ -164,9 +208,11 @@ def _resumable(folder: Store, facts: dict[str, Any]) -> list[str]:
                 manifest = read_manifest(folder / name)
             except DamagedCheckpoint:
                 continue
-            found.append((manifest["step"], manifest["epoch"], name))
-            if changed := differences({key: manifest.get(key) for key in facts}, facts, CHANGEABLE):
+            found.append((manifest["step"], manifest["epoch"], not name.endswith("_partial"), name))
+            saved = {key: manifest.get(key) for key in facts}
+            saved["loop"] = check(LoopSettings, saved["loop"] or {}).model_dump()  # Newer keys get their defaults.
+            if changed := differences(saved, facts, CHANGEABLE):
                 raise InputError(f"{folder} holds another trial: {'; '.join(changed)}. Give fit a new dir.")
-            if manifest["epoch"] > facts["loop"]["epochs"]:
-                raise InputError(f"{folder} is already at epoch {manifest['epoch']}. Raise epochs, or use a new dir.")
+            if (reached := manifest["epoch"] + name.endswith("_partial")) > facts["loop"]["epochs"]:
+                raise InputError(f"{folder} has already reached epoch {reached}. Raise epochs, or use a new dir.")
     return [name for *_, name in sorted(found, reverse=True)]

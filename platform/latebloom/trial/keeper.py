@@ -74,22 +74,25 @@ class Keeper:
         return list(candidates)
 
     def _place(self) -> tuple[Any, ...]:
-        return self._loop.at.step, self._loop.at.evaluated_epoch
+        return self._loop.at.step, self._loop.at.evaluated_epoch, self._loop.ending
+
+    def _diverged(self) -> bool:
+        return self._loop.ending is not None and self._loop.ending.reason == "diverged"
 
     def after(self, moment: Evaluation | None) -> None:
         """Call this with everything that the loop yields."""
         if moment is None:
             self.save()
-        elif is_power_of_two(moment.epoch) or self._loop.ending:
+        elif (is_power_of_two(moment.epoch) or self._loop.ending) and not self._diverged():
             self.save(is_best=moment.is_best)
         elif moment.is_best:
-            self._unwritten_best = self._snapshot()
+            self._unwritten_best = self._snapshot() or self._unwritten_best
         self._collect(_BACKLOG)
 
     def save(self, is_best: bool = False) -> None:
         """Make the present state the trial's last checkpoint, unless it has diverged."""
-        ending, waiting = self._loop.ending, self._unwritten_best
-        if self._saved_at == self._place() or (ending and ending.reason == "diverged"):
+        waiting = self._unwritten_best
+        if self._saved_at == self._place() or self._diverged():
             return
         self._saved_at, snapshot = self._place(), self._snapshot()
         if snapshot is None:
@@ -112,7 +115,7 @@ class Keeper:
         files = {"model.pt": state.pop("model"), "state.pt": state}
         evaluated = not at.epoch_steps and at.evaluated_epoch == at.epoch
         name = f"step_{at.step}" if evaluated else f"step_{at.step}_partial"
-        if evaluated and is_power_of_two(at.epoch):
+        if evaluated and is_power_of_two(at.epoch) and not at.cut_short:
             name = f"epoch_{at.epoch}"
             with self._loop.evaluated_weights():
                 if activations := capture_activations(self._loop.learner):
