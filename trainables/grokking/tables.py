@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -54,6 +55,7 @@ def table(operation: str, modulus: int) -> tuple[Tensor, Tensor]:
     return operands, torch.searchsorted(elements @ places, ON_S5[operation](elements[x], elements[y]) @ places)
 
 
+@lru_cache(maxsize=8)
 def split_table(
     operation: str, modulus: int, train_fraction: float, label_noise: float, seed: int
 ) -> dict[str, TensorDataset]:

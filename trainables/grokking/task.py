@@ -1,7 +1,6 @@
 """The grokking task. Its defaults are the paper's setting."""
 
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any, Literal, Self
 
 import torch
@@ -53,11 +52,8 @@ class Grokking(lb.Task):
                 raise ValueError(f"width must be a multiple of heads, got {self.width} and {self.heads}.")
             return self
 
-    def __init__(self) -> None:
-        self._split_table = lru_cache(maxsize=8)(split_table)
-
     def _splits(self, hp: Params) -> dict[str, TensorDataset]:
-        return self._split_table(hp.operation, hp.modulus, hp.train_fraction, hp.label_noise, hp.split_seed)
+        return split_table(hp.operation, hp.modulus, hp.train_fraction, hp.label_noise, hp.split_seed)
 
     def data(self, split: str, hp: Params) -> TensorDataset | None:
         return self._splits(hp).get(split)

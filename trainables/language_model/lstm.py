@@ -1,6 +1,7 @@
 """The model, and the hidden size that a parameter budget buys."""
 
 import bisect
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -70,7 +71,9 @@ class Lstm(nn.Module):
         x, after = self.embedding(tokens) * self.embedding.embedding_dim**0.5, []
         for index, (layer, rate) in enumerate(zip(self.layers, self._rates, strict=True)):
             before = None if state is None else tuple(part[None] for part in state[index])
-            x, (h, c) = layer(F.dropout(x, rate * strength, strength > 0), before)
+            # Under autocast, oneDNN's LSTM raises on a CPU without half-precision instructions.
+            with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext():
+                x, (h, c) = layer(F.dropout(x, rate * strength, strength > 0), before)
             after.append((h[0], c[0]))
         x = self.projection(F.dropout(x, self._output_rate * strength, strength > 0))
         return F.linear(x, (self.output or self.embedding).weight, self.bias), after
