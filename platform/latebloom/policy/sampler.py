@@ -17,8 +17,8 @@ class Tried:
     """A trial as a sampler sees it. Lower is better; `values[i]` was measured at `epochs[i]` and may be NaN."""
 
     point: Point
-    epochs: Sequence[int]
-    values: Sequence[float]
+    epochs: list[int]
+    values: list[float]
     failed: bool = False  # diverged, or ended by an error
 
 

@@ -1,0 +1,49 @@
+"""The entry point: the list of commands, and how errors become an exit status."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from .. import __version__
+from ..errors import InputError, SearchError
+from . import replay, results, starter, sweeps
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"latebloom {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _about(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Show the version.")] = False,
+) -> None:
+    """Hyperparameter search and scaling for PyTorch, on Ray and MLflow.
+
+    Exit status: 0 finished, 1 no usable result, 2 bad input, 128 + the signal when interrupted.
+    """
+
+
+for _command in (
+    starter.init,
+    sweeps.check,
+    sweeps.run,
+    sweeps.train,
+    results.status,
+    results.sync,
+    replay.replay,
+):
+    app.command()(_command)
+app.command("eval")(results.evaluate)
+
+
+def main() -> None:
+    try:
+        app(prog_name="latebloom")
+    except (InputError, SearchError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,39 @@
+"""Arguments and options that several commands share."""
+
+import shlex
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from ..record.state import SweepState
+
+SweepFile = Annotated[str, typer.Argument(metavar="SWEEP", help="A sweep file, or the name of a shipped one.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as loop.epochs=4.")]
+Name = Annotated[str, typer.Argument(help="The sweep's name.")]
+Dir = Annotated[str, typer.Option("--dir", help="The results folder, or a URI such as s3://bucket/runs.")]
+TrackingUri = Annotated[str | None, typer.Option(help="MLflow. Default: MLFLOW_TRACKING_URI, else DIR/mlflow.db.")]
+Address = Annotated[str | None, typer.Option(help="A Ray cluster. Default: RAY_ADDRESS, else an embedded Ray.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def command_for(verb: str, name: str, dir: str, tracking_uri: str | None = None) -> str:
+    from ..tracking.location import Tracker
+
+    tracking = ["--tracking-uri", Tracker(tracking_uri, None).shown] if tracking_uri else []
+    return shlex.join(["latebloom", verb, name, *(["--dir", dir] if dir != "runs" else []), *tracking])
+
+
+def find_state(name: str, dir: str) -> "SweepState":
+    """A sweep that no process is running any more is shown as interrupted."""
+    from ..record.lease import is_held
+    from ..record.state import read_state
+    from ..record.store import Store
+
+    state = read_state(Store(dir), name)
+    if state.status == "running" and not is_held(state.folder):
+        state.status = "interrupted"
+        for trial in state.trials.values():
+            if trial.state == "running":
+                trial.state, trial.reason, trial.detail = "ended", "interrupted", "its driver died."
+    return state

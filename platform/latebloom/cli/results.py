@@ -1,0 +1,77 @@
+"""The commands that read a sweep's results: status, sync and eval."""
+
+import json
+from typing import Annotated, Literal
+
+import typer
+
+from ..errors import InputError, SearchError, nearest
+from .options import Dir, Json, Name, Overrides, TrackingUri, find_state
+
+
+def status(
+    name: Name,
+    dir: Dir = "runs",
+    every: Annotated[bool, typer.Option("--all", help="List every trial, not just the first 20.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show a sweep's leaderboard, and why each trial is paused or ended."""
+    from ..analysis.leaderboard import as_data, print_leaderboard, terminal
+    from ..analysis.verdict import judge
+
+    state = find_state(name, dir)
+    if as_json:
+        print(json.dumps(as_data(state, judge(state)), indent=1))
+    else:
+        print_leaderboard(terminal(), state, judge(state), len(state.trials) if every else 20, explain=True)
+
+
+def sync(name: Name, dir: Dir = "runs", tracking_uri: TrackingUri = None) -> None:
+    """Bring MLflow and the Parquet tables up to date with a sweep's record."""
+    from ..record.store import Store
+    from ..record.tables import write_tables
+    from ..tracking.follower import Follower
+    from ..tracking.location import locate_tracker
+
+    state, tracker = find_state(name, dir), locate_tracker(Store(dir), tracking_uri)
+    with Follower(state.folder, tracker) as follower:
+        follower.follow()
+        follower.finish(live=state.status == "running")
+        try:
+            write_tables(state)
+        except OSError as error:
+            print(f"Warning: cannot write the tables in {state.folder}: {error.strerror or error}.")
+        warnings = follower.wait()
+    if not follower.caught_up:
+        raise SearchError(warnings[-1])
+    for warning in warnings:
+        print(f"Warning: {warning}")
+    print(f"MLflow at {tracker.shown} holds all {len(state.trials)} trials of {state.name}.")
+
+
+def evaluate(
+    name: Name,
+    overrides: Overrides = None,
+    dir: Dir = "runs",
+    split: Annotated[Literal["train", "val", "test"], typer.Option(help="What to score.")] = "val",
+    trial: Annotated[str | None, typer.Option(help="Default: the winner.")] = None,
+    checkpoint: Annotated[str, typer.Option(help="best, last, or a name such as epoch_4.")] = "best",
+    as_json: Json = False,
+) -> None:
+    """Score a checkpoint on a split. Overrides of params, loop and task_args change how."""
+    from ..analysis.leaderboard import finite
+    from ..analysis.verdict import judge
+
+    state = find_state(name, dir)
+    if trial is not None and trial not in state.trials:
+        raise InputError(f'{name} has no trial "{trial}". {nearest(trial, list(state.trials)[:50])}')
+    chosen = state.trials[trial] if trial else judge(state).winner
+    if chosen is None:
+        raise SearchError(f"{name} has no winner yet. Name a trial with --trial.")
+    from ..conduct.revival import score
+
+    metrics = score(state, chosen, checkpoint, split, overrides or ())
+    if as_json:
+        print(json.dumps(finite({"trial": chosen.name, "checkpoint": checkpoint, "metrics": metrics}), indent=1))
+    else:
+        print(f"{chosen.name}, checkpoint {checkpoint}:", *(f"{k} {v:.6g}" for k, v in metrics.items()), sep="\n  ")

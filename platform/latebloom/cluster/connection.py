@@ -1,0 +1,111 @@
+"""Starting an embedded Ray that stays on loopback, or joining a cluster."""
+
+import glob
+import logging
+import os
+import socket
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import ray
+
+from ..errors import InputError
+from ..record.store import Store
+from ..trial.reference import TaskRef
+from .environment import variables
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, what keeps Ray on 127.0.0.1 on any system
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+}
+
+
+@contextmanager
+def embedded(**options: Any) -> Iterator[None]:
+    """A Ray of our own, which listens on loopback and contacts nothing else."""
+    with variables(_PRIVATE), ExitStack() as stack:
+        # Ray read that variable when it was imported, which a user's script may have done long ago.
+        stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        stack.callback(ray.shutdown)
+        # Even with the dashboard and usage statistics off, Ray starts the dashboard's process, whose one remaining
+        # job is to ask the cloud metadata address where it runs. No option stops that, so it is not started.
+        with patch("ray._private.node.Node.start_api_server"):
+            ray.init("local", include_dashboard=False, logging_level=logging.ERROR, **options)
+        yield
+
+
+@contextmanager
+def connect(address: str | None, reference: TaskRef, results: Store) -> Iterator[TaskRef]:
+    """Yields the task as this cluster's workers can find it."""
+    address = address or os.environ.get("RAY_ADDRESS")
+    if ray.is_initialized():
+        yield _in_working_directory(reference)
+    elif not address or address == "local":
+        with embedded():
+            yield reference
+    else:
+        _check_reachable(address)
+        in_job, runtime_env = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ, None
+        if not in_job and _is_users(reference):
+            runtime_env = {"working_dir": reference.root, "excludes": _results_inside(Path(reference.root), results)}
+        try:
+            try:
+                ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR)
+            except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+                raise InputError(
+                    f"cannot join the Ray cluster at {address}: {str(error).strip()[:600]}\n"
+                    "Check the address, RAY_AUTH_TOKEN and Ray's version, or use `ray job submit`."
+                ) from None
+            yield replace(reference, root=".", home=".") if runtime_env else _in_working_directory(reference)
+        finally:
+            ray.shutdown()
+
+
+def _check_reachable(address: str) -> None:
+    """Ray would retry for minutes."""
+    if "://" in address:
+        raise InputError(
+            f"{address} is not the address of a cluster's head, such as 10.0.0.1:6379. Use that from one of its "
+            "nodes, `ray job submit` from elsewhere, or --address local for an embedded Ray."
+        )
+    if address != "auto":
+        host, _, port = address.rpartition(":")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+        except (OSError, ValueError, OverflowError) as error:
+            raise InputError(f"no Ray cluster answers at {address} ({error}). Give --address as host:port.") from None
+
+
+def _is_users(reference: TaskRef) -> bool:
+    """Whether the task lies in a folder of the user's, which workers would not otherwise have."""
+    top = Path(reference.root, reference.module if reference.module.endswith(".py") else reference.module.split(".")[0])
+    installed = reference.module.startswith("latebloom.") or reference.root.startswith(sysconfig.get_paths()["purelib"])
+    return not installed and not reference.pickled and (top.exists() or top.with_suffix(".py").exists())
+
+
+def _results_inside(folder: Path, results: Store) -> list[str]:
+    if results.path is None or not results.path.is_relative_to(folder):
+        return []
+    if results.path != folder:
+        return ["/" + glob.escape(results.path.relative_to(folder).as_posix())]
+    sweeps = [f"/{glob.escape(record.parent.name)}" for record in folder.glob("*/record")]
+    return [*sweeps, "/mlflow.db*", "/mlartifacts"]
+
+
+def _in_working_directory(reference: TaskRef) -> TaskRef:
+    """Each node unpacks a job's working directory in a place of its own, where its workers start."""
+    if not ray.get_runtime_context().runtime_env.get("working_dir"):
+        return reference
+    inside = Path(reference.root).is_relative_to(reference.home)
+    return replace(
+        reference, root=os.path.relpath(reference.root, reference.home) if inside else reference.root, home="."
+    )

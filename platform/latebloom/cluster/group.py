@@ -1,0 +1,136 @@
+"""Several workers that act as one: a TorchTrainer kept alive, and a socket to each of its ranks.
+
+Train passes on one report per poll, 2 s apart, and a stop never reaches a nested trainer. So orders and reports
+take our own channel, which also shows at once when a rank dies.
+"""
+
+import os
+import shutil
+import socket
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, Listener, wait
+
+import ray
+
+from ..sweep.schema import Resources
+from ..trial.orders import Order, Report
+from ..trial.reference import TaskRef
+from ..trial.runner import Outbox
+from .preflight import StorageProbe
+
+_AGREE_SECONDS = 2.0  # for the other ranks to fail likewise, which leaves the group in step and worth keeping
+_CLOSE_SECONDS = 30.0
+_TRAIN = {
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
+}
+
+
+def without_delay(channel: Connection) -> Connection:
+    """Two small messages in a row would otherwise wait 40 ms for an acknowledgement."""
+    with socket.socket(fileno=os.dup(channel.fileno())) as same:
+        same.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return channel
+
+
+class GroupRunner:
+    def __init__(self, reference: TaskRef, resources: Resources, probe: StorageProbe | None) -> None:
+        self._outbox, self._size = Outbox(), resources.workers
+        self._key = os.urandom(32)
+        self._listener = Listener((ray.util.get_node_ip_address(), 0), backlog=resources.workers, authkey=self._key)
+        self._ranks: list[Connection] = []
+        self._sending = threading.Lock()
+        self._over = False
+        self._trainer = threading.Thread(target=self._train, args=(reference, resources, probe), daemon=True)
+        self._trainer.start()
+        threading.Thread(target=self._relay, daemon=True).start()
+
+    def _train(self, reference: TaskRef, resources: Resources, probe: StorageProbe | None) -> None:
+        os.environ.update(_TRAIN)
+        scratch = tempfile.mkdtemp(prefix="latebloom-train-")
+        try:
+            from ray import train
+            from ray.train.torch import TorchTrainer
+
+            from .rank import OwnRendezvous, RankSetup, serve
+
+            setup = RankSetup(self._listener.address, self._key, reference, resources, probe)
+            shape = {"CPU": resources.cpus, **({"GPU": resources.gpus} if resources.gpus else {})}
+            TorchTrainer(
+                serve,
+                train_loop_config={"setup": setup},
+                torch_config=OwnRendezvous(backend="nccl" if resources.gpus else "gloo"),
+                scaling_config=train.ScalingConfig(
+                    num_workers=resources.workers, use_gpu=bool(resources.gpus), resources_per_worker=shape
+                ),
+                run_config=train.RunConfig(name="group", storage_path=scratch),
+            ).fit()
+            self._break("the TorchTrainer ended.")
+        except BaseException as error:
+            self._break(f"the TorchTrainer failed: {str(error).strip()[-500:]}")
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def _relay(self) -> None:
+        try:
+            while len(self._ranks) < self._size:
+                with suppress(AuthenticationError, EOFError, ConnectionError):
+                    self._ranks.append(without_delay(self._listener.accept()))
+            self._listener.close()
+            self._listen()
+        except (EOFError, OSError):
+            self._break("one of its workers died.")
+
+    def _listen(self) -> None:
+        ready, failures, deadline = 0, [], None
+        while not self._over:
+            for rank in wait(self._ranks, None if deadline is None else max(deadline - time.monotonic(), 0)):
+                report = rank.recv()  # type: ignore[union-attr]
+                if report["kind"] == "failed":
+                    failures.append(report)
+                    deadline = deadline or time.monotonic() + _AGREE_SECONDS
+                    continue
+                ready += report["kind"] == "ready"
+                if report["kind"] != "ready" or ready == self._size:
+                    self._outbox.put(report)
+            if deadline is not None and (len(failures) == self._size or time.monotonic() >= deadline):
+                own = [failure for failure in failures if not failure["lost_peer"]]
+                if len(own) == self._size and not any(failure["out_of_memory"] for failure in own):
+                    self._outbox.put(own[0])
+                    failures, deadline = [], None
+                else:  # The others wait in a collective that will never complete.
+                    self._break("its workers lost touch with one another.", *own[:1])
+
+    def _break(self, detail: str, *first: Report) -> None:
+        if not self._over:
+            self._outbox.put(*first, {"kind": "broken", "detail": detail})
+            self._dismiss()
+
+    def _dismiss(self) -> None:
+        self._over = True
+        self._tell(None)
+
+    def _tell(self, order: Order | None) -> None:
+        with self._sending:
+            for rank in self._ranks:
+                with suppress(OSError):  # The relay reports a dead rank.
+                    rank.send(order)
+
+    def send(self, order: Order) -> None:
+        self._tell(order)
+
+    def receive(self, seconds: float) -> list[Report]:
+        return self._outbox.take(seconds)
+
+    def close(self) -> None:
+        """Waits for Train to free the group's resources, unless it never got them."""
+        self._dismiss()
+        self._listener.close()
+        self._trainer.join(_CLOSE_SECONDS if self._ranks else 0)

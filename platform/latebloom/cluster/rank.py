@@ -1,0 +1,101 @@
+"""What each TorchTrainer worker runs: the same Worker, taking its orders from the group's socket."""
+
+import os
+import socket
+import threading
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from multiprocessing.connection import Client, Connection
+from typing import Any
+
+import ray
+import torch
+import torch.distributed as dist
+from ray import train
+from ray.train.collective import broadcast_from_rank_zero
+from ray.train.torch import TorchConfig, get_device
+
+from ..loop.ranks import Ranks
+from ..sweep.schema import Resources
+from ..trial.orders import Report
+from ..trial.reference import TaskRef
+from ..trial.runner import Inbox
+from ..trial.worker import Worker
+from .group import without_delay
+from .preflight import StorageProbe
+
+_LEAVE_SECONDS = 2.0
+_PATIENCE = timedelta(days=7)  # `search.timeout` judges a hang; a long evaluation on one rank is none
+_TorchBackend: Any = TorchConfig().backend_cls
+
+
+class _Backend(_TorchBackend):
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        """`serve` forms the process group. Train's own rendezvous would listen on every interface."""
+
+    def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
+        """The processes end with the group."""
+
+
+class OwnRendezvous(TorchConfig):
+    @property
+    def backend_cls(self) -> Any:
+        return _Backend
+
+
+@dataclass(frozen=True)
+class RankSetup:
+    address: Any
+    key: bytes
+    reference: TaskRef
+    resources: Resources
+    probe: StorageProbe | None
+
+
+def _form_process_group(backend: str) -> None:
+    context, host = train.get_context(), ray.util.get_node_ip_address()
+    rank, size = context.get_world_rank(), context.get_world_size()
+    port, listening = 0, None
+    if not rank:
+        server = socket.create_server((host, 0), backlog=size)
+        port, listening = server.getsockname()[1], server.detach()
+    master = broadcast_from_rank_zero((host, port))
+    store = dist.TCPStore(*master, size, is_master=not rank, master_listen_fd=listening)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+
+
+def serve(config: dict[str, Any]) -> None:
+    setup: RankSetup = config["setup"]
+    channel, inbox, left, sending = (
+        Client(setup.address, authkey=setup.key),
+        Inbox(),
+        threading.Event(),
+        threading.Lock(),
+    )
+    without_delay(channel)
+    placement_group = ray.util.get_current_placement_group()
+
+    def emit(report: Report) -> None:
+        with sending, suppress(OSError):
+            channel.send({**report, "placement_group": placement_group} if report["kind"] == "ready" else report)
+
+    threading.Thread(target=_take_orders, args=(channel, inbox, left), daemon=True).start()
+    device = get_device() if setup.resources.gpus else torch.device("cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    _form_process_group("nccl" if device.type == "cuda" else "gloo")
+    reference = replace(setup.reference, root=os.path.abspath(setup.reference.root))
+    worker = Worker(reference, Ranks(device, distributed=True), emit, inbox.interrupted)
+    worker.prepare(max(int(setup.resources.cpus), 1), setup.probe.problem if setup.probe else None)
+    inbox.serve(worker.obey)
+    left.set()
+
+
+def _take_orders(channel: Connection, inbox: Inbox, left: threading.Event) -> None:
+    with suppress(EOFError, OSError):
+        while (order := channel.recv()) is not None:
+            inbox.put(order)
+    inbox.put(None)
+    if not left.wait(_LEAVE_SECONDS):  # Nothing else gets a thread out of a collective.
+        os._exit(1)

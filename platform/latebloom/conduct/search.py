@@ -1,0 +1,201 @@
+"""One run of a sweep, from checking its input to leaving its files."""
+
+import os
+import shlex
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+from ..analysis.verdict import judge
+from ..errors import InputError, Interrupted, SearchError, SettingError
+from ..record.lease import Lease
+from ..record.store import Store
+from ..record.tables import write_logs, write_tables
+from ..record.writer import Writer
+from ..sweep.reading import read_sweep
+from ..sweep.schema import Sweep
+from ..tracking.follower import Follower
+from ..tracking.location import Tracker, locate_tracker
+from ..trial.reference import TaskRef, refer
+from ..trial.vetting import Vetting, vet
+from .conductor import Conductor
+from .display import Display
+from .failures import nothing_usable
+from .opening import open_record, refuse_incomparable
+from .planner import Planner
+from .result import Result
+from .retention import remove_strays, surplus
+from .signals import Signals
+
+_TABLE_SECONDS = 60.0
+_RETENTION_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Options:
+    dir: str | os.PathLike[str] = "runs"
+    tracking_uri: str | None = None
+    address: str | None = None
+    accept_edits: bool = False
+    quiet: bool = False
+    arguments: Sequence[str] = ()  # the sweep and overrides as typed, for the command that reproduces a trial
+    single: bool = False  # `latebloom train`
+
+
+def search(
+    sweep: str | os.PathLike[str] | Sweep,
+    overrides: Sequence[str] = (),
+    *,
+    dir: str | os.PathLike[str] = "runs",
+    tracking_uri: str | None = None,
+    address: str | None = None,
+    accept_edits: bool = False,
+    quiet: bool = False,
+) -> Result:
+    """Run a sweep file, a shipped sweep or a `Sweep`. The same call resumes or extends it.
+
+    Raises `InputError` for bad input, and RuntimeError if there is no usable result.
+    """
+    overrides = [overrides] if isinstance(overrides, str) else overrides
+    arguments = [] if isinstance(sweep, Sweep) else [os.fspath(sweep), *overrides]
+    return run_sweep(read_sweep(sweep, overrides), Options(dir, tracking_uri, address, accept_edits, quiet, arguments))
+
+
+def run_sweep(sweep: Sweep, options: Options) -> Result:
+    root = Store(options.dir)
+    if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and root.path and not os.path.isabs(os.path.expanduser(options.dir)):
+        raise InputError(
+            f'--dir "{options.dir}" lies in the job\'s working directory, which Ray deletes. '
+            "Give an absolute path on shared storage, or a URI such as s3://bucket/runs."
+        )
+    tracker = locate_tracker(root, options.tracking_uri)
+    try:
+        with Signals() as signals, ExitStack() as stack:
+            return _Run(sweep, options, root, tracker, signals, stack).run()
+    except SettingError as error:
+        raise sweep.located(error) from None
+
+
+class _Run:
+    def __init__(
+        self, sweep: Sweep, options: Options, root: Store, tracker: Tracker, signals: Signals, stack: ExitStack
+    ) -> None:
+        self._sweep, self._options, self._signals, self._stack = sweep, options, signals, stack
+        self._root, self._folder = root, root / sweep.name
+        self._on_ray = not options.single or sweep.resources.workers > 1
+        self._reference = refer(sweep.task, sweep.task_args, sweep._folder)
+        self._follower = stack.enter_context(Follower(self._folder, tracker))
+        sources = self._vet(self._reference)
+        stack.enter_context(Lease(self._folder))
+        self._writer = Writer(self._folder)
+        stack.callback(self._writer.close)
+        self._state = self._writer.state
+        self._display = Display(self._state, options.quiet)
+        if self._writer.was_torn:
+            self._display.say("The end of the record was torn; going on from its last whole event.")
+        refuse_incomparable(self._state, sweep)
+        self._opening = (self._writer, sweep, self._reference, sources, options.arguments, options.accept_edits)
+        self._begun, self._tables_at, self._retention_at = time.time(), time.monotonic() + _TABLE_SECONDS, 0.0
+
+    def _vet(self, reference: TaskRef) -> dict[str, str]:
+        examples = [self._sweep.configuration(point)["params"] for point in self._sweep.probes()]
+        if not self._on_ray or isinstance(self._sweep.task, type):
+            return vet(reference, examples)
+        vetting = self._stack.enter_context(Vetting(reference, examples))
+        from ..cluster import shifts  # noqa: F401  # Ray loads while the other process loads torch.
+
+        return vetting.sources()
+
+    def run(self) -> Result:
+        state, error = self._state, None
+        retry_errors = open_record(*self._opening)
+        remove_strays(state)
+        self._follower.follow()
+        if state.trials:
+            self._display.note(f"Resuming {state.name} from {len(state.trials)} trials in {self._folder}.")
+        planner = Planner(self._sweep, self._writer, retry_errors)
+        conductor = Conductor(self._sweep, self._writer, planner, self._display, self._chores)
+        conductor.csv_log = self._options.single and self._folder.path is not None
+        with ExitStack() as cluster:
+            try:
+                if planner.has_work():
+                    self._execute(conductor, cluster)
+            except (Exception, KeyboardInterrupt) as raised:
+                error = raised
+            self._signals.defer_to(self._follower.hurry)
+            if self._signals.received:
+                error = Interrupted(self._signals.received)
+            error = error or conductor.error or (None if judge(state).winner else nothing_usable(state))
+            conductor.wind_up()
+            error = self._close(planner, error)
+            self._follower.finish()  # MLflow catches up while Ray shuts down.
+        for warning in self._follower.wait():
+            self._display.say(f"Warning: {warning}")
+        if error:
+            raise error
+        return Result(state, self._reference)
+
+    def _execute(self, conductor: Conductor, cluster: ExitStack) -> None:
+        resources = self._sweep.resources
+
+        def interrupt() -> None:
+            conductor.stop()
+            os.write(2, f"\nSaving. To resume: {self._command()}\n".encode())  # Printing is not safe in a handler.
+
+        if not self._on_ray:
+            from .local import run_here
+
+            self._signals.defer_to(interrupt)
+            with self._display:
+                return run_here(conductor, self._reference, resources)
+        from ..cluster.connection import connect
+        from ..cluster.preflight import check_shared, count_slots
+        from ..cluster.shifts import run_shifts
+
+        reference = cluster.enter_context(connect(self._options.address, self._reference, self._root))
+        self._signals.defer_to(interrupt)
+        conductor.capacity = min(count_slots(resources), self._sweep.search.concurrency or sys.maxsize)
+        probe = cluster.enter_context(check_shared(self._folder))
+        self._display.note(f"Running {self._sweep.name}, up to {conductor.capacity} at a time, in {self._folder}.")
+        with self._display:
+            run_shifts(conductor, reference, resources, probe)
+
+    def _command(self) -> str:
+        if not self._options.arguments or not os.path.basename(sys.argv[0]).startswith(("latebloom", "__main__")):
+            return "make the same call again."
+        return shlex.join(["latebloom", *sys.argv[1:]])
+
+    def _chores(self) -> None:
+        now = time.monotonic()
+        if now >= self._retention_at:
+            self._retain()
+            self._retention_at = now + max(_RETENTION_SECONDS, 100 * (time.monotonic() - now))
+        if now >= self._tables_at:
+            with suppress(OSError):  # If storage is failing, the record's writer says so.
+                write_tables(self._state)
+            self._tables_at = now + max(_TABLE_SECONDS, 200 * (time.monotonic() - now))
+
+    def _retain(self) -> None:
+        for trial, names in surplus(self._state, self._sweep.keep).items():
+            self._writer.remove_checkpoints(trial, names)
+
+    def _close(self, planner: Planner, error: BaseException | None) -> BaseException | None:
+        state, writer = self._state, self._writer
+        status = "finished" if error is None else "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        paused = {name: planner.why_paused(name) for name, trial in state.trials.items() if trial.state == "paused"}
+        self._retain()
+        detail = str(error) if status == "failed" else ""
+        writer.add("closed", status=status, detail=detail, findings=planner.findings(), paused=paused)
+        writer.close()
+        try:
+            if writer.failure:
+                raise OSError(writer.failure)
+            write_tables(state)
+            stale = (t for t in state.trials.values() if state.folder.path or t.updated >= self._begun)
+            write_logs(state, stale)
+        except OSError as failure:
+            problem = f"cannot write in {self._folder}: {failure.strerror}" if failure.strerror else failure
+            return error or SearchError(f"{problem}. Make room or mend the storage; the same command then resumes.")
+        return error

@@ -1,0 +1,72 @@
+"""The process behind a Follower: it reads new segments of the record and mirrors them, until told to finish."""
+
+import fcntl
+import hashlib
+import json
+import os
+import queue
+import signal
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ..record.segments import Reader
+from ..record.state import SweepState, fold
+from ..record.store import Store
+from .location import Tracker
+
+_PACE_SECONDS = 3.0
+_ORPHAN_SECONDS = 20  # to close the runs of a driver that was killed
+
+
+def _listen(commands: "queue.SimpleQueue[str]") -> None:
+    for line in open(0, closefd=False):  # noqa: SIM115
+        commands.put(line.strip())
+    signal.alarm(_ORPHAN_SECONDS)
+    commands.put("")
+
+
+def main() -> None:
+    answers = os.dup(1)
+    os.dup2(2, 1)  # Whatever MLflow prints must not be taken for an answer.
+    os.set_blocking(answers, False)
+    commands: queue.SimpleQueue[str] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(commands,), daemon=True).start()
+    from .mirror import Mirror
+
+    def progress() -> None:
+        with suppress(OSError):
+            os.write(answers, b".")
+
+    if not (first := commands.get()):
+        return
+    location, uri, artifacts = json.loads(first)
+    # The follower of a killed driver may still be closing its runs.
+    name = hashlib.sha256(f"{location} {uri}".encode()).hexdigest()[:16]
+    turn = Path(tempfile.gettempdir(), f"latebloom-{os.getuid()}-{name}.lock").open("a")  # noqa: SIM115
+    fcntl.flock(turn, fcntl.LOCK_EX)
+    reader, mirror = Reader(Store(location)), Mirror(Tracker(uri, artifacts), progress=progress)
+    state, command, pause = SweepState(reader.folder), None, 0.0
+    while True:
+        with suppress(queue.Empty):
+            command = commands.get(timeout=pause)
+        begun, problem, warnings = time.monotonic(), None, []
+        try:
+            fold(reader, state)
+            mirror.update(state, live=command in (None, "live"))
+        except Exception as error:
+            problem = " ".join(str(error).split())[:300] or type(error).__name__
+        if command is not None:
+            break
+        # Fewer, larger batches when it is busy, which leaves more of the machine to training.
+        pause = min(max(_PACE_SECONDS, 4 * (time.monotonic() - begun)), 30)
+    os.set_blocking(answers, True)
+    with suppress(OSError):
+        os.write(answers, json.dumps({"problem": problem, "warnings": warnings}).encode() + b"\n")
+
+
+if __name__ == "__main__":
+    main()
+    os._exit(0)

@@ -1,0 +1,76 @@
+"""A single worker on a thread, so that its process can answer, and be interrupted, while it trains."""
+
+import queue
+import threading
+from collections.abc import Callable
+
+from .orders import PROMPT, Interrupt, Order, Report
+from .reference import TaskRef
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self._reports: list[Report] = []
+        self._lock, self._prompt = threading.Lock(), threading.Event()
+
+    def put(self, *reports: Report) -> None:
+        with self._lock:
+            self._reports += reports
+            if any(report["kind"] in PROMPT for report in reports):
+                self._prompt.set()
+
+    def take(self, seconds: float) -> list[Report]:
+        self._prompt.wait(seconds)
+        with self._lock:
+            reports, self._reports = self._reports, []
+            self._prompt.clear()
+        return reports
+
+
+class Inbox:
+    def __init__(self) -> None:
+        self.interrupted = threading.Event()
+        self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
+
+    def put(self, order: Order | None) -> None:
+        """None dismisses the worker."""
+        if order is None or isinstance(order, Interrupt):
+            self.interrupted.set()
+        self._orders.put(order)
+
+    def serve(self, obey: Callable[[Order], None]) -> None:
+        while (order := self._orders.get()) is not None:
+            if isinstance(order, Interrupt):  # All that it was meant to overtake is done.
+                self.interrupted.clear()
+            else:
+                obey(order)
+
+
+class ThreadRunner:
+    def __init__(
+        self, reference: TaskRef, threads: int, use_gpu: bool, storage_problem: Callable[[], str | None] | None = None
+    ) -> None:
+        self._inbox, self._outbox, self._storage_problem = Inbox(), Outbox(), storage_problem
+        self._thread = threading.Thread(target=self._work, args=(reference, threads, use_gpu), daemon=True)
+        self._thread.start()
+
+    def _work(self, reference: TaskRef, threads: int, use_gpu: bool) -> None:
+        try:
+            from ..loop.ranks import Ranks
+            from .worker import Worker
+
+            worker = Worker(reference, Ranks("cuda" if use_gpu else "cpu"), self._outbox.put, self._inbox.interrupted)
+            worker.prepare(threads, self._storage_problem)
+            self._inbox.serve(worker.obey)
+        except BaseException as error:
+            self._outbox.put({"kind": "broken", "detail": f"the worker's thread died: {error!r}"})
+
+    def send(self, order: Order) -> None:
+        self._inbox.put(order)
+
+    def receive(self, seconds: float) -> list[Report]:
+        return self._outbox.take(seconds)
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        self._thread.join(2)

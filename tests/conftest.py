@@ -1,0 +1,38 @@
+"""Keeps every test, and every process that a test starts, on loopback and on one thread."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "RAY_JOB_CONFIG_JSON_ENV_VAR"):
+    os.environ.pop(name, None)
+os.environ |= {
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "DO_NOT_TRACK": "1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home():
+    """Ray's token and results stay out of the real home. The file keeps `ray start` from asking which cloud it is on."""
+    with tempfile.TemporaryDirectory(prefix="lb-home-") as home, pytest.MonkeyPatch.context() as patch:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        patch.setenv("HOME", home)
+        patch.delenv("XDG_CACHE_HOME", raising=False)
+        yield Path(home)
+
+
+def pytest_collection_modifyitems(items):
+    needing = [item for item in items if item.get_closest_marker("cuda")]
+    if needing:
+        import torch
+
+        for item in needing if not torch.cuda.is_available() else ():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
