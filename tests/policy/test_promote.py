@@ -1,5 +1,6 @@
 import re
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -104,6 +105,14 @@ def test_four_workers_are_kept_busy():
 def test_an_ample_budget_does_not_undo_the_saving_on_a_fixed_number_of_trials():
     ample, unlimited = (replay(steady(), Promote, budget, repeats=3, trials=30) for budget in (1000, None))
     assert ample.outcomes == unlimited.outcomes
+
+
+def test_trials_that_stop_early_by_themselves_do_not_pass_their_places_down_the_ranking():
+    values = draws(80)[0] + np.abs(EPOCHS[:14] - 10) / 100
+    curves = replace(table(values, values), horizon=32)
+    pruned, full = (replay(curves, kind, None, repeats=3, trials=80) for kind in (Promote, RunToEnd))
+    assert pruned.regrets == full.regrets
+    assert cost(pruned) < cost(full) / 2
 
 
 def paused_at_first_rung(values, horizon=2):

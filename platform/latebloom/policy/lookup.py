@@ -21,7 +21,8 @@ class Coordinates:
     """
 
     def __init__(self, curves: Sequence[Curve]) -> None:
-        dimensions, self._columns = [], {}
+        dimensions = []
+        self._columns: dict[str, np.ndarray] = {}
         for key in curves[0].params:
             values = [curve.params.get(key) for curve in curves]
             if all(value is None or _is_number(value) for value in values):

@@ -39,6 +39,7 @@ class _Trial:
     until: int = 0  # of the last piece given out
     level: int = -1  # of the last rung reached
     best: float = math.inf
+    peaked: bool = False  # its last value is finite, and no better than an earlier one
     paused: bool = False
     ended: bool = False
 
@@ -64,6 +65,7 @@ class Promote(Scheduler):
             return
         self._wake(state)
         value = value if math.isfinite(value) else math.inf
+        state.peaked = state.best <= value < math.inf
         state.epoch, state.best = epoch, min(state.best, value)
         before = self._rungs[state.level].values[state.number] if state.level >= 0 else None
         while state.level < 0 or self._stops[state.level] < min(epoch, self.epochs):
@@ -82,8 +84,12 @@ class Promote(Scheduler):
         if state := self._named.get(trial):
             self._wake(state)
             state.ended = True
-            if state.level >= 0:  # It will never use its place, so another trial may.
-                self._rungs[state.level].promoted.discard(state.number)
+            if state.level >= 0 and state.number in (rung := self._rungs[state.level]).promoted:
+                # A trial that stops past its peak has had its turn. One that fails leaves its place to another.
+                if state.peaked:
+                    rung.settled.add(state.number)
+                else:
+                    rung.promoted.remove(state.number)
 
     def review(self, trial: str, epoch: int) -> None:
         state = self._state(trial)
@@ -231,8 +237,9 @@ class Promote(Scheduler):
             more = max(max(share * count, min(self._fewest(terms, above), count)) - len(rung.promoted), 0)
             if more < 1 and rung.front in rung.waiting:
                 more = 1
-            cost += more * (above.epoch - rung.epoch)
-            arriving = more + max(len(rung.promoted) - len(above), 0)
+            lasting = (len(above) + 1) / (len(above) + len(rung.settled) + 1)  # the rest stop half way, on average
+            cost += more * (above.epoch - rung.epoch) * (1 + lasting) / 2
+            arriving = lasting * (more + max(len(rung.promoted) - len(rung.settled) - len(above), 0))
         return cost
 
     def _due(self, shares: list[float], trusts: list[float]) -> _Trial | None:
@@ -266,14 +273,21 @@ class Promote(Scheduler):
         return self._trials[self._rungs[level].first_waiting(trusts[level])[0]]
 
     def _leader(self, left: float) -> _Trial | None:
-        """The best trial that has reached the horizon or still can."""
+        """The best trial that has finished or still can.
+
+        Once several have ended past their peak, a stopping rule is at work, and that is how trials finish.
+        """
+        early = sum(state.ended and state.peaked for state in self._trials) >= _LEADERS
         able = (
             state
             for state in self._trials
-            if state.best < math.inf and (state.epoch >= self.epochs or not state.ended) and self._owed(state) <= left
+            if state.best < math.inf
+            and (state.epoch >= self.epochs or (early and state.peaked) if state.ended else self._owed(state) <= left)
         )
         return min(able, key=lambda state: (state.best, -state.epoch), default=None)
 
     def _owed(self, state: _Trial) -> int:
         """The epochs from here to the horizon that no piece has been promised."""
+        if state.ended:
+            return 0
         return self.epochs - (state.epoch if state.paused else max(state.epoch, state.until))

@@ -25,6 +25,7 @@ class Rung:
         self.values: dict[int, float] = {}
         self.waiting: set[int] = set()
         self.promoted: set[int] = set()
+        self.settled: set[int] = set()  # promoted, and ended past their peak before the next rung
         self._keys: dict[int, _Key] = {}
         self._by_forecast: list[_Key] = []
         self._by_train: list[_Key] = []

@@ -15,6 +15,7 @@ from ..sweep.space import Choice, Dimension, Distribution, Point, Space
 from .sampler import Random, Tried
 
 _STARTUP = 10  # Optuna's own default
+_RANDOM_EVERY = 3  # most results are early ones, and TPE alone would crowd around whatever starts fastest
 _SHOWN = 100  # bounds the cost of a sample, which the driver pays between pieces
 _GOOD = _SHOWN // 10  # TPE models the best tenth of what it is shown
 
@@ -38,7 +39,7 @@ class Tpe(Random):
 
     def sample(self, index: int, fixed: Point, tried: Sequence[Tried]) -> Point:
         scored = [number for number, trial in enumerate(tried) if trial.failed or len(trial.values)]
-        if len(scored) < _STARTUP:
+        if len(scored) < _STARTUP or index % _RANDOM_EVERY == 0:
             return super().sample(index, fixed, tried)
         ranked = sorted(scored, key=lambda number: self._best(number, tried[number]))
         if len(ranked) > _SHOWN:

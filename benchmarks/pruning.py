@@ -1,0 +1,177 @@
+"""Replay schedulers on recorded curves, and print the figures of docs/pruning.md.
+
+Usage: python benchmarks/pruning.py FOLDER [budget] [trials] [sampler] [--repeats 100] [--sampler-repeats 20]
+
+FOLDER holds the taskset_*, lcbench_*, nasbench_*, nmtlc_* and grokking_* tables. Those in benchmarks/tables join them.
+"""
+
+import argparse
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import optuna
+
+from latebloom.conduct.policies import make_sampler, make_scheduler
+from latebloom.policy.curves import Curves, read_curves
+from latebloom.policy.lookup import Coordinates
+from latebloom.policy.replay import Replay, regrets, replay
+from latebloom.sweep.space import Choice
+
+Tables = dict[str, Curves]
+BUDGETS = (5, 20)
+ORDINARY = {"taskset": ["val_loss"], "lcbench": ["val_balanced_accuracy"], "nasbench": ["val_loss"]}
+GROKKING = {"grokking": ["val_loss", "val_accuracy"]}
+HELD_OUT = {"nmtlc": ["val_perplexity"], "lcbench": ["val_accuracy", "val_cross_entropy"]}
+
+
+def load(folder: Path, metrics: dict[str, list[str]]) -> Tables:
+    paths = sorted([*folder.glob("*.parquet"), *(Path(__file__).parent / "tables").glob("*.parquet")])
+    return {
+        f"{path.stem} {metric}": read_curves(path, metric, "max" if "accuracy" in metric else "min")
+        for family, names in metrics.items()
+        for path in paths
+        if path.name.startswith(family)
+        for metric in names
+    }
+
+
+def run(table: Curves, scheduler: str, budget: int, workers: int, repeats: int, sampler: str | None = None) -> Replay:
+    make = partial(make_sampler, sampler) if sampler else None
+    return replay(table, partial(make_scheduler, scheduler), budget, workers, repeats, make)
+
+
+def optuna_hyperband(table: Curves, budget: int, repeats: int) -> Replay:
+    """Optuna's own loop, TPE and Hyperband pruner at their defaults, finding configurations as a replay does."""
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    coordinates, found = Coordinates(table.curves), []
+    for seed in range(repeats):
+        study = optuna.create_study(
+            study_name=str(seed),  # Hyperband hashes it to assign brackets
+            sampler=optuna.samplers.TPESampler(seed=seed),
+            pruner=optuna.pruners.HyperbandPruner(min_resource=1, max_resource=table.horizon),
+        )
+        generator, unused = np.random.default_rng(seed), []
+        left, best = budget * table.horizon, math.inf
+        while left:
+            trial = study.ask()
+            point = {
+                d.key: trial.suggest_categorical(d.key, d.distribution.values)
+                if isinstance(d.distribution, Choice)
+                else trial.suggest_float(d.key, 0, 1)
+                for d in coordinates.space.dimensions
+            }
+            unused = unused or generator.permutation(len(table.curves)).tolist()
+            curve = table.curves[unused.pop(int(coordinates.distances(point)[unused].argmin()))]
+            reached, own = 0, math.inf
+            for epoch, value in zip(curve.epochs, curve.values, strict=True):
+                if epoch - reached > left:
+                    left = 0
+                    break
+                left, reached = left - (epoch - reached), epoch
+                own = min(own, value) if math.isfinite(value) else own
+                trial.report(value, epoch)
+                if epoch < curve.epochs[-1] and trial.should_prune():
+                    break
+            if reached == curve.epochs[-1] and not curve.diverged:
+                study.tell(trial, own)
+            else:
+                study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+            best = min(best, own)
+        found.append(best)
+    return Replay([], regrets(table, found))
+
+
+def show(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def heading(title: str, *columns: str) -> None:
+    print(f"\n{title}\n")
+    show(*columns)
+    show(*["---"] * len(columns))
+
+
+def cell(result: Replay) -> str:
+    return f"{result.regret:.3f} ± {result.standard_error or 0:.3f}"
+
+
+def ratio(results: Iterable[Replay], peers: Iterable[Replay]) -> str:
+    """The geometric mean. One table solved every time would make it 0, so no ratio counts as less than a tenth."""
+    pairs = zip(results, peers, strict=True)
+    return f"{statistics.geometric_mean(max((a.regret + 1e-9) / (b.regret + 1e-9), 0.1) for a, b in pairs):.2f}"
+
+
+def compare(title: str, tables: Tables, budget: int, workers: int, repeats: int) -> None:
+    schedulers = ("promote", "asha", "none")
+    heading(f"{title}: budget {budget}, workers {workers}, {repeats} repeats", "table", *schedulers)
+    rows = []
+    for name, table in tables.items():
+        rows.append([run(table, scheduler, budget, workers, repeats) for scheduler in schedulers])
+        show(name, *map(cell, rows[-1]))
+    columns = list(zip(*rows, strict=True))
+    show("over ASHA's, geometric mean", *(ratio(column, columns[1]) for column in columns))
+
+
+def fixed_trials(title: str, tables: Sequence[Curves], trials: int, repeats: int) -> None:
+    """With the configurations fixed, no pruning is the ideal, and the question is the price of the saving."""
+    cells = []
+    ideal = [replay(table, partial(make_scheduler, "none"), None, 1, repeats, trials=trials) for table in tables]
+    for name in ("promote", "asha"):
+        results = [replay(table, partial(make_scheduler, name), None, 1, repeats, trials=trials) for table in tables]
+        pairs = [pair for a, b in zip(results, ideal, strict=True) for pair in zip(a.outcomes, b.outcomes, strict=True)]
+        cells.append(f"{sum(a.epochs for a, _ in pairs) / sum(b.epochs for _, b in pairs):.0%}")
+        cells.append(f"{statistics.fmean(a.best == b.best for a, b in pairs):.0%}")
+        cells.append(f"{statistics.fmean(a.regret - b.regret for a, b in zip(results, ideal, strict=True)):.3f}")
+    show(title, trials, *cells)
+
+
+def with_sampler(title: str, tables: Tables, budget: int, repeats: int, peer_repeats: int) -> None:
+    columns = ("promote + TPE", "Optuna TPE + Hyperband", "asha")
+    heading(f"{title}: budget {budget}, workers 1, {repeats} repeats ({peer_repeats} for asha)", "table", *columns)
+    rows = []
+    for name, table in tables.items():
+        ours, peer = run(table, "promote", budget, 1, repeats, "tpe"), run(table, "asha", budget, 1, peer_repeats)
+        rows.append([ours, optuna_hyperband(table, budget, repeats), peer])
+        show(name, *map(cell, rows[-1]))
+    results = list(zip(*rows, strict=True))
+    show("over ASHA's, geometric mean", *(ratio(column, results[2]) for column in results))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("parts", nargs="*", help="budget, trials or sampler (default: all)")
+    parser.add_argument("--repeats", type=int, default=100)
+    parser.add_argument("--sampler-repeats", type=int, default=20)
+    parser.add_argument("--budgets", type=int, nargs="+", default=BUDGETS)
+    arguments = parser.parse_args()
+    parts = arguments.parts or ["budget", "trials", "sampler"]
+    if unknown := set(parts) - {"budget", "trials", "sampler"}:
+        parser.error(f"no such part: {', '.join(sorted(unknown))}")
+    if not arguments.folder.is_dir():
+        parser.error(f"{arguments.folder} is not a folder")
+    families = {"Ordinary": ORDINARY, "Grokking": GROKKING, "Held out": HELD_OUT}
+    groups = {title: tables for title, metrics in families.items() if (tables := load(arguments.folder, metrics))}
+
+    if "budget" in parts:
+        for title, tables in groups.items():
+            for budget in arguments.budgets:
+                for workers in (1, 4):
+                    compare(title, tables, budget, workers, arguments.repeats)
+    if "trials" in parts:
+        columns = [f"{name}: {what}" for name in ("promote", "asha") for what in ("cost", "same best", "added regret")]
+        heading(f"A fixed number of trials, against no pruning, {arguments.repeats} repeats", "tables", "n", *columns)
+        for title, tables in groups.items():
+            for trials in (12, 80):
+                fixed_trials(title, list(tables.values()), trials, arguments.repeats)
+    if "sampler" in parts and "Ordinary" in groups:
+        for budget in arguments.budgets:
+            with_sampler("Ordinary", groups["Ordinary"], budget, arguments.sampler_repeats, arguments.repeats)
+
+
+if __name__ == "__main__":
+    main()
