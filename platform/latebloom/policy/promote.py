@@ -13,6 +13,7 @@ _FIRST_LOOK = 32  # the first rung is at most this many times shorter than the h
 _LEADERS = 3
 # If rank said nothing, leaders would come from half way down the share. So a margin above 2 widens a useless cut.
 _MARGIN = 3
+_SLACK = 1.25  # on the epochs kept for the leader, since a live budget in epochs is an estimate
 _FULL_AGREEMENT = 0.5  # Kendall's tau when three pairs in four agree; noise alone keeps it short of 1
 
 
@@ -116,9 +117,10 @@ class Promote(Scheduler):
 
         idle = state is None and allowance.trials == 0
         after = left - (self._next_stop(state.epoch) - state.epoch if state else self._stops[0])
-        if (idle or after < allowance.workers * self.epochs) and (leader := self._leader(left)):
-            # The budget may be wall time, of which one trial can use only one worker's part.
-            if leader.paused and (idle or after < allowance.workers * self._owed(leader)):
+        # The budget may be wall time, of which one trial can use only one worker's part.
+        reserve = max(allowance.workers, _SLACK)
+        if (idle or after < reserve * self.epochs) and (leader := self._leader(left)):
+            if leader.paused and (idle or after < reserve * self._owed(leader)):
                 state = leader
             elif not leader.paused and max(after, 0) < self._owed(leader):
                 return None
@@ -145,7 +147,7 @@ class Promote(Scheduler):
             basis = "value, trend and training metric" if state.level else "value and training metric"
         ranked = f"ranked {place} of {len(rung)} at epoch {rung.epoch} by {basis}"
         if place <= len(rung.promoted):
-            return f"{ranked}, but the {len(rung.promoted)} places to go on were taken before it ranked so high"
+            return f"{ranked}; {len(rung.promoted)} went on, some chosen before the ranking stood as it does now"
         return f"{ranked}; {len(rung.promoted)} went on" if rung.promoted else f"{ranked}; none has gone on yet"
 
     def findings(self) -> str | None:
