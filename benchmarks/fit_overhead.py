@@ -60,9 +60,16 @@ class Digits(lb.Task):
         return {**self.losses(output, batch), "accuracy": lb.mean(output.argmax(1) == batch[1])}
 
 
-def with_latebloom(epochs: int, batch_size: int) -> float:
+class OwnOptimizer(Digits):
+    """The loop steps its default optimizer through torch's functional AdamW. This one goes through `step`."""
+
+    def optimizer(self, model, hp):
+        return adamw(model)
+
+
+def with_latebloom(epochs: int, batch_size: int, task: type[lb.Task] = Digits) -> float:
     params = {"lr": LR, "weight_decay": DECAY, "batch_size": batch_size}
-    return lb.fit(Digits(), params, epochs=epochs, callbacks=[lb.Statistics()], device="cpu").metrics["val/accuracy"]
+    return lb.fit(task(), params, epochs=epochs, callbacks=[lb.Statistics()], device="cpu").metrics["val/accuracy"]
 
 
 def sliced(split: str, batch_size: int, shuffle: bool):
@@ -146,6 +153,9 @@ def with_lightning(epochs: int, batch_size: int) -> float:
 
 RUNNERS: dict[str, Callable[[int, int], float]] = {
     "lb.fit": with_latebloom,
+    "lb.fit, with the task's own optimizer": lambda epochs, batch_size: with_latebloom(
+        epochs, batch_size, OwnOptimizer
+    ),
     "by hand, slicing tensors": lambda epochs, batch_size: by_hand(epochs, batch_size, sliced),
     "by hand, with a DataLoader": lambda epochs, batch_size: by_hand(epochs, batch_size, loaded),
     "Lightning": with_lightning,

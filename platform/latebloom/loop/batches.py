@@ -1,5 +1,6 @@
 """From a dataset to this rank's share of each global batch. No sample is padded, dropped or repeated."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from .ranks import Ranks
 from .task import Task, overrides
 
 _DEVICE_BYTES = 2**30  # a TensorDataset up to this size lives on the GPU
+_GATHERED_BYTES, _GATHERED_BATCHES = 2**18, 64
+_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 _on_device: WeakKeyDictionary[Any, list[Tensor]] = WeakKeyDictionary()
 
 
@@ -81,26 +84,52 @@ class Feed:
             return torch.arange(count)
         return torch.from_numpy(np.random.default_rng([self.seed, lap + 1]).permutation(count))
 
-    def _plan(self, order: Tensor, start: int) -> Iterator[tuple[int, list[Tensor]]]:
-        count = len(order)
-        for begin in range(start, count, self.batch_size):
-            size = min(self.batch_size, count - begin)
-            low, high = self.ranks.rows(self.batch_size if self.ordered else size)
-            high, stride = min(high, size), self.micro_batch_size or size
-            yield size, [order[begin + row : begin + min(row + stride, high)] for row in range(low, high, stride)]
+    def _spans(self, size: int) -> list[tuple[int, int]]:
+        """The rows of each of this rank's micro-batches, in a batch of `size`."""
+        low, high = self.ranks.rows(self.batch_size if self.ordered else size)
+        high, stride = min(high, size), self.micro_batch_size or size
+        return [(row, min(row + stride, high)) for row in range(low, high, stride)]
+
+    def _plan(self, start: int, stop: int) -> Iterator[tuple[int, int, list[tuple[int, int]]]]:
+        """Each batch's place in the order, its size and its spans."""
+        count, width, usual = len(self.dataset), self.batch_size, self._spans(self.batch_size)
+        for begin in range(start, min(stop, count), width):
+            size = count - begin
+            yield (begin, width, usual) if size >= width else (begin, size, self._spans(size))
+
+    def _sliced(self, tensors: list[Tensor], order: Tensor, start: int) -> Iterator[Share]:
+        """Gathers many small batches at once, which costs little more than gathering one."""
+        device, width = self.ranks.device, self.batch_size
+        order = (order if self.members is None else self.members[order]).to(tensors[0].device)
+        batch_bytes = width * sum(tensor.numel() * tensor.element_size() for tensor in tensors) // len(tensors[0])
+        reach = width * max(1, min(_GATHERED_BATCHES, _GATHERED_BYTES // max(batch_bytes, 1)))
+        # The last bits of a result can depend on where a batch lies in memory, so a resume gathers the same blocks.
+        for first in range(start - (start - start % width) % reach, len(order), reach):
+            plan = list(self._plan(first, first + reach))
+            lengths = [high - low for _, _, spans in plan for low, high in spans]
+            if self.ranks.size == 1:
+                rows = order[first : first + reach]
+            else:
+                rows = torch.cat([order[:0], *(order[at + own[0][0] : at + own[-1][1]] for at, _, own in plan if own)])
+            # Unlike those of `split`, these pieces may be changed in place under autograd.
+            pieces = [_gathered(t, rows).to(device).unsafe_split_with_sizes(lengths) for t in tensors]
+            parts = zip(lengths, map(list, zip(*pieces, strict=True)), strict=True)
+            for begin, size, spans in plan:
+                share = Share(size, list(itertools.islice(parts, len(spans))))
+                if begin >= start:
+                    yield share
 
     def shares(self, lap: int = -1, start: int = 0, shuffle: bool = False) -> Iterator[Share]:
         """Pass number `lap` (-1 for evaluation), from sample `start` of its order."""
-        order, device = self._order(lap, shuffle), self.ranks.device
-        if self.tensors is not None:
-            order = (order if self.members is None else self.members[order]).to(self.tensors[0].device)
-            there = order.device == device
-            for size, parts in self._plan(order, start):
-                cut = [(rows.numel(), [tensor.index_select(0, rows) for tensor in self.tensors]) for rows in parts]
-                yield Share(size, cut if there else trees.moved(cut, device))
-            return
+        order = self._order(lap, shuffle)
+        return self._loaded(order, lap, start) if self.tensors is None else self._sliced(self.tensors, order, start)
+
+    def _loaded(self, order: Tensor, lap: int, start: int) -> Iterator[Share]:
         loading = _Loading(self.dataset, self.collate, self.seed, lap, self.augmentation)
-        plan: Any = ((size, [rows.tolist() for rows in parts]) for size, parts in self._plan(order, start))
+        plan: Any = (
+            (size, [order[begin + low : begin + high].tolist() for low, high in spans])
+            for begin, size, spans in self._plan(start, len(order))
+        )
         loaded: Any = map(loading.__getitem__, plan)
         if self.loader_workers:
             loaded = DataLoader(
@@ -112,7 +141,12 @@ class Feed:
                 generator=torch.Generator(),  # or it would draw from the training stream
             )
         for size, parts in loaded:
-            yield Share(size, [(rows, trees.moved(batch, device)) for rows, batch in parts])
+            yield Share(size, [(rows, trees.moved(batch, self.ranks.device)) for rows, batch in parts])
+
+
+def _gathered(tensor: Tensor, rows: Tensor) -> Tensor:
+    # index_select is the faster, but lacks the wide unsigned types that token files come in.
+    return tensor[rows] if tensor.dtype in _WIDE_UNSIGNED else tensor.index_select(0, rows)
 
 
 def _unchanged(share: Any) -> Any:
@@ -195,7 +229,8 @@ def _sliceable(dataset: Any, device: torch.device) -> tuple[list[Tensor] | None,
         return tensors, chosen if members is None else members[chosen]
     if type(dataset) is not TensorDataset:
         return None, None
-    if device.type == "cpu" or sum(tensor.nbytes for tensor in dataset.tensors) > _DEVICE_BYTES:
+    unfit = any(tensor.dtype in _WIDE_UNSIGNED for tensor in dataset.tensors)
+    if device.type == "cpu" or unfit or sum(tensor.nbytes for tensor in dataset.tensors) > _DEVICE_BYTES:
         return [tensor.cpu() for tensor in dataset.tensors], None
     if dataset not in _on_device or _on_device[dataset][0].device != device:
         _on_device[dataset] = [tensor.to(device) for tensor in dataset.tensors]

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -64,27 +64,28 @@ class Evaluator:
         Both default to the task's own.
         """
         learner, task, listeners, phase = self._learner, self._learner.task, self._listeners, phase_of(split)
-        feed, cap = self._feed(split, None), getattr(learner.settings.max_batches, phase)
-        carry = Carry(forward or _own_forward(learner, feed))
+        model, feed, cap = learner.model, self._feed(split, None), getattr(learner.settings.max_batches, phase)
+        carry = Carry(forward or partial(learner.forward_stream, model)) if forward or feed.ordered else None
+        score, per_batch = scores or task.scores, listeners.want("on_batch_start") or listeners.want("on_batch_end")
         capped = cap is not None and cap < len(feed)
         sums, stopped = Sums(), False
         # A capped look at the training set should not be its first class alone.
         for share in itertools.islice(feed.shares(shuffle=capped and split == "train"), cap):
             if stopped := self._interrupted():
                 break
-            listeners.tell("on_batch_start", phase)
+            if per_batch:
+                listeners.tell("on_batch_start", phase)
             seen, first = [], 0
             for rows, batch in share.parts:
                 with learner.autocast():
-                    seen.append(
-                        named_means((scores or task.scores)(carry.forward(batch, first, rows), batch), "scores")
-                    )
+                    output = carry.forward(batch, first, rows) if carry else learner.forward(model, batch)
+                    seen.append(named_means(score(output, batch), "scores"))
                 sums.add(seen[-1])
                 first += rows
-            if feed.ordered:
+            if carry and feed.ordered:
                 carry.advance()
             self._steps += 1
-            if listeners.want("on_batch_end"):
+            if per_batch:
                 listeners.tell("on_batch_end", Step(phase, self.epoch, self._step, share.size, batch_metrics(seen)))
         if learner.ranks.sum([stopped])[0]:
             raise Abandoned
@@ -108,20 +109,12 @@ class Evaluator:
         return self._learner.ranks.gather(result)[0]
 
 
-def _own_forward(learner: Learner, feed: Feed) -> Callable[[Any, Any], tuple[Any, Any]]:
-    if feed.ordered:
-        return partial(learner.forward_stream, learner.model)
-    return lambda batch, state: (learner.forward(learner.model, batch), None)
-
-
 @contextmanager
-def _untraced(learner: Learner, epoch: int) -> Iterator[None]:
-    model, ranks = learner.model, learner.ranks
+def evaluating(learner: Learner) -> Iterator[None]:
+    """Eval mode without gradients. Afterwards every module's mode and the random streams are as they were."""
+    model = learner.model
     modes = [(module, module.training) for module in model.modules()]
-    exposed = writable([*model.buffers(), *(model.parameters() if overrides(learner.task, "evaluate") else ())])
-    before = [tensor.detach().clone() for tensor in exposed]
-    seed = randomness.derive(learner.settings.seed, "evaluation", epoch, ranks.rank)
-    with torch.no_grad(), randomness.apart(seed, ranks.device):
+    with torch.no_grad(), randomness.apart(device=learner.ranks.device):
         model.eval()
         try:
             yield
@@ -130,16 +123,36 @@ def _untraced(learner: Learner, epoch: int) -> Iterator[None]:
             for module, training in modes:
                 if module.training != training:
                     module.training = training
-            for tensor, value in zip(exposed, before, strict=True):
-                tensor.copy_(value)
+
+
+@contextmanager
+def _own_pass(learner: Learner, epoch: int) -> Iterator[None]:
+    """Inside `evaluating`: a pass whose draws and changes to the model reach no other."""
+    model, ranks, custom = learner.model, learner.ranks, overrides(learner.task, "evaluate")
+    exposed = writable([*model.buffers(), *(model.parameters() if custom else ())])
+    before = [tensor.detach().clone() for tensor in exposed]
+    randomness.seed(randomness.derive(learner.settings.seed, "evaluation", epoch, ranks.rank), ranks.device)
+    try:
+        yield
+    finally:
+        if custom:
+            model.eval()
+        for tensor, value in zip(exposed, before, strict=True):
+            tensor.copy_(value)
 
 
 def evaluate_split(evaluator: Evaluator, split: str, passes: list[Pass]) -> dict[str, float]:
     """The task's evaluation of one split, as `<phase>/<metric>`. The pass is added to `passes`."""
+    with evaluating(evaluator._learner):
+        return evaluation_pass(evaluator, split, passes)
+
+
+def evaluation_pass(evaluator: Evaluator, split: str, passes: list[Pass]) -> dict[str, float]:
+    """`evaluate_split` for a caller that is already inside `evaluating`."""
     learner, listeners, phase = evaluator._learner, evaluator._listeners, phase_of(split)
     evaluator._steps, evaluator._capped = 0, False
     reason: Any = "stop_requested"
-    with _untraced(learner, evaluator.epoch):
+    with _own_pass(learner, evaluator.epoch):
         listeners.tell("on_eval_start", phase)
         try:
             metrics = learner.task.evaluate(learner.model, split, evaluator)
@@ -159,7 +172,7 @@ def evaluate_split(evaluator: Evaluator, split: str, passes: list[Pass]) -> dict
 def score_baselines(learner: Learner, split: str) -> dict[str, float]:
     metrics = {}
     if overrides(learner.task, "baselines") and learner.feed(split) is not None:
-        with _untraced(learner, 0):
+        with evaluating(learner), _own_pass(learner, 0):
             for name, predict in learner.task.baselines(learner.hp).items():
                 scored = Evaluator(learner).score(split, partial(_stateless, predict))
                 metrics.update({f"baseline/{name}/{phase_of(split)}/{key}": float(v) for key, v in scored.items()})
@@ -182,11 +195,12 @@ def capture_activations(learner: Learner) -> dict[str, Any] | None:
 
     hooks = [modules[name].register_forward_hook(partial(keep, name)) for name in wanted.modules]
     try:
-        # Compiled code does not notice a new hook.
-        eager: Any = torch.compiler.set_stance("force_eager") if learner.settings.compile else nullcontext()
-        with eager, _untraced(learner, 0), learner.autocast():
+        with evaluating(learner), _own_pass(learner, 0), learner.autocast():
             batch = next(Evaluator(learner).batches(wanted.split, learner.settings.micro_batch_size))
-            output, _ = _own_forward(learner, learner.required_feed(wanted.split))(batch, None)
+            if learner.required_feed(wanted.split).ordered:
+                output, _ = learner.task.forward_stream(learner.model, batch, None)
+            else:
+                output = learner.task.forward(learner.model, batch)
     finally:
         for hook in hooks:
             hook.remove()

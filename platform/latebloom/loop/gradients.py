@@ -47,6 +47,9 @@ class Gradients:
         self.carry = Carry(partial(_forward_stream, learner)) if feed.ordered else None
         self.counts: dict[str, float] = {}  # each loss's global weight in the last batch
         self._parameters = list(self._model.parameters())
+        self._scaled = learner.settings.precision == "fp16"
+        self._seed_key: Any = None
+        self._seed: Tensor | None = None
         self._ddp = None
         if self._ranks.size > 1:
             self._saved_names = set(self._model.state_dict())
@@ -64,8 +67,20 @@ class Gradients:
         seen = [self._losses((batch, 0, rows))]
         if not self.counts:
             self._agree(seen)
-        scale(self._objective(seen[0], None)).backward()
+        if len(seen[0]) > 1 or not self._plain_backward(seen[0]):
+            scale(self._objective(seen[0], None)).backward()
         return seen
+
+    def _plain_backward(self, losses: Mapping[str, Mean]) -> bool:
+        """Start one unmasked loss's backward pass from 1/count. That spares a small model a twentieth of its step."""
+        ((name, (total, count, finish)),) = losses.items()
+        if type(count) is not int or not count or finish or not total.requires_grad or self._scaled:
+            return False
+        if self._seed_key != (key := (name, count, total.dtype, total.device)):
+            share = self._learner.loss_weights.get(name, 1) / count
+            self._seed_key, self._seed = key, torch.full_like(total, share)
+        total.backward(self._seed)
+        return True
 
     def value(self, seen: list[Mapping[str, Mean]]) -> float:
         """The whole batch's objective. Call it on every rank."""

@@ -82,7 +82,7 @@ class Learner:
         return {**losses, "loss": sum(self.loss_weights.get(name, 1) * value for name, value in losses.items())}
 
     def weight_norms(self) -> dict[str, float]:
-        named = [(_plain(name), tensor) for name, tensor in self.model.named_parameters() if tensor.numel()]
+        named = [(_plain(name), tensor) for name, tensor in self.model.named_parameters() if _has_norm(tensor)]
         norms = torch.stack(torch._foreach_norm([tensor.detach() for _, tensor in named])).tolist()
         sizes = [tensor.numel() for _, tensor in named]
         each = {f"weight_norm/{name}": n / size**0.5 for (name, _), n, size in zip(named, norms, sizes, strict=True)}
@@ -93,6 +93,10 @@ class Learner:
 def _forget_other_models(description: str) -> None:
     """torch compiles eight variants of a forward method at most, and a warm worker meets far more."""
     torch.compiler.reset()
+
+
+def _has_norm(tensor: Tensor) -> bool:
+    return not is_lazy(tensor) and tensor.numel() > 0 and (tensor.is_floating_point() or tensor.is_complex())
 
 
 def _plain(key: str) -> str:

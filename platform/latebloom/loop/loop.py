@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import UnreportedMetric
 from . import randomness, trees
 from .callbacks import Callback, Listeners
-from .evaluation import Abandoned, Evaluator, evaluate_split
+from .evaluation import Abandoned, Evaluator, evaluating, evaluation_pass
 from .learner import Learner
 from .means import Sums
 from .moments import Ending, Evaluation, Pass, PassReason
@@ -182,9 +182,9 @@ class Loop:
         metrics: dict[str, float] = {}
         with self.evaluated_weights():
             if learner.feed("val") is not None:
-                metrics |= evaluate_split(evaluator, "val", self.passes)
+                metrics |= evaluation_pass(evaluator, "val", self.passes)
             if self._settings.full_train:
-                metrics |= evaluate_split(evaluator, "train", self.passes)
+                metrics |= evaluation_pass(evaluator, "train", self.passes)
             running = learner.with_total(self._ranks.pool(self._training.sums).values())
             metrics |= {f"train/{name}": value for name, value in running.items()} | learner.weight_norms()
         used = optimization.last_rate
@@ -199,7 +199,15 @@ class Loop:
         return self._ranks.gather(metrics)[0]
 
     def _evaluate(self, epoch: int, stop: Ending | None, interrupted: Callable[[], bool]) -> Evaluation:
-        at, metrics = self.at, self._measure(epoch, interrupted)
+        # The callbacks too, or an extra evaluation could change training.
+        with evaluating(self.learner):
+            evaluation = self._judge(epoch, self._measure(epoch, interrupted), stop)
+            self.listeners.tell("on_evaluation", evaluation)
+        return evaluation
+
+    def _judge(self, epoch: int, metrics: dict[str, float], stop: Ending | None) -> Evaluation:
+        """Apply the rules to an evaluation's metrics, and note it in the position."""
+        at = self.at
         value, sound = metrics.get(str(self.metric)), math.isfinite(metrics["weight_norm/total"])
         if epoch >= self._settings.epochs and not at.cut_short:
             stop = self._horizon()
@@ -222,9 +230,6 @@ class Loop:
             at.best, at.best_epoch = signed, epoch
         at.metrics, at.training_seconds = metrics, 0.0
         at.evaluated_epoch, at.evaluated_step, at.evaluated_seconds = epoch, at.step, at.seconds
-        if self.listeners.want("on_evaluation"):
-            with randomness.apart(device=self._ranks.device):  # or an extra evaluation could change training
-                self.listeners.tell("on_evaluation", evaluation)
         return evaluation
 
     def _horizon(self) -> Ending:
@@ -240,7 +245,7 @@ class Loop:
         return ending
 
     def state_dict(self) -> dict[str, Any] | None:
-        """A frozen copy of everything, or None if the weights are not finite. Call it on every rank; rank 0 gets it."""
+        """A frozen copy of everything, or None if training has diverged. Call it on every rank; rank 0 gets it."""
         state = self._training.state_dict()
         if state is None or not math.isfinite(self.learner.weight_norms()["weight_norm/total"]):
             return None

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from ..errors import InputError
 
+_NUMBERS = (int, float)
+_NARROW = {torch.float32, torch.float16, torch.bfloat16}
+
 
 class Mean(NamedTuple):
     """What `mean` returns. `finish` turns the pooled mean into the reported number, as a root does for RMSE."""
@@ -26,8 +29,8 @@ def mean(values: Tensor | float, weight: Tensor | float = 1) -> Mean:
     if not isinstance(values, Tensor):
         values = torch.as_tensor(values)
     # Half precision overflows in a sum, and whole numbers stay exact in double.
-    wide = torch.float32 if values.dtype in (torch.float32, torch.float16, torch.bfloat16) else torch.float64
-    if isinstance(weight, int | float) and weight:
+    wide = torch.float32 if values.dtype in _NARROW else torch.float64
+    if type(weight) in _NUMBERS and weight:
         total = values.sum(dtype=wide)
         return Mean(total if weight == 1 else total * weight, values.numel() * weight)
     weight = torch.as_tensor(weight, dtype=wide, device=values.device).detach()
@@ -54,9 +57,9 @@ def named_means(returned: Any, method: str) -> Mapping[str, Mean]:
     )
 
 
-def _addable(value: Tensor | float) -> Any:
+def _addable(value: Any) -> Any:
     if not isinstance(value, Tensor):
-        return value
+        return float(value)
     # Reading a GPU's number waits for the GPU, so those stay there until the pass ends.
     return value.item() if value.is_cpu and not value.ndim else value.detach().double()
 
@@ -69,20 +72,19 @@ class Sums:
     """Running totals and weights by name, in double precision."""
 
     def __init__(self) -> None:
-        self._sums: dict[str, Mean] = {}
+        self._sums: dict[str, list[Any]] = {}  # the fields of a Mean
 
     def add(self, means: Mapping[str, Mean]) -> None:
         for name, (total, weight, finish) in means.items():
-            total, weight = _addable(total), _addable(weight)
-            if (before := self._sums.get(name)) is not None:
-                total, weight = before.total + total, before.weight + weight
-            self._sums[name] = Mean(total, weight, finish)
+            entry = self._sums.get(name) or self._sums.setdefault(name, [0, 0, finish])
+            entry[0] = entry[0] + (total if type(total) in _NUMBERS else _addable(total))
+            entry[1] = entry[1] + (weight if type(weight) in _NUMBERS else _addable(weight))
 
     def finite(self) -> bool:
-        return all(math.isfinite(entry.total) for entry in self._sums.values())
+        return math.isfinite(sum([entry[0] for entry in self._sums.values()]))
 
     def on_host(self) -> dict[str, Mean]:
-        return {name: Mean(_on_host(m.total), _on_host(m.weight), m.finish) for name, m in self._sums.items()}
+        return {name: Mean(_on_host(total), _on_host(weight), end) for name, (total, weight, end) in self._sums.items()}
 
     def values(self) -> dict[str, float]:
         """Each name's mean; NaN where nothing had any weight."""

@@ -7,16 +7,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.optim.adamw import adamw
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..errors import InputError, nearest
 from . import trees
 from .learner import Learner
+from .task import overrides
 
 
 class Optimization:
-    def __init__(self, learner: Learner, horizons: dict[str, int]) -> None:
-        """`horizons` is the number of steps, epochs and evaluations in a whole trial."""
+    def __init__(self, learner: Learner, horizons: dict[str, int], shown: bool) -> None:
+        """`horizons` is a whole trial's steps, epochs and evaluations. `shown` says a callback sees the optimizer."""
         task, self._clip_norm = learner.task, learner.settings.clip_norm
         self.optimizer = _checked(task.optimizer(learner.model, learner.hp), learner)
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
@@ -32,6 +34,8 @@ class Optimization:
         self._on_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
         if self._on_plateau:
             self.interval = "evaluation"
+        # Code that has held the optimizer may have put hooks on it, which only its own `step` runs.
+        self._ours = not (shown or overrides(task, "optimizer") or self.scheduler or self.scaler.is_enabled())
         self._ticks = 0
         self._built = self._hyperparameters()
         self._unstepped = copy.deepcopy(self.scheduler.state_dict()) if self.scheduler else None
@@ -61,7 +65,7 @@ class Optimization:
         self.last_rate = self.rate
         if closure:
             self.optimizer.step(closure)
-        else:
+        elif not (self._ours and _direct_adamw_step(self.optimizer)):
             self.scaler.step(self.optimizer)
             self.scaler.update()
         for group, rate in rates:
@@ -119,6 +123,36 @@ class Optimization:
             for key, value in now.items():
                 if value != then.get(key):
                     group[key] = value * (group[key] / then[key]) if key == "lr" and then[key] else value
+
+
+def _direct_adamw_step(optimizer: torch.optim.Optimizer) -> bool:
+    """The default optimizer's update, less the wrappers that take a tenth of a small model's step.
+
+    Returns False, having done nothing, where `optimizer.step` is needed: it creates a weight's state.
+    """
+    (group,) = optimizer.param_groups
+    weights = [weight for weight in group["params"] if weight.grad is not None]
+    states = [optimizer.state[weight] for weight in weights]
+    if not (group["fused"] and all(states)):
+        return False
+    with torch.no_grad():
+        adamw(
+            weights,
+            [weight.grad for weight in weights],
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [],
+            [state["step"] for state in states],
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+        )
+    return True
 
 
 def _checked(optimizer: Any, learner: Learner) -> torch.optim.Optimizer:

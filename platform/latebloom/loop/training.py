@@ -1,5 +1,6 @@
 """One optimizer step after another, and the state that they depend on. The loop decides how many to take."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -24,7 +25,7 @@ class Training:
         self.total_steps = settings.epochs * (settings.steps_per_epoch or len(self._feed))
         self._gradients = Gradients(learner, self._feed)
         horizons = {"step": self.total_steps, "epoch": settings.epochs, "evaluation": evaluations}
-        self.optimization = Optimization(learner, horizons)
+        self.optimization = Optimization(learner, horizons, listeners.want("before_update"))
         self.averaging = Averaging(learner.model, settings.average)
         self.sums = Sums()  # the losses of the latest epoch
         self._shares: Iterator[Share] | None = None
@@ -72,15 +73,16 @@ class Training:
         return closure
 
     def state_dict(self) -> dict[str, Any] | None:
-        """Call it on every rank; rank 0 gets a frozen copy."""
+        """Call it on every rank; rank 0 gets a frozen copy, unless a loss was not finite."""
         carry = self._gradients.carry
-        own = {
+        own: dict[str, Any] = {
             "random": self.random.state_dict(),
             "sums": {name: [entry.total, entry.weight] for name, entry in self.sums.on_host().items()},
             "carry": trees.frozen(carry.state if carry else None, "the recurrent state"),
         }
         ranks = self._learner.ranks.gather(own)
-        if self._learner.ranks.rank:
+        totals = [total for rank in ranks for total, _ in rank["sums"].values()]
+        if self._learner.ranks.rank or not math.isfinite(sum(totals)):  # On a GPU the loop may not have looked yet.
             return None
         with self.averaging.applied():
             weights = trees.frozen(weights_of(self._learner.model), "model")

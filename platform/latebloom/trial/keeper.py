@@ -74,7 +74,7 @@ class Keeper:
         return list(candidates)
 
     def _place(self) -> tuple[Any, ...]:
-        return self._loop.at.step, self._loop.at.evaluated_epoch, self._loop.ending
+        return self._loop.at.step, self._loop.at.evaluated_epoch
 
     def _diverged(self) -> bool:
         return self._loop.ending is not None and self._loop.ending.reason == "diverged"
