@@ -292,3 +292,12 @@ def test_a_compiled_model_trains_like_an_eager_one_and_saves_plain_keys(tmp_path
         assert graphs
         close(result.best_weights, fit(task, epochs=2).best_weights)
         assert list(torch.load(tmp_path / module / "epoch_2/activations.pt")["activations"]) == [module]
+
+
+def test_the_default_optimizers_shortcut_equals_its_own_step_bit_for_bit():
+    class Default(Masked):
+        optimizer = lb.Task.optimizer
+
+    options = {"epochs": 3, "schedule": [{"kind": "cosine"}]}
+    direct, watched = (fit(Default(), {"batch_size": 2}, callbacks=seen, **options) for seen in ([], [Watch()]))
+    same(direct.model.state_dict(), watched.model.state_dict())
