@@ -14,6 +14,7 @@ from typing import Any
 from unittest.mock import patch
 
 import ray
+from ray._private.services import find_node_ids
 
 from ..errors import InputError
 from ..record.store import Store
@@ -54,20 +55,30 @@ def connect(address: str | None, reference: TaskRef, results: Store) -> Iterator
             yield reference
     else:
         _check_reachable(address)
-        in_job, runtime_env = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ, None
-        if not in_job and _is_users(reference):
-            runtime_env = {"working_dir": reference.root, "excludes": _results_inside(Path(reference.root), results)}
+        folder, runtime_env = Path(reference.root), None
+        if "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ and _is_users(reference):
+            runtime_env = {"working_dir": str(folder), "excludes": results_inside(folder, results)}
         try:
-            try:
-                ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR)
-            except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-                raise InputError(
-                    f"cannot join the Ray cluster at {address}: {str(error).strip()[:600]}\n"
-                    "Check the address, RAY_AUTH_TOKEN and Ray's version, or use `ray job submit`."
-                ) from None
-            yield replace(reference, root=".", home=".") if runtime_env else _in_working_directory(reference)
+            _join(address, runtime_env)
+            yield relative_to(folder, reference) if runtime_env else _in_working_directory(reference)
         finally:
             ray.shutdown()
+
+
+def _join(address: str, runtime_env: dict[str, Any] | None) -> None:
+    try:
+        ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        said = " ".join(str(error).split())[:600]
+        if runtime_env and isinstance(error, ray.exceptions.RuntimeEnvSetupError):
+            raise InputError(
+                f"cannot upload {runtime_env['working_dir']}: {said}\n"
+                "Move large files to shared storage, or list them in a .rayignore in that folder."
+            ) from None
+        raise InputError(
+            f"cannot join the Ray cluster at {address}: {said}\n"
+            "Check the address, RAY_AUTH_TOKEN and Ray's version, or use `ray job submit`."
+        ) from None
 
 
 def _check_reachable(address: str) -> None:
@@ -83,6 +94,10 @@ def _check_reachable(address: str) -> None:
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
         except (OSError, ValueError, OverflowError) as error:
             raise InputError(f"no Ray cluster answers at {address} ({error}). Give --address as host:port.") from None
+    if not find_node_ids():
+        raise InputError(
+            f"this machine is no node of the Ray cluster at {address}. Run the command on one, or use `ray job submit`."
+        )
 
 
 def _is_users(reference: TaskRef) -> bool:
@@ -92,20 +107,31 @@ def _is_users(reference: TaskRef) -> bool:
     return not installed and not reference.pickled and (top.exists() or top.with_suffix(".py").exists())
 
 
-def _results_inside(folder: Path, results: Store) -> list[str]:
-    if results.path is None or not results.path.is_relative_to(folder):
-        return []
-    if results.path != folder:
-        return ["/" + glob.escape(results.path.relative_to(folder).as_posix())]
-    sweeps = [f"/{glob.escape(record.parent.name)}" for record in folder.glob("*/record")]
-    return [*sweeps, "/mlflow.db*", "/mlartifacts"]
+def results_inside(folder: Path, results: Store) -> list[str]:
+    """Patterns for what an upload of the folder leaves out: DIR, and what other sweeps have left near its top."""
+    folder = folder.resolve()
+    sweeps = [first.parents[1] for depth in ("*", "*/*") for first in folder.glob(f"{depth}/record/00000001.jsonl")]
+    left_out = {*sweeps, *(sweep.with_name(name) for sweep in sweeps for name in ("mlflow.db", "mlartifacts"))}
+    if results.path and results.path.resolve() != folder:
+        left_out.add(results.path.resolve())
+    inside = sorted(path.relative_to(folder).as_posix() for path in left_out if path.is_relative_to(folder))
+    # MLflow's database may be in the making, under a longer name.
+    return [f"/{glob.escape(path)}{'*' * path.endswith('mlflow.db')}" for path in inside]
+
+
+def relative_to(uploaded: Path, reference: TaskRef) -> TaskRef:
+    """Each node unpacks an upload in a place of its own, where its workers start. Other paths stay as they are."""
+    root, home = (
+        os.path.relpath(path.resolve(), uploaded.resolve())
+        if path.resolve().is_relative_to(uploaded.resolve())
+        else path
+        for path in (Path(reference.root), Path(reference.home))
+    )
+    return replace(reference, root=str(root), home=str(home))
 
 
 def _in_working_directory(reference: TaskRef) -> TaskRef:
-    """Each node unpacks a job's working directory in a place of its own, where its workers start."""
     if not ray.get_runtime_context().runtime_env.get("working_dir"):
         return reference
-    inside = Path(reference.root).is_relative_to(reference.home)
-    return replace(
-        reference, root=os.path.relpath(reference.root, reference.home) if inside else reference.root, home="."
-    )
+    home = Path(reference.home)  # A job's command may have changed to a folder inside.
+    return relative_to(next((up for up in home.parents if up.parent.name == "working_dir_files"), home), reference)

@@ -2,7 +2,7 @@
 
 import math
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -12,47 +12,54 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ..errors import InputError
 from ..record.store import Store
 from ..sweep.schema import Resources
+from .autoscaling import Kinds, Limits, find_limits
 
-_UNBOUNDED = 1000  # nodes, where the autoscaler sets no limit
 _PROBE_SECONDS = 20
-Nodes = Sequence[tuple[Mapping[str, float], int]]  # kinds of node, and how many of each
+_UNSEEN_SLOTS = 16  # trials to ask room for, beyond those that fit now, of an autoscaler whose limits are unknown
 
 
-def workers_that_fit(nodes: Nodes, resources: Resources) -> int:
-    def on_node(has: Mapping[str, float]) -> int:
-        by_cpu = math.floor(has.get("CPU", 0) / resources.cpus + 1e-9)
-        # A fraction of a GPU cannot straddle two.
-        return min(by_cpu, int(has.get("GPU", 0)) * math.floor(1 / resources.gpus + 1e-9)) if resources.gpus else by_cpu
+def workers_that_fit(nodes: Kinds, resources: Resources) -> int:
+    total = 0
+    for has, count in nodes:
+        fit = math.floor(has.get("CPU", 0) / resources.cpus + 1e-9)
+        if resources.gpus:  # A fraction of a GPU cannot straddle two.
+            fit = min(fit, int(has.get("GPU", 0)) * math.floor(1 / resources.gpus + 1e-9))
+        total += fit * count
+    return total
 
-    return sum(on_node(has) * count for has, count in nodes)
+
+def _scaled_up(limits: Limits, resources: Resources) -> Kinds:
+    """The cluster at its largest for this shape of worker."""
+    nodes, room = list(limits.head), limits.most_workers
+    for has, count in sorted(limits.workers or (), key=lambda kind: -workers_that_fit([(kind[0], 1)], resources)):
+        nodes.append((has, min(count, room)))
+        room -= min(count, room)
+    return nodes
 
 
-def slots_among(alive: Nodes, possible: Nodes, resources: Resources) -> int:
+def slots_among(alive: Kinds, limits: Limits | None, resources: Resources) -> int:
     """How many trials can run at once, on the nodes there are or those that the autoscaler may add."""
-    nodes = max(alive, possible, key=lambda kinds: workers_that_fit(kinds, resources))
+    if limits and limits.workers is None:
+        return workers_that_fit(alive, resources) // resources.workers + _UNSEEN_SLOTS
+    largest = _scaled_up(limits, resources) if limits else []
+    nodes = max(largest or alive, alive, key=lambda kinds: workers_that_fit(kinds, resources))
     fit = workers_that_fit(nodes, resources)
     if fit >= resources.workers:
         return fit // resources.workers
-    cpus, gpus = (sum(has.get(kind, 0) * count for has, count in [*(possible or alive)]) for kind in ("CPU", "GPU"))
+    cpus, gpus = (sum(has.get(kind, 0) * count for has, count in nodes) for kind in ("CPU", "GPU"))
     each = f"{resources.cpus:g} CPU" + (f" and {resources.gpus:g} GPU" if resources.gpus else "")
+    widest = max(has.get("CPU", 0) for has, _ in nodes)
     raise InputError(
         f"resources asks for {resources.workers} worker{'s' * (resources.workers > 1)} with {each} each, and this "
-        f"cluster can hold {fit} at most: it has {cpus:g} CPUs and {gpus:g} GPUs"
-        f"{', fully scaled up' * bool(possible)}. Lower resources.workers, cpus or gpus, or add nodes."
+        f"cluster can hold {fit} at most: it has {cpus:g} CPUs and {gpus:g} GPUs{', fully scaled up' * bool(limits)}"
+        f"{f', and no node has more than {widest:g} CPUs' * (widest < resources.cpus <= cpus)}. "
+        f"Lower resources.workers, cpus or gpus, or {'raise max_workers' if limits else 'add nodes'}."
     )
 
 
 def count_slots(resources: Resources) -> int:
     alive = [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
-    return slots_among(alive, _autoscaled(), resources)
-
-
-def _autoscaled() -> Nodes:
-    from ray._private.state import state  # Ray Data and Ray Train read the limits here too; there is no public way.
-
-    config = state.get_cluster_config()
-    groups = config.node_group_configs if config else ()
-    return [(dict(group.resources), _UNBOUNDED if group.max_count < 0 else group.max_count) for group in groups]
+    return slots_among(alive, find_limits(), resources)
 
 
 @dataclass(frozen=True)
@@ -93,7 +100,8 @@ def check_shared(folder: Store) -> Iterator[StorageProbe]:
                 problem = ray.get(answer)
             except ray.exceptions.RayError as error:
                 # A node that has just died is no reason to refuse.
-                problem = "a node cannot import latebloom. Install it on every node." * ("latebloom'" in str(error))
+                missing = "No module named 'latebloom" in str(error)
+                problem = "a node cannot import latebloom. Install the same version on every node." * missing
             if problem:
                 raise InputError(problem)
         yield probe

@@ -9,6 +9,7 @@ from datetime import timedelta
 from multiprocessing.connection import Client, Connection
 from typing import Any
 
+import psutil
 import ray
 import torch
 import torch.distributed as dist
@@ -56,6 +57,10 @@ class RankSetup:
 def _form_process_group(backend: str) -> None:
     context, host = train.get_context(), ray.util.get_node_ip_address()
     rank, size = context.get_world_rank(), context.get_world_size()
+    # Gloo would announce whatever the host's name resolves to, which on Debian and Ubuntu is loopback.
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(address.address == host for address in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     port, listening = 0, None
     if not rank:
         server = socket.create_server((host, 0), backlog=size)

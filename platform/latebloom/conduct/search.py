@@ -65,7 +65,8 @@ def search(
 
 def run_sweep(sweep: Sweep, options: Options) -> Result:
     root = Store(options.dir)
-    if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and root.path and not os.path.isabs(os.path.expanduser(options.dir)):
+    fleeting = root.path and (not os.path.isabs(os.path.expanduser(options.dir)) or "working_dir_files" in str(root))
+    if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and fleeting:
         raise InputError(
             f'--dir "{options.dir}" lies in the job\'s working directory, which Ray deletes. '
             "Give an absolute path on shared storage, or a URI such as s3://bucket/runs."
@@ -88,7 +89,7 @@ class _Run:
         self._reference = refer(sweep.task, sweep.task_args, sweep._folder)
         self._follower = stack.enter_context(Follower(self._folder, tracker))
         sources = self._vet(self._reference)
-        stack.enter_context(Lease(self._folder))
+        self._lease = stack.enter_context(Lease(self._folder))
         self._writer = Writer(self._folder)
         stack.callback(self._writer.close)
         self._state = self._writer.state
@@ -168,6 +169,8 @@ class _Run:
         return shlex.join(["latebloom", *sys.argv[1:]])
 
     def _chores(self) -> None:
+        if self._lease.lost:
+            self._writer.failure = f"another run took over {self._folder} while this one could not reach it"
         now = time.monotonic()
         if now >= self._retention_at:
             self._retain()

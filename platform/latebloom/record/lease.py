@@ -1,5 +1,6 @@
 """One writer at a time for a folder. A dead owner never blocks the next."""
 
+import errno
 import fcntl
 import json
 import os
@@ -8,6 +9,7 @@ import threading
 import time
 import uuid
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any, Self
 
 import psutil
@@ -18,6 +20,9 @@ from .store import Store
 _NAME = ".lease"
 _BEAT_SECONDS = 3.0
 _SILENT_BEATS = 4
+_SETTLE_SECONDS = 0.5  # for the note of another that started at the same moment to land
+_NOTE_BYTES = 512  # always, as a reader asks for a note's size and then for that much of whichever is there
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 class Held(InputError):
@@ -27,7 +32,8 @@ class Held(InputError):
 class Lease:
     """A file lock on a disk, which the system frees when its owner dies.
 
-    An object store has no locks, so there the owner keeps rewriting a note: best effort against two starts at once.
+    An object store has no locks, nor have some network filesystems, so there the owner keeps rewriting a note: best
+    effort against two starts at once. `lost` turns true if another took the place of an owner that had stalled.
     """
 
     def __init__(self, folder: Store) -> None:
@@ -36,10 +42,13 @@ class Lease:
         self._released = threading.Event()
         self._beating = threading.Thread(target=self._beat, daemon=True)
         self._me = {"host": socket.gethostname(), "pid": os.getpid(), "started": psutil.Process().create_time()}
+        self._me |= {"machine": _machine(), "id": uuid.uuid4().hex}
+        self.lost = False
 
     def __enter__(self) -> Self:
         try:
-            self._lock() if self._folder.path else self._claim()
+            if not (self._folder.path and self._lock()):
+                self._claim()
         except OSError as error:
             raise InputError(
                 f"cannot write in {self._folder}: {error.strerror or error}. Check it, or choose another place."
@@ -54,22 +63,33 @@ class Lease:
         self._released.set()
         self._beating.join(30)
         with suppress(OSError):
-            self._folder.remove(_NAME)
+            if not self._is_taken():
+                self._folder.remove(_NAME)
+
+    def _is_taken(self) -> bool:
+        return (_owner(self._folder) or self._me).get("id") != self._me["id"]
 
     def _refusal(self) -> Held:
         owner = _owner(self._folder) or {}
         who = f"process {owner['pid']} on {owner['host']}" if owner else "another process"
         return Held(f"{self._folder} is already in use by {who}. Wait for it or stop it, or use another name or dir.")
 
-    def _lock(self) -> None:
+    def _lock(self) -> bool:
+        """Returns whether the filesystem has locks."""
         assert self._folder.path
         self._folder.path.mkdir(parents=True, exist_ok=True)
         file = (self._folder.path / _NAME).open("a")
         for _ in range(5):  # `is_held` takes the lock for an instant.
-            with suppress(BlockingIOError):
+            try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
-            time.sleep(0.05)
+            except BlockingIOError:
+                time.sleep(0.05)
+            except OSError as error:
+                file.close()
+                if error.errno in _NO_LOCKS:
+                    return False
+                raise
         else:
             file.close()
             raise self._refusal()
@@ -77,10 +97,11 @@ class Lease:
         with suppress(OSError):  # The name is a courtesy, and a full disk should be reported by the record.
             file.truncate(0)
             os.write(file.fileno(), json.dumps(self._me).encode())
+        return True
 
     def _claim(self) -> None:
         owner = _owner(self._folder)
-        if owner and owner["host"] == self._me["host"]:
+        if owner and owner.get("machine") == _machine():
             if _lives_here(owner):
                 raise self._refusal()
         elif owner:  # Clocks may differ, so watch for a heartbeat instead of reading the time of the last.
@@ -89,17 +110,27 @@ class Lease:
                 if _owner(self._folder) not in (owner, None):
                     raise self._refusal()
         self._write()
-        if (_owner(self._folder) or {}).get("started") != self._me["started"]:
+        time.sleep(_SETTLE_SECONDS)
+        if self._is_taken():
             raise self._refusal()
         self._beating.start()
 
     def _write(self) -> None:
-        self._folder.write(_NAME, json.dumps({**self._me, "beat": uuid.uuid4().hex, "time": time.time()}).encode())
+        self._folder.write(_NAME, json.dumps({**self._me, "time": time.time()}).encode().ljust(_NOTE_BYTES))
 
     def _beat(self) -> None:
-        while not self._released.wait(_BEAT_SECONDS):
+        while not self.lost and not self._released.wait(_BEAT_SECONDS):
             with suppress(OSError):
-                self._write()
+                self.lost = self._is_taken()
+                if not self.lost:
+                    self._write()
+
+
+def _machine() -> str:
+    """Where process ids mean the same. Containers can share a host's name and not its processes."""
+    with suppress(OSError):
+        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
+    return socket.gethostname()
 
 
 def _owner(folder: Store) -> dict[str, Any] | None:
@@ -124,9 +155,11 @@ def is_held(folder: Store) -> bool:
             with (folder.path / _NAME).open() as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
+            if error.errno not in _NO_LOCKS:
+                return isinstance(error, BlockingIOError)
+        else:
+            return False
     owner = _owner(folder)
-    if owner and owner["host"] == socket.gethostname():
+    if owner and owner.get("machine") == _machine():
         return _lives_here(owner)
-    return owner is not None and time.time() - owner["time"] < _SILENT_BEATS * _BEAT_SECONDS
+    return owner is not None and time.time() - owner.get("time", 0) < _SILENT_BEATS * _BEAT_SECONDS

@@ -1,6 +1,7 @@
 """A folder on a disk or in an object store, whose files appear whole or not at all."""
 
 import os
+import re
 import shutil
 import uuid
 from functools import cache
@@ -21,6 +22,11 @@ class Store:
         given = os.fspath(location)
         self.path = None if is_uri(given) else Path(given.removeprefix("file://")).expanduser().absolute()
         self.location = given.rstrip("/") if self.path is None else str(self.path)
+        if self.path is None and not re.match(r"\w+://[^/@?]+(/|$)", self.location):
+            raise InputError(
+                "a URI for results looks like s3://bucket/runs. "
+                "Give keys, endpoint and region in the environment, such as AWS_ENDPOINT_URL."
+            )
 
     def __truediv__(self, name: str) -> "Store":
         return Store(f"{self.location}/{name}")
@@ -31,7 +37,8 @@ class Store:
     def _remote(self, name: str) -> tuple[Any, str]:
         scheme, rest = self.location.split("://", 1)
         bucket, _, inside = rest.partition("/")
-        system, root = _filesystem(scheme, bucket)
+        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+        system, root = _filesystem(scheme, bucket, endpoint)
         return system, "/".join(part for part in (root, inside, name) if part)
 
     def read(self, name: str) -> bytes:
@@ -39,7 +46,7 @@ class Store:
         if self.path:
             return (self.path / name).read_bytes()
         system, path = self._remote(name)
-        with system.open_input_stream(path, compression=None) as file:
+        with system.open_input_file(path) as file:  # A stream would be read in requests of 16 KiB.
             return file.read()
 
     def write(self, name: str, content: bytes | memoryview, durable: bool = False) -> None:
@@ -89,14 +96,18 @@ class Store:
 
 
 @cache
-def _filesystem(scheme: str, bucket: str) -> tuple[Any, str]:
+def _filesystem(scheme: str, bucket: str, endpoint: str | None) -> tuple[Any, str]:
     from pyarrow import ArrowException, fs
 
-    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
     try:
-        if scheme == "s3" and endpoint:  # from_uri would ask Amazon for the bucket's region
-            return fs.S3FileSystem(endpoint_override=endpoint, region=region or "us-east-1"), bucket
-        return fs.FileSystem.from_uri(f"{scheme}://{bucket}")
+        if scheme != "s3":
+            return fs.FileSystem.from_uri(f"{scheme}://{bucket}")
+        if endpoint:  # Only Amazon can be asked for a bucket's region.
+            region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
+        else:
+            region = fs.resolve_s3_region(bucket)
+        # By default a pause of 3 s is a failure, and even the smallest file takes three requests.
+        patient = {"connect_timeout": 10, "request_timeout": 60, "allow_delayed_open": True}
+        return fs.S3FileSystem(endpoint_override=endpoint, region=region, **patient), bucket
     except (ArrowException, OSError) as error:
         raise InputError(f"cannot open {scheme}://{bucket}: {error}. Use a folder, or an s3:// or gs:// URI.") from None
