@@ -7,7 +7,7 @@ import typer
 
 from .. import __version__
 from ..errors import InputError, SearchError
-from . import replay, results, starter, sweeps
+from . import replay, results, scale, starter, sweeps
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -39,6 +39,7 @@ for _command in (
 ):
     app.command()(_command)
 app.command("eval")(results.evaluate)
+app.add_typer(scale.app, name="scale")
 
 
 def main() -> None:
