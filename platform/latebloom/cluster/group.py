@@ -61,7 +61,7 @@ class GroupRunner:
 
             from .rank import OwnRendezvous, RankSetup, serve
 
-            setup = RankSetup(self._listener.address, self._key, reference, resources, probe)
+            setup = RankSetup(self._listener.address, self._key, scratch, reference, resources, probe)
             shape = {"CPU": resources.cpus, **({"GPU": resources.gpus} if resources.gpus else {})}
             TorchTrainer(
                 serve,
@@ -70,7 +70,13 @@ class GroupRunner:
                 scaling_config=train.ScalingConfig(
                     num_workers=resources.workers, use_gpu=bool(resources.gpus), resources_per_worker=shape
                 ),
-                run_config=train.RunConfig(name="group", storage_path=scratch),
+                run_config=train.RunConfig(
+                    name="group",
+                    storage_path=scratch,
+                    # Train would print a traceback for a lost worker that we replace, and DDP a warning for each trial.
+                    logging_config=train.LoggingConfig(log_level="CRITICAL"),
+                    worker_runtime_env={"env_vars": {"TORCH_CPP_LOG_LEVEL": "ERROR"}},
+                ),
             ).fit()
             self._break("the TorchTrainer ended.")
         except BaseException as error:

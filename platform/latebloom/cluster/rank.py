@@ -9,7 +9,6 @@ from datetime import timedelta
 from multiprocessing.connection import Client, Connection
 from typing import Any
 
-import psutil
 import ray
 import torch
 import torch.distributed as dist
@@ -49,25 +48,22 @@ class OwnRendezvous(TorchConfig):
 class RankSetup:
     address: Any
     key: bytes
+    scratch: str
     reference: TaskRef
     resources: Resources
     probe: StorageProbe | None
 
 
-def _form_process_group(backend: str) -> None:
-    context, host = train.get_context(), ray.util.get_node_ip_address()
-    rank, size = context.get_world_rank(), context.get_world_size()
-    # Gloo would announce whatever the host's name resolves to, which on Debian and Ubuntu is loopback.
-    for interface, addresses in psutil.net_if_addrs().items():
-        if any(address.address == host for address in addresses):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+def _rendezvous(rank: int, size: int, scratch: str) -> dist.Store:
+    host = ray.util.get_node_ip_address()
+    if host == "127.0.0.1":  # One machine. Even on loopback, a TCPStore asks the name server about its peers.
+        return dist.FileStore(os.path.join(scratch, "rendezvous"), size)
     port, listening = 0, None
     if not rank:
         server = socket.create_server((host, 0), backlog=size)
         port, listening = server.getsockname()[1], server.detach()
-    master = broadcast_from_rank_zero((host, port))
-    store = dist.TCPStore(*master, size, is_master=not rank, master_listen_fd=listening)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+    master_host, master_port = broadcast_from_rank_zero((host, port))
+    return dist.TCPStore(master_host, master_port, size, is_master=not rank, master_listen_fd=listening)
 
 
 def serve(config: dict[str, Any]) -> None:
@@ -89,7 +85,9 @@ def serve(config: dict[str, Any]) -> None:
     device = get_device() if setup.resources.gpus else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    _form_process_group("nccl" if device.type == "cuda" else "gloo")
+    rank, size = train.get_context().get_world_rank(), train.get_context().get_world_size()
+    backend, store = "nccl" if device.type == "cuda" else "gloo", _rendezvous(rank, size, setup.scratch)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
     reference = replace(setup.reference, root=os.path.abspath(setup.reference.root))
     worker = Worker(reference, Ranks(device, distributed=True), emit, inbox.interrupted)
     worker.prepare(max(int(setup.resources.cpus), 1), setup.probe.problem if setup.probe else None)

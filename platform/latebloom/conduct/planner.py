@@ -14,6 +14,7 @@ from ..record.segments import Event
 from ..record.state import FAILURES, TrialState
 from ..record.writer import Writer
 from ..sweep.schema import DEFAULT_TRIALS, MAX_TRIALS, Sweep
+from ..sweep.space import Point
 from .policies import make_sampler, make_scheduler
 
 _OVERRUN = 1.1  # pieces under way may finish until this share of the budget is spent
@@ -27,9 +28,14 @@ class Work:
     until: int | None
 
 
+def _untried_cells(sweep: Sweep) -> list[Point]:
+    """The grid, less the cells that `search.first` covers."""
+    return [cell for cell in grid_cells(sweep.enumerated) if cell not in sweep.first_points]
+
+
 def trial_limit(sweep: Sweep) -> int:
     search = sweep.search
-    whole_grid = len(grid_cells(sweep.enumerated)) + len(search.first)
+    whole_grid = len(_untried_cells(sweep)) + len(search.first)
     if len(sweep.enumerated) == len(sweep.space.dimensions):  # Nothing is sampled: more trials would be repeats.
         return min(search.trials or whole_grid, whole_grid)
     if search.trials or search.budget.time or search.budget.worker_hours:
@@ -45,7 +51,7 @@ class Planner:
         self._sweep, self._writer, self._state = sweep, writer, writer.state
         self._scheduler = make_scheduler(search.scheduler, sweep.epochs, search.grace, search.factor)
         self._sampler = make_sampler(search.sampler, sweep.space, search.seed)
-        self._cells = grid_cells(sweep.enumerated)
+        self._cells = _untried_cells(sweep) or [{}]
         self._queue: deque[Work] = deque()
         self._out: dict[str, Work] = {}
         self._stage = "search"

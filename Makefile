@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: install demo test test-quick test-faults lint bench
+
+install: $(VENV)/.installed
+
+demo: $(VENV)/.installed
+	PATH="$(abspath $(BIN)):$$PATH" latebloom run grokking
+	@echo "For the latebloom command: . $(BIN)/activate"
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest -m "not faults" $(ARGS)
+
+test-quick: $(VENV)/.installed-dev
+	$(BIN)/pytest -m "not slow and not faults" $(ARGS)
+
+test-faults: $(VENV)/.installed-dev
+	$(BIN)/pytest -m faults $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=platform:. $(BIN)/lint-imports
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python benchmarks/overhead.py $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "latebloom needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing into $(VENV); the first time takes a few minutes."
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.installed-%: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing into $(VENV); the first time takes a few minutes."
+	$(INSTALL) --editable ".[$*]"
+	@touch $@ $(VENV)/.installed
