@@ -1,8 +1,8 @@
 """Starting an embedded Ray that stays on loopback, or joining a cluster."""
 
-import glob
 import logging
 import os
+import re
 import socket
 import sys
 import sysconfig
@@ -59,8 +59,9 @@ def connect(address: str | None, reference: TaskRef, results: Store) -> Iterator
         if "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ and _is_users(reference):
             runtime_env = {"working_dir": str(folder), "excludes": results_inside(folder, results)}
         try:
-            _join(address, runtime_env)
-            yield relative_to(folder, reference) if runtime_env else _in_working_directory(reference)
+            with variables({} if sys.stderr.isatty() else {"RAY_COLOR_PREFIX": "0"}):  # for workers' lines in a log
+                _join(address, runtime_env)
+                yield relative_to(folder, reference) if runtime_env else _in_working_directory(reference)
         finally:
             ray.shutdown()
 
@@ -116,7 +117,7 @@ def results_inside(folder: Path, results: Store) -> list[str]:
         left_out.add(results.path.resolve())
     inside = sorted(path.relative_to(folder).as_posix() for path in left_out if path.is_relative_to(folder))
     # MLflow's database may be in the making, under a longer name.
-    return [f"/{glob.escape(path)}{'*' * path.endswith('mlflow.db')}" for path in inside]
+    return ["/" + re.sub(r"[][*?\\]", r"\\\g<0>", path) + "*" * path.endswith("mlflow.db") for path in inside]
 
 
 def relative_to(uploaded: Path, reference: TaskRef) -> TaskRef:

@@ -29,6 +29,8 @@ def _listen(commands: "queue.SimpleQueue[str]") -> None:
 
 
 def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # `ray job stop` signals us too, with runs still to close.
+        signal.signal(number, signal.SIG_IGN)
     answers = os.dup(1)
     os.dup2(2, 1)  # Whatever MLflow prints must not be taken for an answer.
     os.set_blocking(answers, False)
