@@ -13,6 +13,7 @@ import time
 from contextlib import suppress
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, Listener, wait
+from typing import cast
 
 import ray
 
@@ -30,6 +31,7 @@ _TRAIN = {
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "3600",  # A new node takes minutes, and a retry withdraws the demand.
 }
 
 
@@ -48,6 +50,7 @@ class GroupRunner:
         self._ranks: list[Connection] = []
         self._sending = threading.Lock()
         self._over = False
+        self._placement_group = None
         self._trainer = threading.Thread(target=self._train, args=(reference, resources, probe), daemon=True)
         self._trainer.start()
         threading.Thread(target=self._relay, daemon=True).start()
@@ -57,20 +60,21 @@ class GroupRunner:
         scratch = tempfile.mkdtemp(prefix="latebloom-train-")
         try:
             from ray import train
-            from ray.train.torch import TorchTrainer
 
             from .rank import OwnRendezvous, RankSetup, serve
+            from .trainer import GroupTrainer
 
             setup = RankSetup(self._listener.address, self._key, scratch, reference, resources, probe)
             shape = {"CPU": resources.cpus, **({"GPU": resources.gpus} if resources.gpus else {})}
-            TorchTrainer(
+            GroupTrainer(
                 serve,
+                cleaner=probe is None,  # A sweep's driver frees the placement group of an actor that has died.
                 train_loop_config={"setup": setup},
                 torch_config=OwnRendezvous(backend="nccl" if resources.gpus else "gloo"),
                 scaling_config=train.ScalingConfig(
                     num_workers=resources.workers, use_gpu=bool(resources.gpus), resources_per_worker=shape
                 ),
-                run_config=train.RunConfig(
+                run_config=train.RunConfig(  # type: ignore[call-arg]  # mypy sees Train's first version
                     name="group",
                     storage_path=scratch,
                     # Train would print a traceback for a lost worker that we replace, and DDP a warning for each trial.
@@ -98,7 +102,8 @@ class GroupRunner:
         ready, failures, deadline = 0, [], None
         while not self._over:
             for rank in wait(self._ranks, None if deadline is None else max(deadline - time.monotonic(), 0)):
-                report = rank.recv()  # type: ignore[union-attr]
+                report = cast(Connection, rank).recv()
+                self._placement_group = report.get("placement_group", self._placement_group)
                 if report["kind"] == "failed":
                     failures.append(report)
                     deadline = deadline or time.monotonic() + _AGREE_SECONDS
@@ -140,3 +145,6 @@ class GroupRunner:
         self._dismiss()
         self._listener.close()
         self._trainer.join(_CLOSE_SECONDS if self._ranks else 0)
+        if self._placement_group and self._trainer.is_alive():  # Train can wait long for a rank on a dead node.
+            with suppress(Exception):
+                ray.util.remove_placement_group(self._placement_group)

@@ -9,6 +9,7 @@ from datetime import timedelta
 from multiprocessing.connection import Client, Connection
 from typing import Any
 
+import psutil
 import ray
 import torch
 import torch.distributed as dist
@@ -58,6 +59,10 @@ def _rendezvous(rank: int, size: int, scratch: str) -> dist.Store:
     host = ray.util.get_node_ip_address()
     if host == "127.0.0.1":  # One machine. Even on loopback, a TCPStore asks the name server about its peers.
         return dist.FileStore(os.path.join(scratch, "rendezvous"), size)
+    # Gloo would announce whatever the host's name resolves to, which on Debian and Ubuntu is loopback.
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(address.address == host for address in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     port, listening = 0, None
     if not rank:
         server = socket.create_server((host, 0), backlog=size)
@@ -75,12 +80,12 @@ def serve(config: dict[str, Any]) -> None:
         threading.Lock(),
     )
     without_delay(channel)
-    placement_group = ray.util.get_current_placement_group()
 
     def emit(report: Report) -> None:
         with sending, suppress(OSError):
-            channel.send({**report, "placement_group": placement_group} if report["kind"] == "ready" else report)
+            channel.send(report)
 
+    emit({"kind": "pulse", "placement_group": ray.util.get_current_placement_group()})
     threading.Thread(target=_take_orders, args=(channel, inbox, left), daemon=True).start()
     device = get_device() if setup.resources.gpus else torch.device("cpu")
     if device.type == "cuda":
