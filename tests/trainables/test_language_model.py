@@ -201,6 +201,7 @@ def test_the_default_corpus_needs_no_file():
         pytest.param(lambda text: text.encode("cp1252"), {"encoding": "cp1252"}, id="cp1252"),
         pytest.param(lambda text: unicodedata.normalize("NFD", text), {}, id="decomposed accents"),
         pytest.param(lambda text: text[:-1], {}, id="no last newline"),
+        pytest.param(lambda text: text + "\n\n", {}, id="blank lines at the end"),
     ],
 )
 def test_the_way_a_file_was_saved_makes_no_difference(write, saved, options):

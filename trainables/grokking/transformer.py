@@ -5,6 +5,7 @@ on `b` alone. Each is computed once per element and looked up per equation. The 
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,10 @@ from torch.nn import functional as F
 def _look_up(values: Tensor, rows: Tensor | None) -> Tensor:
     """`values[rows]`, by a kernel whose gradient adds up in a fixed order. None means a row per equation already."""
     return values if rows is None else F.embedding(rows, values.flatten(1)).unflatten(1, values.shape[1:])
+
+
+def _by_position(values: Tensor, rows: Tensor | None) -> list[Tensor]:
+    return [_look_up(position, rows) for position in values.unbind(1)]
 
 
 class Block(nn.Module):
@@ -26,16 +31,18 @@ class Block(nn.Module):
         self.down = nn.Linear(4 * width, width, bias=False)
         self.feed_norm = nn.LayerNorm(width)
 
-    def forward(self, x: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """`x` and `query` (n, q, width) are the last q of the k positions in `key` and `value` (n, k, width)."""
-        (count, q, width), k = query.shape, key.shape[1]
+    def forward(self, x: Tensor, query: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:
+        """`x` and `query` (n, q, width) are the last q positions. Each of k keys and values is (n, width)."""
+        (count, q, width), k = query.shape, len(keys)
         size = width // self.heads
-        # Over four positions, broadcast products beat batched matrix products and the fused attention kernel.
-        scores = (query.view(count, q, 1, self.heads, size) * key.view(count, 1, k, self.heads, size)).sum(4)
+        query = query.view(count, q, self.heads, size)
+        # Over four positions, small products that stay in the cache beat matrix products and the attention kernel.
+        scores = torch.stack([(query * key.view(count, 1, self.heads, size)).sum(3, keepdim=True) for key in keys])
         if q > 1:
-            scores = scores + scores.new_full((q, k), -math.inf).triu(k - q + 1)[..., None]
-        shares = (scores * size**-0.5).softmax(2)  # (n, q, k, heads)
-        mixed = (shares[..., None] * value.view(count, 1, k, self.heads, size)).sum(2).flatten(2)
+            scores = scores + scores.new_full((k, q), -math.inf).tril(q - k - 1).view(k, 1, q, 1, 1)
+        shares = (scores * size**-0.5).softmax(0).unbind()  # k of (n, q, heads, 1)
+        parts = [share * value.view(count, 1, self.heads, size) for share, value in zip(shares, values, strict=True)]
+        mixed = sum(parts[1:], parts[0]).flatten(2)
         x = self.attention_norm(x + F.dropout(self.out(mixed), self.dropout, self.training))
         return self.feed_norm(x + F.dropout(self.down(self.up(x).relu_()), self.dropout, self.training))
 
@@ -66,11 +73,11 @@ class Transformer(nn.Module):
         block: Block
         for depth, block in enumerate(self.blocks, 1):  # type: ignore[assignment]
             lead_key, lead_value = block.key(lead), block.value(lead)
-            key = torch.cat([_look_up(lead_key, a), _look_up(block.key(tail), b)], 1)
-            value = torch.cat([_look_up(lead_value, a), _look_up(block.value(tail), b)], 1)
+            keys = _by_position(lead_key, a) + _by_position(block.key(tail), b)
+            values = _by_position(lead_value, a) + _by_position(block.value(tail), b)
             if depth < len(self.blocks):
-                lead = block(lead, block.query(lead), lead_key, lead_value)
+                lead = block(lead, block.query(lead), lead_key.unbind(1), lead_value.unbind(1))
             else:
                 tail = tail[:, -1:].contiguous()
-            tail, b = block(_look_up(tail, b), _look_up(block.query(tail), b), key, value), None
+            tail, b = block(_look_up(tail, b), _look_up(block.query(tail), b), keys, values), None
         return self.answer(tail.squeeze(1))

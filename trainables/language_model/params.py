@@ -28,7 +28,7 @@ class LanguageModelParams(lb.Params):
     dropout_multiplier: float = Field(1.0, ge=0)
     temperature: Annotated[float, Field(gt=0)] | Literal["fit"] = 1.0
     temperature_tokens: int = Field(10_000, ge=1)
-    dynamic_lr: float = Field(1e-4, ge=0)
+    dynamic_lr: float = Field(3e-4, ge=0)
     dynamic_decay: float = Field(0.002, ge=0)
     dynamic_eps: float = Field(2e-5, gt=0)
     dynamic_batches: int = Field(50, ge=1)

@@ -63,4 +63,4 @@ def read(path: Path, encoding: str) -> Document:
     text = unicodedata.normalize("NFC", text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n"))
     if not text.strip():
         raise lb.InputError(f"the corpus {path} is empty. Name a file with text in it.")
-    return Document(str(path), text.removesuffix("\n") + "\n")
+    return Document(str(path), text.rstrip("\n") + "\n")
