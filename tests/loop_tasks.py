@@ -85,7 +85,7 @@ class Noisy(Dataset):
 
 class Augmented(Blobs):
     def data(self, split, hp):
-        return Noisy(self.splits[split])
+        return Noisy(self.splits[split]) if split in self.splits else None
 
 
 class _Branches(nn.Module):

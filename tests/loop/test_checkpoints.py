@@ -6,6 +6,7 @@ import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -253,6 +254,12 @@ def test_a_folder_refuses_another_trial(tmp_path):
         fit(Blobs(), {"lr": 0.1}, epochs=1, dir=tmp_path)
     with pytest.raises(lb.InputError, match='task was "Blobs" and is now "Augmented"'):
         fit(Augmented(), epochs=1, dir=tmp_path)
+
+
+def test_parameters_that_json_cannot_hold_do_not_block_a_resume(tmp_path):
+    functions = [lambda x: x for _ in range(2)]
+    fit(Blobs(), {"activation": functions[0], "batch_size": np.int64(8)}, epochs=1, dir=tmp_path)
+    assert fit(Blobs(), {"activation": functions[1]}, epochs=2, dir=tmp_path).epochs == 2
 
 
 def test_keys_are_free_of_wrapper_prefixes(tmp_path):

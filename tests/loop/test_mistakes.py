@@ -44,6 +44,7 @@ TASKS = {
     r"subclass of lb.Params": changed(Params=type("Params", (), {"hidden": 3})),
     r"Return one torch.optim optimizer": changed(optimizer=lambda self, model, hp: ([], [])),
     r"not a parameter of the model": changed(optimizer=lambda *_: torch.optim.SGD(nn.Linear(1, 1).parameters())),
+    r"Return one torch.optim scheduler": changed(scheduler=lambda *_: {"interval": "step"}),
     r'Did you mean "epoch"': changed(scheduler_interval="epochs"),
     r"must return a dict of single numbers": changed(evaluate=lambda *_: {"each": torch.ones(3)}),
     r"hides the method data": changed(__init__=lambda self: setattr(self, "data", X)),
@@ -85,6 +86,16 @@ CALLS = {
 def test_a_mistake_in_the_call(message):
     with pytest.raises(lb.InputError, match=message):
         fit(Blobs(), **{"epochs": 1} | CALLS[message])
+
+
+def test_trials_may_share_frozen_weights_but_not_trained_ones():
+    shared = nn.Linear(4, 4).requires_grad_(False)
+    task = changed(model=lambda self, hp: nn.Sequential(shared, nn.Linear(4, 3)))
+    assert fit(task, epochs=1).best_value == fit(task, epochs=1).best_value
+    shared.requires_grad_()
+    fit(task, epochs=1)
+    with pytest.raises(lb.InputError, match="an earlier trial has used"):
+        fit(task, epochs=1)
 
 
 def test_a_class_is_not_a_task():

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ from .task import Task
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _FULL_PRECISION = nullcontext()
+_handed_out: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()  # by id: modules that trials train
 _METHODS = [name for name, member in vars(Task).items() if callable(member) and not name.startswith("_")]
 
 
@@ -41,7 +43,14 @@ class Learner:
             raise InputError(f"{self.name}.model returned {self.model!r:.80}. Return an nn.Module.")
         if isinstance(self.model, nn.DataParallel | DistributedDataParallel):
             self.model = self.model.module
+        trainable = [part for part in self.model.modules() if any(p.requires_grad for p in part.parameters(False))]
+        if any(id(part) in _handed_out for part in trainable):
+            raise InputError(
+                f"{self.name}.model returned trainable weights that an earlier trial has used, so this one would go on "
+                "from there. Build a new model in each call, or return copy.deepcopy of a pretrained one."
+            )
         self.model.to(ranks.device)
+        _handed_out.update((id(part), part) for part in trainable)
         self._kept_in_eval = [part for part in self.model.modules() if self.model.training and not part.training]
         if settings.activations:
             modules = dict(self.model.named_modules())

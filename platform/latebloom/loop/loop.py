@@ -35,7 +35,7 @@ class Loop:
         self.at = Position()
         self.ending: Ending | None = None
         self.passes: list[Pass] = []  # for whoever drives the loop to take away
-        self.listeners = Listeners([*learner.task.callbacks(learner.hp), *callbacks])
+        self.listeners = Listeners([*(learner.task.callbacks(learner.hp) or ()), *callbacks])
         self._settings, self._ranks = learner.settings, learner.ranks
         self._scheduled = scheduled_evaluations(self._settings)
         self._rules = Rules(self._settings, goal.sign)

@@ -31,6 +31,11 @@ class Optimization:
             raise InputError(f'scheduler_interval is "{self.interval}". {nearest(str(self.interval), horizons)}')
         self._horizon = horizons[self.interval]
         self.scheduler = task.scheduler(self.optimizer, learner.hp, self._horizon)
+        if self.scheduler is not None and not all(hasattr(self.scheduler, name) for name in ("step", "state_dict")):
+            raise InputError(
+                f"{learner.name}.scheduler returned {self.scheduler!r:.80}. Return one torch.optim scheduler or None, "
+                "and set its interval as the class attribute scheduler_interval."
+            )
         self._on_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
         if self._on_plateau:
             self.interval = "evaluation"

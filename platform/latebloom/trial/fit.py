@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import threading
 import warnings
@@ -87,7 +88,7 @@ def fit(
         callbacks = [callbacks]
     ranks = Ranks(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     # A caller who draws parameters between fits would otherwise draw the same ones after each.
-    with randomness.apart(device=ranks.device), Lease(folder) if folder else nullcontext():
+    with randomness.apart(device=ranks.device), torch.enable_grad(), Lease(folder) if folder else nullcontext():
         learner = Learner(task, params or {}, settings, ranks)
         if test:
             learner.required_feed("test")
@@ -95,8 +96,9 @@ def fit(
         if folder:
             facts: dict[str, Any] = {"task": learner.name, "params": dict(params or {})}
             facts |= {"loop": settings.model_dump(), "goal": goal.model_dump()}
+            facts = json.loads(json.dumps(facts, default=_described))
             keeper = Keeper(trained, folder, facts, partial(_point, folder))
-            for name in keeper.restore(_resumable(folder, json.loads(json.dumps(facts, default=repr)))):
+            for name in keeper.restore(_resumable(folder, facts)):
                 warnings.warn(f"{folder / name} is damaged, so training resumes from before it.", stacklevel=2)
         baselines = score_baselines(learner, "val")
         ending, best_weights = _train(trained, folder, keeper)
@@ -189,6 +191,11 @@ def _deferred_signals(wanted: bool) -> Iterator[Callable[[], bool]]:
         put_back()
     if arrived:
         signal.raise_signal(arrived[0])
+
+
+def _described(value: Any) -> Any:
+    """A parameter that JSON cannot hold, in a form that is the same in the next process."""
+    return value.tolist() if hasattr(value, "tolist") else re.sub(r" at 0x[0-9a-f]+", "", repr(value))
 
 
 def _point(folder: Store, written: Written) -> None:
