@@ -21,7 +21,7 @@ os.environ |= {
 
 @pytest.fixture(scope="session", autouse=True)
 def private_home():
-    """Ray's token and results stay out of the real home. The file keeps `ray start` from asking which cloud it is on."""
+    """Keeps Ray's token out of the real home. The file stops `ray start` from asking which cloud it is on."""
     with tempfile.TemporaryDirectory(prefix="lb-home-") as home, pytest.MonkeyPatch.context() as patch:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         patch.setenv("HOME", home)

@@ -20,7 +20,7 @@ def shown(value: Any) -> str:
 
 
 def standing(trial: TrialState) -> str:
-    return trial.reason or trial.state
+    return trial.reason or (trial.state if trial.log else "waiting")
 
 
 def tally(state: SweepState) -> str:

@@ -93,6 +93,9 @@ class Conductor:
                 held = report
             else:
                 self._take(slot, report)
+            if report.get("spoilt"):
+                self.lose(name, "an earlier trial left its GPU unusable.")
+                return None
         if held is not None:
             orders += self._review(slot, held["trial"], held["epoch"])
         if slot.sent and not slot.interrupted and (self._deadline is not None or self._planner.overrun()):

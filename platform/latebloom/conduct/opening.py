@@ -12,6 +12,7 @@ from typing import Any
 from ..differences import differences
 from ..errors import InputError
 from ..loop.settings import CHANGEABLE, LoopSettings
+from ..record.segments import FOLDER
 from ..record.state import SweepState
 from ..record.writer import Writer
 from ..sweep.schema import Sweep
@@ -52,7 +53,7 @@ def _has_results(state: SweepState) -> bool:
 
 
 def refuse_incomparable(state: SweepState, sweep: Sweep) -> None:
-    if not _worth_keeping(state):
+    if not _has_results(state):
         return
     now, remedy = sweep.recorded(), "Undo that, or start another sweep with name=NEW_NAME or another --dir."
     if changed := differences(_comparable(state.sweep), _comparable(now), CHANGEABLE):
@@ -64,13 +65,6 @@ def refuse_incomparable(state: SweepState, sweep: Sweep) -> None:
         )
 
 
-def _worth_keeping(state: SweepState) -> bool:
-    """A sweep that failed outright starts over, as its user has presumably just corrected something."""
-    if state.status == "failed":
-        return any(trial.usable for trial in state.trials.values())
-    return _has_results(state)
-
-
 def open_record(
     writer: Writer,
     sweep: Sweep,
@@ -79,11 +73,14 @@ def open_record(
     arguments: Sequence[str],
     accept_edits: bool,
 ) -> bool:
-    """Returns whether the task was edited, so that trials that ended in an error deserve another try."""
+    """Returns whether trials that ended in an error deserve another try."""
     state, recorded = writer.state, sweep.recorded()
+    if not state.folder.names(FOLDER) and state.folder.names("trials"):
+        raise InputError(f"{state.folder} has a trials folder but no record. Move it away, or use another name.")
     edited = _edited(state, sources) if state.id else []
     same = bool(state.id) and not edited and not differences(_comparable(state.sweep), _comparable(recorded))
-    keep = _worth_keeping(state) or (same and state.status != "failed")
+    # Without a single result there is nothing to lose, and the user has presumably just corrected something.
+    keep = _has_results(state) or same
     if keep and edited and not accept_edits:
         raise InputError(
             f"{', '.join(edited)} changed since the results in {state.folder} were made. Start another sweep with "
@@ -96,7 +93,7 @@ def open_record(
     writer.flush()
     if writer.failure:
         raise InputError(f"{writer.failure}. Make room, or choose another --dir.")
-    return keep and accept_edits
+    return accept_edits or not any(trial.usable for trial in state.trials.values())
 
 
 def _versions() -> dict[str, str]:

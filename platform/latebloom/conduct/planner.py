@@ -127,7 +127,7 @@ class Planner:
         if isinstance(verdict, Prune):
             self._scheduler.end(trial)
             return Ending("pruned", verdict.why)
-        return verdict and self._hand_out(Work(trial, verdict.until))
+        return self._hand_out(Work(trial, verdict.until)) if verdict else None
 
     def put_back(self, work: Work) -> None:
         self._out.pop(work.trial, None)
@@ -178,7 +178,7 @@ class Planner:
         piece: Piece | None = self._scheduler.choose(
             Allowance(max(self.limit - len(self._tried), 0), self._epochs_left(), self.workers)
         )
-        return piece and Work(piece.trial or self._sample(), piece.until)
+        return Work(piece.trial or self._sample(), piece.until) if piece else None
 
     def _sample(self) -> str:
         count, tried = len(self._tried), list(self._tried.values())

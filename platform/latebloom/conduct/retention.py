@@ -1,5 +1,7 @@
 """Which checkpoints may go."""
 
+import re
+
 from ..analysis.ranking import ranked
 from ..analysis.verdict import judge
 from ..record.state import SweepState, TrialState
@@ -48,7 +50,8 @@ def remove_strays(state: SweepState) -> None:
     for name in state.folder.names("trials"):
         trial = state.trials.get(name)
         if trial is None:
-            state.folder.remove(f"trials/{name}")
+            if re.fullmatch(r"t\d{4,}(-s\d+)?", name):
+                state.folder.remove(f"trials/{name}")
         elif state.folder.path or trial.state == "running":  # Listing every trial in an object store is slow.
             for found in state.folder.names(f"trials/{name}"):
                 if found.startswith(("epoch_", "step_")) and found not in trial.checkpoints:

@@ -110,7 +110,8 @@ class _Run:
         return vetting.sources()
 
     def run(self) -> Result:
-        state, error = self._state, None
+        state = self._state
+        error: BaseException | None = None
         retry_errors = open_record(*self._opening)
         remove_strays(state)
         self._follower.follow()

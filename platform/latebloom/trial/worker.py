@@ -1,5 +1,6 @@
 """One rank of a warm worker: it keeps the task alive and carries out orders, trial after trial."""
 
+import gc
 import json
 import math
 import os
@@ -51,6 +52,7 @@ class Worker:
             self._task = self._reference.build()
             # A first optimizer imports much of torch's compiler, which should not count against a first trial.
             torch.optim.SGD([torch.zeros(1)])
+            gc.freeze()  # All this lives as long as the worker, and would make every full collection slow.
         except (Exception, SystemExit) as error:
             self._fail(error, fatal=True)
         else:
@@ -86,6 +88,8 @@ class Worker:
 
     def _open(self, order: Open) -> None:
         self._trial, self._loop, self._keeper = order.trial, None, None
+        if self._ranks.device.type == "cuda":
+            gc.collect()  # A reference cycle could keep the last trial's model on the GPU.
         learner = Learner(self._task, order.params, check(LoopSettings, order.loop, "loop"), self._ranks)
         loop = Loop(learner, order.goal, [CsvLog()] if order.csv_log else [])
         folder = None if order.folder is None else Store(order.folder)
@@ -106,7 +110,8 @@ class Worker:
         if order.baselines:
             self._report("baselines", metrics=score_baselines(learner, "val"))
         self._loop, at = loop, loop.at
-        start = Start(at.epoch, at.step, learner.settings.epochs, loop.metric, self._ranks.rank, folder and folder.path)
+        local = folder.path if folder else None
+        start = Start(at.epoch, at.step, learner.settings.epochs, loop.metric, self._ranks.rank, local)
         loop.listeners.tell("on_fit_start", start)
 
     def _advance(self, loop: Loop, until: int | None) -> None:
@@ -170,6 +175,7 @@ class Worker:
                 "bad_input": isinstance(error, InputError),
                 "fatal": fatal,
                 "out_of_memory": out_of_memory,
+                "spoilt": isinstance(error, torch.AcceleratorError),  # Every later CUDA call here would fail too.
                 "lost_peer": isinstance(error, torch.distributed.DistError) or "/gloo/" in str(error),
             }
         )

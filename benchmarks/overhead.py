@@ -1,0 +1,199 @@
+"""Times whole searches, ours and the peers', interleaved on two cores, and prints ratios with their spread.
+
+python benchmarks/overhead.py [short] [group] [promote] [many] [fit] [grokking] [--repeats 3]
+"""
+
+import argparse
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+HERE = Path(__file__).absolute().parent
+LATEBLOOM = [sys.executable, "-m", "latebloom"]
+EPOCHS = 32
+TIMEOUT_SECONDS = 1800
+
+
+@dataclass
+class Timing:
+    trials: int
+    seconds: float  # the whole command
+    epochs: list[tuple[int, float, float]]  # process, start, end
+    driver_bytes: int
+
+    @property
+    def per_trial(self) -> float:
+        return self.seconds / self.trials
+
+    @property
+    def span(self) -> float:
+        """From the first result to the last."""
+        return max(end for *_, end in self.epochs) - min(end for *_, end in self.epochs)
+
+    @property
+    def inside(self) -> float:
+        """The share of two workers' time that is spent in epochs, from when both have started."""
+        start = max(min(b for p, b, _ in self.epochs if p == pid) for pid in {pid for pid, *_ in self.epochs})
+        busy = sum(end - max(begun, start) for _, begun, end in self.epochs if end > start)
+        return busy / (2 * (max(end for *_, end in self.epochs) - start))
+
+    @property
+    def longest_rest(self) -> float:
+        """The longest that any worker went between two epochs."""
+        by_process = sorted(self.epochs)
+        return max(after[1] - before[2] for before, after in itertools.pairwise(by_process) if before[0] == after[0])
+
+
+def timed(command: list[str], trials: int, folder: Path) -> Timing:
+    log = folder / "epochs.log"
+    log.write_text("")
+    quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "RAY_USAGE_STATS_ENABLED": "0", "OMP_NUM_THREADS": "1"}
+    environment = {**os.environ, **quiet, "BENCHMARK_LOG": str(log), "PYTHONPATH": str(HERE)}
+    with (folder / "output.log").open("w") as output:
+        begun, peak = time.monotonic(), 0
+        process = psutil.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
+        while process.poll() is None and time.monotonic() - begun < TIMEOUT_SECONDS:
+            with suppress(psutil.Error):
+                peak = max(peak, process.memory_info().rss)
+            time.sleep(0.1)
+    seconds = time.monotonic() - begun
+    if process.poll() != 0:
+        with suppress(psutil.Error):
+            process.kill()
+        sys.exit(f"{' '.join(command)} failed:\n{(folder / 'output.log').read_text()[-3000:]}")
+    rows = [line.split() for line in log.read_text().splitlines()]
+    return Timing(trials, seconds, [(int(pid), float(start), float(end)) for pid, start, end in rows], peak)
+
+
+def ours(folder: Path, trials: int, scheduler: str = "none", workers: int = 1, tiny: bool = False) -> Timing:
+    sweep = {
+        "name": "ours",
+        "task": f"{HERE}/workload.py:Classify",
+        "task_args": {"samples": 80} if tiny else {},
+        "params": {"lr": {"loguniform": [1e-4, 1e-1]}, "weight_decay": {"loguniform": [1e-4, 1]}, "batch_size": 16},
+        "loop": {"epochs": 1 if tiny else EPOCHS},
+        "search": {"trials": trials, "scheduler": scheduler, "concurrency": 2 // workers},
+        "resources": {"workers": workers},
+    }
+    (folder / "sweep.yaml").write_text(json.dumps(sweep))
+    return timed([*LATEBLOOM, "run", "sweep.yaml"], trials, folder)
+
+
+def peer(folder: Path, name: str, trials: int, workers: int = 1) -> Timing:
+    return timed([sys.executable, str(HERE / "peers.py"), name, str(trials), str(EPOCHS), str(workers)], trials, folder)
+
+
+def interleaved(repeats: int, contenders: dict[str, Callable[[Path], Timing]]) -> list[dict[str, Timing]]:
+    rounds = []
+    for repeat in range(repeats):
+        timings = {}
+        for name in reversed(contenders) if repeat % 2 else contenders:
+            with tempfile.TemporaryDirectory(prefix="bench-") as folder:
+                timings[name] = took = contenders[name](Path(folder))
+            print(
+                f"  {name}: {took.trials} trials in {took.seconds:.1f} s, {took.span:.1f} s first to last", flush=True
+            )
+        rounds.append(timings)
+    return rounds
+
+
+def show(what: str, values: Iterable[float], target: str) -> None:
+    values = list(values)
+    print(
+        f"{what}: {statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g}); target: {target}",
+        flush=True,
+    )
+
+
+def short(repeats: int) -> None:
+    rounds = interleaved(
+        repeats,
+        {
+            "bare": lambda folder: peer(folder, "bare", 32),
+            "ours": lambda folder: ours(folder, 32),
+            "optuna": lambda folder: peer(folder, "optuna", 32),
+            "reused": lambda folder: peer(folder, "reused", 32),
+            "trainer": lambda folder: peer(folder, "trainer", 2),
+        },
+    )
+    show("Bare epoch, ms", (statistics.fmean(e - b for _, b, e in r["bare"].epochs) * 1000 for r in rounds), "about 50")
+    for name, target in (("trainer", "15"), ("reused", "2.5"), ("optuna", "none")):
+        show(f"Times faster per trial than {name}", (r[name].per_trial / r["ours"].per_trial for r in rounds), target)
+    show(
+        "First result to last, over the bare loop's", (r["ours"].span / r["bare"].span for r in rounds), "at most 1.25"
+    )
+    show(
+        "First result to last, times faster than optuna", (r["optuna"].span / r["ours"].span for r in rounds), "above 1"
+    )
+
+
+def group(repeats: int) -> None:
+    contenders = {"ours": lambda f: ours(f, 8, workers=2), "trainer": lambda f: peer(f, "trainer", 1, workers=2)}
+    rounds = interleaved(repeats, contenders)
+    show("Two workers: times faster per trial", (r["trainer"].per_trial / r["ours"].per_trial for r in rounds), "5")
+    show("Two workers: longest wait between trials, s", (r["ours"].longest_rest for r in rounds), "under 2")
+
+
+def promote(repeats: int) -> None:
+    rounds = interleaved(repeats, {"ours": lambda folder: ours(folder, 200, "promote")})
+    show("Promote: share of time inside the loop", (r["ours"].inside for r in rounds), "0.8")
+    show(
+        "Promote: longest rest of either worker, s", (r["ours"].longest_rest for r in rounds), "both in use throughout"
+    )
+
+
+def many(repeats: int) -> None:
+    afterwards: list[tuple[float, float]] = []
+
+    def large(folder: Path) -> Timing:
+        whole = ours(folder, 2000, tiny=True)
+        afterwards.append(
+            (timed([*LATEBLOOM, "status", "ours"], 1, folder).seconds, ours(folder, 2001, tiny=True).seconds)
+        )
+        return whole
+
+    rounds = interleaved(repeats, {"200": lambda folder: ours(folder, 200, tiny=True), "2000": large})
+    show(
+        "2,000 over 200 trials: time per trial",
+        (r["2000"].per_trial / r["200"].per_trial for r in rounds),
+        "at most 1.3",
+    )
+    show("The same, first result to last", (r["2000"].span / r["200"].span / 10 for r in rounds), "at most 1.3")
+    show("Driver's peak memory, GB", (r["2000"].driver_bytes / 1e9 for r in rounds), "under 1.5")
+    show("status, s", (status for status, _ in afterwards), "seconds")
+    show("Resuming for one more trial, whole command, s", (resume for _, resume in afterwards), "seconds")
+
+
+def script(name: str) -> Callable[[int], object]:
+    return lambda repeats: subprocess.run([sys.executable, HERE / name], check=True, timeout=TIMEOUT_SECONDS)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (short, group, promote, many)}
+    parts |= {"fit": script("fit_overhead.py"), "grokking": script("grokking_step.py")}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; default: all")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - parts.keys():
+        parser.error(f"no part is called {', '.join(unknown)}")
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    for name in arguments.parts or parts:
+        print(f"== {name}", flush=True)
+        parts[name](arguments.repeats)
+
+
+if __name__ == "__main__":
+    main()
