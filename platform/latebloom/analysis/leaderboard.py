@@ -97,6 +97,8 @@ def _facts(state: SweepState, verdict: Verdict) -> list[str]:
             lines.append("Test split: " + ", ".join(f"{k} {v:.5g}" for k, v in winner.test["metrics"].items()))
         if path := state.checkpoint_path(winner, winner.best_checkpoint):
             lines.append(f"Checkpoint: {path}")
+        if path := state.model_path(winner):
+            lines.append(f"Model: {path}")
     return [line for line in lines if line]
 
 
@@ -116,6 +118,7 @@ def as_data(state: SweepState, verdict: Verdict) -> dict[str, Any]:
         "warnings": verdict.warnings,
         "findings": state.findings,
         "best": winner and {**described(winner), "reproduce": reproduce_command(state, winner)},
+        "model": winner and state.model_path(winner),
         "finalists": [asdict(finalist) for finalist in verdict.finalists],
         "baselines": state.baselines or {},
         "trials": [described(trial) for trial in [*verdict.ranking, *reruns]],

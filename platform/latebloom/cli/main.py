@@ -7,7 +7,7 @@ import typer
 
 from .. import __version__
 from ..errors import InputError, SearchError
-from . import replay, results, scale, starter, sweeps
+from . import replay, results, scale, starter, sweeps, ui
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -34,6 +34,8 @@ for _command in (
     sweeps.run,
     sweeps.train,
     results.status,
+    ui.report,
+    ui.ui,
     results.sync,
     replay.replay,
 ):

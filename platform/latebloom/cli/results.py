@@ -27,7 +27,8 @@ def status(
 
 
 def sync(name: Name, dir: Dir = "runs", tracking_uri: TrackingUri = None) -> None:
-    """Bring MLflow and the Parquet tables up to date with a sweep's record."""
+    """Bring MLflow, the report and the Parquet tables up to date with a sweep's record."""
+    from ..analysis.report import write_report
     from ..record.store import Store
     from ..record.tables import write_tables
     from ..tracking.follower import Follower
@@ -35,6 +36,8 @@ def sync(name: Name, dir: Dir = "runs", tracking_uri: TrackingUri = None) -> Non
 
     state, tracker = find_state(name, dir), locate_tracker(Store(dir), tracking_uri)
     with Follower(state.folder, tracker) as follower:
+        if problem := write_report(state):
+            print(f"Warning: {problem}")
         follower.follow()
         follower.finish(live=state.status == "running")
         try:
@@ -47,6 +50,8 @@ def sync(name: Name, dir: Dir = "runs", tracking_uri: TrackingUri = None) -> Non
     for warning in warnings:
         print(f"Warning: {warning}")
     print(f"MLflow at {tracker.shown} holds all {len(state.trials)} trials of {state.name}.")
+    if follower.model:
+        print(f"The winner's model is {follower.model}.")
 
 
 def evaluate(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ..errors import InputError, SearchError
 from ..loop.moments import Ending
-from ..record.state import TrialState
+from ..record.state import MODEL, TrialState
 from ..record.writer import Writer
 from ..sweep.schema import Sweep
 from ..trial.orders import Advance, Close, Interrupt, Open, Order, Report, Test
@@ -129,6 +129,10 @@ class Conductor:
             if kind == "tested":
                 self._planner.end(trial)
                 self._release(slot, trial)
+        elif kind == "packaged":
+            self._writer.add(**report)
+            if report["problem"]:
+                self._display.say(f"Warning: the winner is not exported to MLflow: {report['problem']}")
         elif kind == "closed":
             self._closed(slot, trial, report)
         elif kind == "failed":
@@ -226,7 +230,9 @@ class Conductor:
         params, loop = given["params"], {**given["loop"], "seed": trial.loop["seed"]}
         if work.until is None:
             slot.sent = True
-            return [Test(trial.name, params, loop, str(self._state.checkpoint_path(trial, trial.best_checkpoint)))]
+            best = str(self._state.checkpoint_path(trial, trial.best_checkpoint))
+            model = str(self._state.folder / MODEL) if self._sweep.tracking.model else None
+            return [Test(trial.name, params, loop, best, model)]
         baselines = self._state.baselines is None and self._baselines_with in (None, trial.name)
         self._baselines_with = trial.name if baselines else self._baselines_with
         folder, resume = str(self._state.trial_folder(trial.name)), tuple(trial.resumable_from())

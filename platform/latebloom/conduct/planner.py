@@ -170,8 +170,10 @@ class Planner:
             self._stage, self._queue = "confirm", deque(self._reruns())
         if self._stage == "confirm" and not self._queue and settled and not self._out:
             self._stage, winner = "test", judge(self._state).winner
-            if winner and winner.best_checkpoint and (winner.test or {}).get("checkpoint") != winner.best_checkpoint:
-                self._queue.append(Work(winner.name, None))
+            if winner and winner.best_checkpoint:
+                tested = (winner.test or {}).get("checkpoint") == winner.best_checkpoint
+                if not tested or (self._sweep.tracking.model and not self._state.was_packaged(winner)):
+                    self._queue.append(Work(winner.name, None))
         return self._hand_out(self._queue.popleft()) if self._queue else None
 
     def _choose(self) -> Work | None:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
+from ..analysis.report import write_report
 from ..analysis.verdict import judge
 from ..errors import InputError, Interrupted, SearchError, SettingError
 from ..record.lease import Lease
@@ -132,9 +133,13 @@ class _Run:
             error = error or conductor.error or (None if judge(state).winner else nothing_usable(state))
             conductor.wind_up()
             error = self._close(planner, error)
+            if problem := write_report(state):
+                self._display.say(f"Warning: {problem}")
             self._follower.finish()  # MLflow catches up while Ray shuts down.
         for warning in self._follower.wait():
             self._display.say(f"Warning: {warning}")
+        if self._follower.model:
+            self._display.note(f"The winner's model is {self._follower.model} in MLflow.")
         if error:
             raise error
         return Result(state, self._reference)

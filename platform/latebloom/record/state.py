@@ -9,6 +9,7 @@ from .segments import FOLDER, Event, Reader
 from .store import Store
 
 FAILURES = ("error", "diverged")
+MODEL = "model"  # the folder of the winner's MLflow model
 
 
 @dataclass
@@ -73,6 +74,7 @@ class SweepState:
     updated: float = 0.0
     trials: dict[str, TrialState] = field(default_factory=dict)
     baselines: dict[str, float] | None = None
+    packaged: Event | None = None  # the last export of a winner, with its `problem` if it failed
     search_seconds: float = 0.0  # of wall time from each run's first trial on, without confirmation
     worker_seconds: float = 0.0
     epochs_trained: int = 0
@@ -100,6 +102,15 @@ class SweepState:
         # A user's own Tuner keeps checkpoints where it likes.
         return trial.checkpoints[name].get("path") or f"{self.folder}/trials/{trial.name}/{name}"
 
+    def was_packaged(self, trial: TrialState) -> bool:
+        """Whether the last export, successful or not, was of this trial's best checkpoint."""
+        last = self.packaged
+        return last is not None and (last["trial"], last["checkpoint"]) == (trial.name, trial.best_checkpoint)
+
+    def model_path(self, trial: TrialState) -> str | None:
+        whole = self.packaged and not self.packaged["problem"] and self.was_packaged(trial)
+        return f"{self.folder}/{MODEL}" if whole and self.sweep["tracking"]["model"] else None
+
     def seconds_searched(self, now: float) -> float:
         return self.search_seconds + (0 if self._searching_since is None else max(now - self._searching_since, 0))
 
@@ -113,6 +124,8 @@ class SweepState:
                 self.trials[name].detail = why
         elif kind == "baselines":
             self.baselines = {**(self.baselines or {}), **event["metrics"]}
+        elif kind == "packaged":
+            self.packaged = event
         elif kind == "sampled":
             facts = (event[key] for key in ("trial", "point", "params", "loop", "origin", "confirms", "time", "time"))
             self.trials[event["trial"]] = TrialState(*facts)
@@ -124,6 +137,7 @@ class SweepState:
             self.retired += [self.id] * bool(self.id)
             self.id, self.created, self.trials, self.baselines = event["id"], event["time"], {}, None
             self.search_seconds = self.worker_seconds = self.epochs_trained = 0
+            self.packaged = None
         self.sweep, self.task, self.environment = event["sweep"], event["task"], event["environment"]
         self.status, self.detail, self._searching_since = "running", "", None
 

@@ -14,21 +14,21 @@ from contextlib import suppress
 from typing import Self
 
 from ..record.store import Store
-from .location import QUIET, Tracker
+from .location import IMPATIENT, QUIET, Tracker
 
 _SILENT_SECONDS = 90.0
-_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}  # else four minutes a call
 
 
 class Follower:
     def __init__(self, folder: Store, tracker: Tracker) -> None:
         self._folder, self._tracker, self._hurried = folder, tracker, False
+        self.model = ""  # the URI of the winner's model, once `wait` has returned
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", f"{__package__}.following"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env={**QUIET, **_IMPATIENT, **os.environ},
+            env={**QUIET, **IMPATIENT, **os.environ},
             bufsize=0,
             start_new_session=True,  # It has runs to close after a signal has reached the driver's process group.
         )
@@ -68,7 +68,7 @@ class Follower:
                         break
                     said, heard = (said + more).lstrip(b"."), time.monotonic()
         answer = json.loads(said) if said.endswith(b"\n") else {"problem": "it did not answer", "warnings": []}
-        self.caught_up = not answer["problem"]
+        self.caught_up, self.model = not answer["problem"], answer.get("model", "")
         behind = (
             f"MLflow at {self._tracker.shown} is not up to date: {answer['problem']}. "
             "Nothing is lost: `latebloom sync` brings it up to date."

@@ -1,21 +1,18 @@
 """The process behind a Follower: it reads new segments of the record and mirrors them, until told to finish."""
 
-import fcntl
-import hashlib
 import json
 import os
 import queue
 import signal
-import tempfile
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 
 from ..record.segments import Reader
 from ..record.state import SweepState, fold
 from ..record.store import Store
 from .location import Tracker
+from .turn import Turn
 
 _PACE_SECONDS = 3.0
 _ORPHAN_SECONDS = 20  # to close the runs of a driver that was killed
@@ -45,16 +42,19 @@ def main() -> None:
     if not (first := commands.get()):
         return
     location, uri, artifacts = json.loads(first)
-    # The follower of a killed driver may still be closing its runs.
-    name = hashlib.sha256(f"{location} {uri}".encode()).hexdigest()[:16]
-    turn = Path(tempfile.gettempdir(), f"latebloom-{os.getuid()}-{name}.lock").open("a")  # noqa: SIM115
-    fcntl.flock(turn, fcntl.LOCK_EX)
-    reader, mirror = Reader(Store(location)), Mirror(Tracker(uri, artifacts), progress=progress)
-    state, command, pause = SweepState(reader.folder), None, 0.0
+    reader, tracker = Reader(Store(location)), Tracker(uri, artifacts)
+    mirror, turn = Mirror(tracker, progress=progress), Turn(reader.folder, tracker)
+    state, command, pause, problem = SweepState(reader.folder), None, 0.0, None
     while True:
         with suppress(queue.Empty):
-            command = commands.get(timeout=pause)
-        begun, problem, warnings = time.monotonic(), None, []
+            told = commands.get(timeout=pause)
+            command = told if command is None else command
+        if not turn.take():  # The sweep's own follower is at work, or that of a killed driver is closing its runs.
+            if command == "live":
+                break
+            pause = 0.2
+            continue
+        begun, problem = time.monotonic(), None
         try:
             fold(reader, state)
             mirror.update(state, live=command in (None, "live"))
@@ -65,8 +65,9 @@ def main() -> None:
         # Fewer, larger batches when it is busy, which leaves more of the machine to training.
         pause = min(max(_PACE_SECONDS, 4 * (time.monotonic() - begun)), 30)
     os.set_blocking(answers, True)
+    answer = {"problem": problem, "warnings": mirror.warnings, "model": mirror.model}
     with suppress(OSError):
-        os.write(answers, json.dumps({"problem": problem, "warnings": warnings}).encode() + b"\n")
+        os.write(answers, json.dumps(answer).encode() + b"\n")
 
 
 if __name__ == "__main__":

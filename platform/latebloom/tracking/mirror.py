@@ -1,36 +1,33 @@
 """Brings MLflow in line with a sweep's state. Doing so twice, or after any crash, changes nothing."""
 
-import hashlib
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
-from ..analysis.verdict import judge
+from ..analysis.report import FILE as REPORT
+from ..analysis.verdict import Verdict, judge
 from ..differences import flattened
 from ..loop.settings import CHANGEABLE
 from ..record.state import FAILURES, SweepState, TrialState
+from ..record.store import Store
 from . import artifacts
 from .client import open_client
 from .location import Tracker
-from .names import safe_key, safe_value
+from .names import DIGEST, EPOCH, KEY, SWEEP, safe_key, safe_value
+from .note import note
+from .view import saved_view
 
-from mlflow.entities import Metric, Param, RunTag  # isort: skip  # after .client has switched telemetry off
+# isort: split
+# These import MLflow, so they come after .client has switched its telemetry off.
+from mlflow.entities import Metric
 
-SWEEP, KEY, _EPOCH, _DIGEST = "latebloom.sweep", "latebloom.key", "latebloom.epoch", "latebloom.digest"
+from .models import log_model, register
+from .runs import Run, digest
+
 _PARENT = "parent"
 _SWEEP_STATUS = {"finished": "FINISHED", "failed": "FAILED"}
-
-
-@dataclass
-class Run:
-    id: str
-    artifact_uri: str
-    status: str
-    epoch: int = -1  # evaluations up to this one are in MLflow
-    digest: str = ""  # of what was last written
-    params: set[str] = field(default_factory=set)
 
 
 class Mirror:
@@ -40,6 +37,9 @@ class Mirror:
         self._tracker, self._complete, self._progress = tracker, complete, progress
         self.client: Any = None
         self.experiment_id = ""
+        self.model = ""  # the URI of the winner's model
+        self.warnings: list[str] = []  # of the last update
+        self._view: tuple[str, str] | None = None
         self._runs: dict[str, Run] = {}
         self._keys: dict[str, str] = {}
         self._attached: str | None = None
@@ -57,14 +57,16 @@ class Mirror:
         try:
             if self._attached != state.id:
                 self._attach(state)
+            verdict = judge(state)
             if _PARENT not in self._runs or live:
-                self._update_parent(state, live)
-            winner = None if live else judge(state).winner
+                self._update_parent(state, verdict, live)
             for trial in state.trials.values():
                 if trial.log or trial.evaluations:
-                    self._update_trial(state, trial, live, trial is winner)
+                    self._update_trial(state, trial, live, not live and trial is verdict.winner)
+            self._update_view(state)
             if not live:
-                self._update_parent(state, live)
+                self._update_model(state, verdict.winner)
+                self._update_parent(state, verdict, live)
                 self._close_unknown(state)
         except BaseException:
             self._attached = None  # A call that timed out may have taken effect, so look again.
@@ -73,7 +75,7 @@ class Mirror:
     def _key(self, trial: TrialState) -> str:
         # A torn record can lose a trial, whose name is then drawn again with other values.
         if trial.name not in self._keys:
-            self._keys[trial.name] = f"{trial.name}-{_digest(trial.point)[:8]}"
+            self._keys[trial.name] = f"{trial.name}-{digest(trial.point)[:8]}"
         return self._keys[trial.name]
 
     def _attach(self, state: SweepState) -> None:
@@ -81,14 +83,12 @@ class Mirror:
         experiment = client.get_experiment_by_name(state.name)
         if experiment and experiment.lifecycle_stage != "active":
             client.restore_experiment(experiment.experiment_id)
-        location = self._tracker.artifacts and f"{self._tracker.artifacts}/{_digest(state.name)[:8]}"
+        location = self._tracker.artifacts and f"{self._tracker.artifacts}/{digest(state.name)[:8]}"
         self.experiment_id = experiment.experiment_id if experiment else client.create_experiment(state.name, location)
         self._runs, self._keys = {}, {}
         for sweep_id in (*state.retired, state.id):
             for found in self._search(sweep_id):
-                info, tags = found.info, found.data.tags
-                run = Run(info.run_id, info.artifact_uri, info.status, int(tags.get(_EPOCH, -1)), tags.get(_DIGEST, ""))
-                run.params = set(found.data.params)
+                run, tags = Run.of(found), found.data.tags
                 if sweep_id != state.id or self._runs.setdefault(tags.get(KEY, ""), run) is not run:
                     self._discard(run)
         self._attached = state.id
@@ -117,12 +117,13 @@ class Mirror:
             elif self._runs[key].status == "RUNNING":
                 self.client.set_terminated(self._runs[key].id, "KILLED")
 
-    def _run(self, state: SweepState, key: str, name: str, created: float) -> Run:
+    def _run(self, state: SweepState, key: str, name: str, created: float, role: str) -> Run:
         if key not in self._runs:
             environment = state.environment
             tags = {
                 SWEEP: state.id,
                 KEY: key,
+                "role": role,
                 **{f"version.{k}": v for k, v in environment.get("versions", {}).items()},
             }
             tags |= {"mlflow.source.git.commit": environment["git"]} if environment.get("git") else {}
@@ -131,52 +132,50 @@ class Mirror:
             self._runs[key] = Run(info.run_id, info.artifact_uri, info.status)
         return self._runs[key]
 
-    def _write(
-        self,
-        run: Run,
-        metrics: list[Metric],
-        params: Mapping[str, Any],
-        tags: Mapping[str, Any],
-        status: str,
-        end: float,
-    ) -> None:
-        """Tags go last, so the marks among them never claim more than MLflow holds."""
-        fresh = {safe_key(key): value for key, value in params.items() if safe_key(key) not in run.params}
-        if status != run.status:
-            if status == "RUNNING":
-                self.client.update_run(run.id, status)
-            else:
-                self.client.set_terminated(run.id, status, int(end * 1000))
-            run.status = status
-        listed = [Param(key, safe_value(value)) for key, value in fresh.items()]
-        marks = [RunTag(key, safe_value(value)) for key, value in tags.items()]
-        while len(metrics) > 800 or len(listed) > 80:  # A batch holds 1,000 entries, 100 of them params.
-            self.client.log_batch(run.id, metrics[:800], listed[:80], synchronous=True)
-            metrics, listed = metrics[800:], listed[80:]
-            self._progress()
-        self.client.log_batch(run.id, metrics, listed, marks, synchronous=True)
-        run.params |= fresh.keys()
-        run.epoch, run.digest = int(tags.get(_EPOCH, -1)), tags[_DIGEST]
-        self._progress()
+    def _update_view(self, state: SweepState) -> None:
+        if (view := saved_view(state)) and view != self._view:
+            self.client.set_experiment_tag(self.experiment_id, *view)
+            self._view = view
 
-    def _update_parent(self, state: SweepState, live: bool) -> None:
-        run = self._run(state, _PARENT, state.name, state.created)
-        status, verdict = "RUNNING" if live else _SWEEP_STATUS.get(state.status, "KILLED"), judge(state)
-        digest = _digest([status, verdict.sentence, state.sweep, state.baselines, not live and len(state.trials)])
-        if digest == run.digest and status == run.status:
+    def _update_model(self, state: SweepState, winner: TrialState | None) -> None:
+        self.model, self.warnings = "", []
+        if not winner or not (path := state.model_path(winner)):
+            return
+        params = {safe_key(key): safe_value(value) for key, value in flattened(winner.params).items()}
+        step = "logged"
+        try:
+            logged = log_model(self.client, self.experiment_id, self.run_of(winner), Store(path), params)
+            self.model = logged.model_uri
+            if name := state.sweep["tracking"].get("register_as"):
+                step = f'registered as "{name}"'
+                self.model = register(self.client, logged, name)
+        except Exception as error:
+            self.warnings = [f"the winner's model could not be {step} in MLflow: {' '.join(str(error).split())[:300]}"]
+
+    def _update_parent(self, state: SweepState, verdict: Verdict, live: bool) -> None:
+        run, report = self._run(state, _PARENT, state.name, state.created, "sweep"), ""
+        with suppress(OSError):
+            report = "" if live else state.folder.read(REPORT).decode(errors="replace")
+        status, model = "RUNNING" if live else _SWEEP_STATUS.get(state.status, "KILLED"), "" if live else self.model
+        described = note(state, verdict, model)
+        mark = digest([status, described, state.sweep, state.baselines, report])
+        if mark == run.digest and status == run.status:
             return
         artifacts.put_text(self.client, run, "sweep.json", json.dumps(state.sweep, indent=1, ensure_ascii=False))
+        if report:
+            artifacts.put_text(self.client, run, REPORT, report)
         winner, metrics = verdict.winner, {}
         if winner and not live:
             metrics = {**(state.baselines or {}), f"best/{state.metric}": winner.best_value}
             metrics |= winner.test["metrics"] if winner.test else {}
-        tags = {"mlflow.note.content": verdict.sentence, "winner": winner.name if winner else "", _DIGEST: digest}
+        tags = {"mlflow.note.content": described, "winner": winner.name if winner else "", "model": model, DIGEST: mark}
+        tags |= {"seed": state.sweep["search"]["seed"]} if "seed" in state.sweep["search"] else {}
         params = {key: state.sweep[key] for key in ("task", "metric", "mode") if key in state.sweep}
         # Extending a sweep adds a step, so that the latest figures are the ones shown.
         step, stamp = sum(len(trial.evaluations) for trial in state.trials.values()), int(state.created * 1000)
-        self._write(
-            run, [Metric(safe_key(k), v, stamp, step) for k, v in metrics.items()], params, tags, status, state.updated
-        )
+        listed = [Metric(safe_key(name), value, stamp, step) for name, value in metrics.items()]
+        run.set_status(self.client, status, state.updated)
+        run.write(self.client, listed, params, tags, self._progress)
 
     def _update_trial(self, state: SweepState, trial: TrialState, live: bool, won: bool) -> None:
         status = "FAILED" if trial.reason in FAILURES else "KILLED" if trial.reason == "interrupted" else "FINISHED"
@@ -191,10 +190,10 @@ class Mirror:
             bool(trial.test),
             won,
         ]
-        digest, known = _digest([*facts, trial.parameters]), self._runs.get(self._key(trial))
-        if known and known.digest == digest and known.status == status:
+        mark, known = digest([*facts, trial.parameters]), self._runs.get(self._key(trial))
+        if known and known.digest == mark and known.status == status:
             return
-        run = self._run(state, self._key(trial), trial.name, trial.created)
+        run = self._run(state, self._key(trial), trial.name, trial.created, "rerun" if trial.confirms else "trial")
         # The horizon can be raised, and MLflow's params can never change.
         loop = {key: value for key, value in trial.loop.items() if f"loop.{key}" not in CHANGEABLE}
         settled = trial.parameters or trial.evaluations or trial.reason in FAILURES  # A task may derive some.
@@ -216,10 +215,11 @@ class Mirror:
             "epochs": trial.epochs,
             **({"parameters": trial.parameters} if trial.parameters else {}),
             **({"confirms": trial.confirms} if trial.confirms else {}),
-            _EPOCH: max(trial.epochs if trial.evaluations else -1, run.epoch),
-            _DIGEST: digest,
+            EPOCH: max(trial.epochs if trial.evaluations else -1, run.epoch),
+            DIGEST: mark,
         }
-        self._write(run, list(_metrics(state, trial, run.epoch)), params, tags, status, trial.updated)
+        run.set_status(self.client, status, trial.updated)
+        run.write(self.client, list(_metrics(state, trial, run.epoch)), params, tags, self._progress)
 
 
 def _metrics(state: SweepState, trial: TrialState, after: int) -> Iterator[Metric]:
@@ -236,7 +236,3 @@ def _metrics(state: SweepState, trial: TrialState, after: int) -> Iterator[Metri
         for name, value in trial.test["metrics"].items():
             step = trial.checkpoints.get(trial.test["checkpoint"], trial.best)["epoch"]
             yield Metric(safe_key(name), value, int(trial.test["time"] * 1000), step)
-
-
-def _digest(facts: Any) -> str:
-    return hashlib.blake2b(repr(facts).encode(errors="replace"), digest_size=12).hexdigest()

@@ -7,6 +7,7 @@ import re
 from functools import lru_cache
 from typing import Any
 
+SWEEP, KEY, EPOCH, DIGEST = "latebloom.sweep", "latebloom.key", "latebloom.epoch", "latebloom.digest"  # our own tags
 _KEY_LIMIT = 250
 _VALUE_LIMIT = 6000
 

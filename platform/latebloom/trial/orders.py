@@ -1,8 +1,8 @@
 """What a driver tells a worker, and what it hears back. Imports no torch.
 
 A report is a dict with a `kind`. These pass into the record as they are: `built`, `baselines`, `evaluated`,
-`saved`, `tested`. These steer: `ready`, `pulse`, `damaged`, `waiting`, `closed`, `exported`, `failed`, and from
-a group of workers `broken`.
+`saved`, `packaged`, `tested`. These steer: `ready`, `pulse`, `damaged`, `waiting`, `closed`, `exported`, `failed`,
+and from a group of workers `broken`.
 """
 
 from dataclasses import dataclass
@@ -58,6 +58,7 @@ class Test:
     params: dict[str, Any]
     loop: dict[str, Any]
     checkpoint: str
+    model: str | None = None  # a folder to export it to as well, which `packaged` reports
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from ..loop.moments import Ending, Start
 from ..loop.ranks import Ranks
 from ..loop.settings import LoopSettings
 from ..record.store import Store
+from .export import package
 from .keeper import Keeper, StorageFailed, deserialised, load_checkpoint, serialised
 from .orders import Advance, Close, Export, Open, Order, Report, Test
 from .reference import TaskRef, users_traceback
@@ -149,9 +150,14 @@ class Worker:
         self._trial, self._loop, self._keeper = order.trial, None, None
         learner = Learner(self._task, order.params, check(LoopSettings, order.loop, "loop"), self._ranks)
         metrics = {}
-        if learner.feed("test") is not None:
-            metrics = score_checkpoint(learner, Store(order.checkpoint), "test", lambda: self._interrupted() and False)
-            self._report("baselines", metrics=score_baselines(learner, "test"))
+        try:
+            if learner.feed("test") is not None:
+                checkpoint = Store(order.checkpoint)
+                metrics = score_checkpoint(learner, checkpoint, "test", lambda: self._interrupted() and False)
+                self._report("baselines", metrics=score_baselines(learner, "test"))
+        finally:  # Last, as unpickling a copy of the model rebinds its class's methods.
+            if order.model and not self._ranks.rank:
+                self._report("packaged", **package(self._task, order, Store(order.model)))
         self._report("tested", checkpoint=order.checkpoint.rpartition("/")[2], metrics=metrics)
 
     def _fail(self, error: BaseException, fatal: bool) -> None:

@@ -1,0 +1,31 @@
+"""What `latebloom ui` needs of MLflow: that it is up to date, and which experiments it holds."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..record.state import SweepState
+from .client import open_client
+from .location import Tracker
+from .mirror import Mirror
+from .turn import Turn
+
+
+def catch_up(tracker: Tracker, states: Sequence[SweepState]) -> list[str]:
+    """Returns warnings. A sweep that another process is mirroring is left to it."""
+    warnings = []
+    for state in states:
+        with Turn(state.folder, tracker) as turn:
+            if turn.take():
+                mirror = Mirror(tracker)
+                mirror.update(state, live=state.status == "running")
+                warnings += mirror.warnings
+    return warnings
+
+
+def experiments(tracker: Tracker, name: str | None) -> tuple[Any, list[Any]]:
+    """A client, and the experiment of that name or else all of them, the newest first."""
+    client = open_client(tracker)
+    found = [client.get_experiment_by_name(name)] if name else client.search_experiments(max_results=200)
+    active = [each for each in found if each and each.lifecycle_stage == "active"]
+    listed = [each for each in active if name or each.experiment_id != "0"]  # MLflow's own, and empty
+    return client, sorted(listed, key=lambda each: -(each.creation_time or 0))

@@ -1,0 +1,67 @@
+"""The winner's exported model as a logged model, and as a registered version. Each is made once for a winner."""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mlflow.entities import LoggedModelOutput
+from mlflow.exceptions import MlflowException
+
+from ..record.store import Store
+from .artifacts import local_folder
+from .model_folder import DESCRIPTION, read_description
+from .runs import Run
+
+_WINNER = "latebloom.winner"
+
+
+def log_model(client: Any, experiment_id: str, run: Run, source: Store, params: Mapping[str, str]) -> Any:
+    description = read_description(source)
+    facts = description["metadata"]
+    winner = f"{run.id}/{facts['checkpoint']}"
+    found = client.search_logged_models([experiment_id], f"tags.`{_WINNER}` = '{winner}'")
+    tags = {_WINNER: winner, "trial": facts["trial"], "checkpoint": facts["checkpoint"]}
+    model = found[0] if found else client.create_logged_model(experiment_id, "model", run.id, tags, dict(params))
+    if str(model.status) == "READY":
+        return model
+    ids = {"model_id": model.model_id, "model_uuid": model.model_id, "run_id": run.id}
+    described = json.dumps({**description, **ids, "artifact_path": model.artifact_location}, indent=1).encode()
+    if folder := local_folder(model.artifact_location):
+        _fill(folder, source, facts["files"], described)
+    else:
+        with tempfile.TemporaryDirectory(prefix="latebloom-") as copy:
+            _fill(Path(copy), source, facts["files"], described)
+            client.log_model_artifacts(model.model_id, copy)
+    outputs = client.get_run(run.id).outputs
+    if not any(output.model_id == model.model_id for output in (outputs.model_outputs if outputs else ())):
+        client.log_outputs(run.id, [LoggedModelOutput(model.model_id, facts["epoch"])])
+    return client.finalize_logged_model(model.model_id, "READY")
+
+
+def _fill(folder: Path, source: Store, names: list[str], description: bytes) -> None:
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(f"{source}/{name}", folder / name)
+        except OSError:
+            Store(folder).write(name, source.read(name))
+    Store(folder).write(DESCRIPTION, description)
+
+
+def register(client: Any, model: Any, name: str) -> str:
+    """Returns the version's URI."""
+    try:
+        client.create_registered_model(name)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
+    known = [each for each in client.search_model_versions(f"run_id = '{model.source_run_id}'") if each.name == name]
+    winner = model.tags[_WINNER]
+    # By its location: given a models:/ URI, MLflow would look for it in the process's default database.
+    version = next((each for each in known if each.tags.get(_WINNER) == winner), None) or client.create_model_version(
+        name, model.artifact_location, model.source_run_id, {_WINNER: winner}, model_id=model.model_id
+    )
+    return f"models:/{name}/{version.version}"
