@@ -121,6 +121,16 @@ def test_patches_are_aligned_and_cover_the_grid(save):
     assert corners == {0, 3, 38, 41}
 
 
+@pytest.mark.parametrize(("times", "patch"), [(20, 2), (1, None)], ids=["patches", "tiles"])
+def test_a_part_of_the_grid_gets_its_own_static_inputs(save, times, patch):
+    task = Downscaling(save(t=fields()[:times], land=LAND), "t", 2, static="land", tile=2)
+    model = fit(task, {"patch": patch}).model
+    batch = task.collate([task.data("train", task.hp)[3]])
+    assert torch.equal(task.forward(model, batch), model(batch[0], batch[1]))
+    with pytest.raises(lb.InputError, match=r"model\(coarse, static\)"):
+        model(batch[0])
+
+
 def test_a_file_may_bring_its_own_coarse_grids(save):
     t = fields(shape=(20, 12, 18))
     path = save(t=t, low=t.reshape(20, 6, 2, 6, 3).mean((2, 4)), extra=fields(1, (20, 6, 6)))

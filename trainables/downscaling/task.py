@@ -94,7 +94,10 @@ class Downscaling(lb.Task):
         return Downscaler(body, factor, self._scales, None if self._grids.tiled else train.static[0])
 
     def forward(self, model: Downscaler, batch: list[Tensor]) -> Tensor:
-        return model(batch[0], batch[1])
+        coarse, static, *_ = batch
+        # Passed only where the model's own will not do, so that the exported model asks for no more than it needs.
+        needed = static.shape[1] and (model.static is None or model.static.shape != static.shape[1:])
+        return model(coarse, static) if needed else model(coarse)
 
     def loss_weights(self, hp: Params) -> dict[str, float]:
         if hp.angle_weight and not self._vector:

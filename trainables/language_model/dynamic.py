@@ -1,4 +1,4 @@
-"""Dynamic evaluation (Krause et al. 2018): keep learning from the text that has just been scored."""
+"""Dynamic evaluation (Krause et al. 2017): keep learning from the text that has just been scored."""
 
 from collections.abc import Iterable, Iterator
 
