@@ -18,7 +18,8 @@ _LEAST_POINTS = 6  # one more than the law has coefficients
 _FEW_POINTS = 15
 _LEAST_HELD_OUT = 3
 _APART = 0.05  # in log: sizes, or amounts of data, that are closer count as one
-_POOR = 0.03  # in log loss
+_POOR = 0.03  # relative error in loss
+_OUTLIER = 1.5  # ratio between a loss and the law's
 
 Interval = tuple[float, float]
 
@@ -223,6 +224,10 @@ def _doubts(law: np.ndarray, runs: np.ndarray, intervals: dict[str, Interval], m
         )
     if mean_error > _POOR:
         doubts.append(f"the law misses its own runs by {mean_error:.1%} on average, so it describes them poorly.")
+    misses = np.abs(np.log(predict(law, runs[:, 0], runs[:, 1]) / runs[:, 2]))
+    if misses.max() > math.log(_OUTLIER):
+        size, data, loss = runs[misses.argmax()]
+        doubts.append(f"the loss {loss:g}, at size {size:g} and data {data:g}, is far from the law. Check that run.")
     for name in ("alpha", "beta"):
         low, high = intervals[name]
         if high > 4 * low or high >= MAX_EXPONENT:

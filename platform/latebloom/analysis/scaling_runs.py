@@ -15,7 +15,7 @@ from ..errors import InputError, nearest
 from ..record.segments import FOLDER
 from ..record.state import FAILURES, read_state, sweep_names
 from ..record.store import Store, is_uri
-from .spreadsheet import Sheet, parquet_records, read_sheet
+from .spreadsheet import Sheet, caseless, parquet_records, read_sheet
 
 MAX_RUNS = 2000
 _SWEEP_COLUMNS = ("parameters", "samples", "best_value")
@@ -104,19 +104,25 @@ def _matching(sheet: Sheet, rows: list[int], name: str, sign: str, value: str) -
         if not equality:
             raise InputError(f'{said}: {sign} needs a number such as 1e9 or 0.5, got "{value}".') from None
         number = math.nan
-    holds = [text.casefold() == value.casefold() for text in texts]
+    holds = [caseless(text) == caseless(value) for text in texts]
     if not math.isnan(number):
         try:
             holds = [_COMPARE["=" if equality else sign](cell, number) for cell in sheet.numbers(column, rows)]
         except InputError:
             if not equality or not any(holds):  # A column of labels may hold one that looks like a number.
                 raise
+    elif near := [t for t, held in zip(texts, holds, strict=True) if not held and _bare(t) == _bare(value)]:
+        sheet.notes.append(f"{said} takes {near[0]!r} for another value. If it is the same, correct the table.")
     matching = [row for row, held in zip(rows, holds, strict=True) if held != (sign == "!=")]
     if not matching:
         known = list(dict.fromkeys(filter(None, texts)))
         hint = nearest(value, known[:30]) if sign == "=" else "Loosen it."
         raise InputError(f"{said} leaves no rows of {sheet.source}. {hint}")
     return matching
+
+
+def _bare(text: str) -> str:
+    return re.sub(r"[\W_]", "", caseless(text))
 
 
 def _is_path(table: Any) -> bool:

@@ -5,6 +5,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -28,13 +29,17 @@ _NUMBER = {
 }
 
 
-def folded(text: str) -> str:
-    return re.sub(r"[\s_-]+", " ", text).strip().casefold()
+def caseless(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
+def _folded(text: str) -> str:
+    return re.sub(r"[\s_-]+", " ", caseless(text)).strip()
 
 
 def _parse(text: str, mark: str) -> float | None:
     """The number that this is when `mark` is the decimal mark, if any."""
-    text = _SPACES.sub("", text.lower().lstrip("'").replace("\N{MINUS SIGN}", "-"))
+    text = _SPACES.sub("", caseless(text).lstrip("'").replace("\N{MINUS SIGN}", "-"))
     if not _NUMBER[mark].fullmatch(text):
         return None
     return float(text.replace("," if mark == "." else ".", "").replace(",", "."))
@@ -63,7 +68,7 @@ class Sheet:
     def find(self, name: str) -> int:
         """The column of that name, or else the one that differs from it only in case and spacing."""
         found = [n for n, title in enumerate(self.header) if title == name]
-        found = found or [n for n, title in enumerate(self.header) if folded(title) == folded(name)]
+        found = found or [n for n, title in enumerate(self.header) if _folded(title) == _folded(name)]
         if not found:
             raise InputError(f'{self.source} has no column "{name}". {nearest(name, filter(None, self.header))}')
         if len(found) > 1:
@@ -170,19 +175,24 @@ def _split(source: str, text: str, delimiter: str, limit: int | None = None) -> 
     return rows
 
 
+def _looks_like_header(cells: Sequence[str]) -> bool:
+    return len(cells) > 1 and all(_parse(cell, mark) is None for cell in cells for mark in ".,")
+
+
 def _read_csv(source: str, text: str, wanted: Sequence[str]) -> Sheet:
-    names = set(map(folded, wanted))
+    names = set(map(_folded, wanted))
     candidates = [
-        (len(names & set(map(folded, cells))), sum(map(bool, cells)), -place, delimiter)
+        (len(names & set(map(_folded, cells))), sum(map(bool, cells)), -place, delimiter)
         for delimiter in ",;\t|"
         for place, (_, cells) in enumerate(_split(source, text, delimiter, _HEADER_WITHIN))
-        if names & set(map(folded, cells)) or not any(_parse(cell, mark) for cell in cells for mark in ".,")
+        if names & set(map(_folded, cells)) or _looks_like_header(cells)
     ]
     if not candidates:
         raise InputError(f"{source} has no header. Put the names of the columns above the runs.")
     *_, place, delimiter = max(candidates)
     (_, header), *body = _split(source, text, delimiter)[-place:]
     sheet = Sheet(source, header, [], [], points_are_decimal=delimiter != ";")
+    named, short = max(n + 1 for n, title in enumerate(header) if title), []
     for line, cells in body:
         if any("\n" in cell and cell.count(delimiter) >= len(header) - 1 for cell in cells):
             raise InputError(f"{source}, line {line}: a quote runs on into the next rows. Close or remove it.")
@@ -198,4 +208,10 @@ def _read_csv(source: str, text: str, wanted: Sequence[str]) -> Sheet:
         else:
             sheet.rows.append(cells + [""] * (len(header) - len(cells)))
             sheet.places.append(f"line {line}")
+            short += [line] * (1 < len(cells) < named)
+    if short:
+        more = f" and {len(short) - 1} more" * (len(short) > 1)
+        sheet.notes.append(
+            f"the last cells count as empty where a row is shorter than the header: line {short[0]}{more}."
+        )
     return sheet

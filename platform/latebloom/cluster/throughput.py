@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,7 @@ from ..sweep.schema import Resources, Sweep
 from ..trial.orders import Advance, Close, Open, Order, Report, Runner
 from ..trial.reference import TaskRef
 from .group import GroupRunner
-from .preflight import count_slots, workers_that_fit
+from .preflight import StorageProbe, count_slots, workers_that_fit
 
 _START_SECONDS = 900.0
 _WINDOWS = 5  # that the time is cut into; their median is the figure
@@ -35,6 +34,13 @@ class OutOfMemory(SearchError):
     """More workers may still fit, as each takes a smaller share of the batch."""
 
 
+class _NoStorage(StorageProbe):
+    """Timing stores nothing. A group without a probe would start Train's cleaner, which needs the dashboard."""
+
+    def problem(self) -> None:
+        return None
+
+
 @dataclass(frozen=True)
 class Throughput:
     samples_per_second: float
@@ -53,18 +59,14 @@ def capacity(resources: Resources) -> tuple[int, int]:
 def measure(sweep: Sweep, reference: TaskRef, workers: int, seconds: float) -> Throughput:
     """Times the middle configuration, and frees its workers again. Ray must be connected."""
     begun = time.monotonic()
-    group = GroupRunner(reference, sweep.resources.model_copy(update={"workers": workers}), None)
-    ready: Report = {}
+    group = GroupRunner(reference, sweep.resources.model_copy(update={"workers": workers}), _NoStorage("", ""))
     try:
         late = "did not start. Other work may hold the cluster's resources; see `ray status`"
-        ready = _ask(group, "ready", [], _START_SECONDS, late)["ready"]
+        _ask(group, "ready", [], _START_SECONDS, late)
         startup = time.monotonic() - begun
         windows = time_windows(group, sweep.configuration(sweep.space.middle()), seconds, sweep.search.timeout)
     finally:
         group.close()
-        if ready.get("placement_group"):  # After a failure, Train may not have got to it.
-            with suppress(Exception):
-                ray.util.remove_placement_group(ready["placement_group"])
     samples, steps = zip(*windows, strict=True)
     return Throughput(statistics.median(samples), min(samples), max(samples), statistics.median(steps), startup)
 
