@@ -43,8 +43,11 @@ def without_delay(channel: Connection) -> Connection:
 
 
 class GroupRunner:
-    def __init__(self, reference: TaskRef, resources: Resources, probe: StorageProbe | None) -> None:
-        self._outbox, self._size = Outbox(), resources.workers
+    def __init__(
+        self, reference: TaskRef, resources: Resources, probe: StorageProbe | None = None, cleaner: bool = False
+    ) -> None:
+        """`cleaner` has Train free the placement group if this process dies, for callers whose driver does not."""
+        self._outbox, self._size, self._cleaner = Outbox(), resources.workers, cleaner
         self._key = os.urandom(32)
         self._listener = Listener((ray.util.get_node_ip_address(), 0), backlog=resources.workers, authkey=self._key)
         self._ranks: list[Connection] = []
@@ -68,7 +71,7 @@ class GroupRunner:
             shape = {"CPU": resources.cpus, **({"GPU": resources.gpus} if resources.gpus else {})}
             GroupTrainer(
                 serve,
-                cleaner=probe is None,  # A sweep's driver frees the placement group of an actor that has died.
+                cleaner=self._cleaner,
                 train_loop_config={"setup": setup},
                 torch_config=OwnRendezvous(backend="nccl" if resources.gpus else "gloo"),
                 scaling_config=train.ScalingConfig(

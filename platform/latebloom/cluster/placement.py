@@ -23,12 +23,14 @@ def actor_resources(resources: Resources, node_share: float) -> tune.PlacementGr
     return tune.PlacementGroupFactory([{f"node:{ray.util.get_node_ip_address()}": node_share}])
 
 
-def start_runner(reference: TaskRef, resources: Resources, probe: StorageProbe | None = None) -> Runner:
+def start_runner(
+    reference: TaskRef, resources: Resources, probe: StorageProbe | None = None, cleaner: bool = False
+) -> Runner:
     """Call this in the actor."""
     if resources.workers > 1:
         from .group import GroupRunner
 
-        return GroupRunner(reference, resources, probe)
+        return GroupRunner(reference, resources, probe, cleaner)
     start = os.environ.get("TUNE_ORIG_WORKING_DIR", ".")  # Tune has moved the actor to a folder of its own.
     here = replace(reference, root=os.path.join(start, reference.root), home=os.path.join(start, reference.home))
     return ThreadRunner(here, max(int(resources.cpus), 1), bool(resources.gpus), probe.problem if probe else None)

@@ -13,7 +13,7 @@ from ..sweep.schema import Resources, Sweep
 from ..trial.orders import Advance, Close, Open, Order, Report, Runner
 from ..trial.reference import TaskRef
 from .group import GroupRunner
-from .preflight import StorageProbe, count_slots, workers_that_fit
+from .preflight import count_slots, workers_that_fit
 
 _START_SECONDS = 900.0
 _WINDOWS = 5  # that the time is cut into; their median is the figure
@@ -34,13 +34,6 @@ class OutOfMemory(SearchError):
     """More workers may still fit, as each takes a smaller share of the batch."""
 
 
-class _NoStorage(StorageProbe):
-    """Timing stores nothing. A group without a probe would start Train's cleaner, which needs the dashboard."""
-
-    def problem(self) -> None:
-        return None
-
-
 @dataclass(frozen=True)
 class Throughput:
     samples_per_second: float
@@ -59,7 +52,7 @@ def capacity(resources: Resources) -> tuple[int, int]:
 def measure(sweep: Sweep, reference: TaskRef, workers: int, seconds: float) -> Throughput:
     """Times the middle configuration, and frees its workers again. Ray must be connected."""
     begun = time.monotonic()
-    group = GroupRunner(reference, sweep.resources.model_copy(update={"workers": workers}), _NoStorage("", ""))
+    group = GroupRunner(reference, sweep.resources.model_copy(update={"workers": workers}))
     try:
         late = "did not start. Other work may hold the cluster's resources; see `ray status`"
         _ask(group, "ready", [], _START_SECONDS, late)

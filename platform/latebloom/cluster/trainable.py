@@ -64,7 +64,7 @@ class TaskTrainable(tune.Trainable):
 
     def _ensure_open(self) -> None:
         if self._runner is None:
-            self._runner = start_runner(self.reference, self.resources)
+            self._runner = start_runner(self.reference, self.resources, cleaner=True)
             self._ask("ready")
         if not self._open:
             params = plain(self.config, "config")

@@ -93,9 +93,11 @@ class _Reader:
             raise InputError(f"{self._name}: nested more than {MAX_DEPTH} deep. Flatten it.") from None
         except YAMLError as error:
             mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
-            hint = (
-                "Indent with spaces, not tabs." if "\\t" in str(problem) else "Check indentation, quotes and brackets."
-            )
+            hint = "Check indentation, quotes and brackets."
+            if "\\t" in str(problem):
+                hint = "Indent with spaces, not tabs."
+            elif "\xa0" in text:
+                hint = "It has no-break spaces, as text copied from a page does. Type plain ones."
             raise InputError(f"{self._at(mark)}: not valid YAML: {' '.join(str(problem).split())}. {hint}") from None
         return None if root is None else self._value(root, ())
 

@@ -217,4 +217,4 @@ class Sweep(Checked):
     def recorded(self) -> dict[str, Any]:
         """Plain data that rebuilds this sweep, with a class by its name."""
         task = self.task if isinstance(self.task, str) else f"{self.task.__module__}:{self.task.__qualname__}"
-        return {**self.model_dump(exclude={"task"}), "task": task}
+        return {**self.model_dump(exclude={"task"}), "task": task, "loop": {**self.loop, "epochs": self.epochs}}
