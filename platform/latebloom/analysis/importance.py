@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from ..record.state import TrialState
+from ..record.state import FAILURES, TrialState
 from ..sweep.space import Choice, Dimension
 
 FEWEST = 8
@@ -25,7 +25,7 @@ def position(dimension: Dimension, value: Any) -> float:
 
 def importances(ranking: Sequence[TrialState], dimensions: Sequence[Dimension]) -> dict[str, float]:
     """Shares that sum to 1, the largest first. Nothing if there are too few trials or values to compare."""
-    tried = [trial for trial in ranking if trial.evaluations or trial.reason == "diverged"]
+    tried = [trial for trial in ranking if trial.evaluations or trial.reason in FAILURES]
     if len(tried) < FEWEST or len(dimensions) < 2:
         return {}
     import optuna

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from markupsafe import Markup
 
-from ..record.state import SweepState, TrialState
+from ..record.state import FAILURES, SweepState, TrialState
 from ..sweep.space import Choice, Dimension
 from .importance import position
 from .leaderboard import shown
@@ -17,6 +17,7 @@ from .verdict import Verdict
 LEADERS = 5  # the stylesheet has a colour for each
 _OTHER_CURVES, _DOTS, _CURVE_METRICS = 120, 400, 3
 _LOG_EPOCHS = 300
+_SMALL = 290, 220
 Item = TypeVar("Item")
 
 
@@ -129,11 +130,11 @@ def effects(state: SweepState, verdict: Verdict, dimensions: Sequence[Dimension]
     for dimension in dimensions:
         spread, title = dimension.distribution, dimension.key.removeprefix("params.")
         if isinstance(spread, Choice):
-            chart = Chart(Axis.of_names(title, [str(value) for value in spread.values]), y, 330, 230)
+            chart = Chart(Axis.of_names(title, [str(value) for value in spread.values]), y, *_SMALL)
         else:
-            chart = Chart(Axis.around(title, (spread.low, spread.high), spread.log, spread.integer), y, 330, 230)
+            chart = Chart(Axis.around(title, (spread.low, spread.high), spread.log, spread.integer), y, *_SMALL)
         for number, trial in reversed(list(enumerate(trials))):
-            if dimension.key not in trial.point or not (trial.usable or trial.reason in ("error", "diverged")):
+            if dimension.key not in trial.point or not (trial.usable or trial.reason in FAILURES):
                 continue
             x = value = trial.point[dimension.key]
             if isinstance(spread, Choice):

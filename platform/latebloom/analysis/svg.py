@@ -56,7 +56,7 @@ class Axis:
 
     def ticks(self, most: int) -> list[tuple[float, str]]:
         if self.names:
-            return list(enumerate(self.names))[:: -(-len(self.names) // most)]
+            return [(float(place), name) for place, name in enumerate(self.names)][:: -(-len(self.names) // most)]
         if self.log and self.high >= 6 * self.low:
             decades = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
             for steps in ((1, 2, 5), (1, 3), (1,)):
@@ -95,7 +95,8 @@ class Chart:
         for x, y in points:
             if drawable(x) and drawable(y):
                 # "h0" with round caps shows a point that has no neighbour.
-                path.append("{}{:.1f} {:.1f}{}".format(pen, *self._place(x, y, 20), "h0" * (pen == "M")))
+                across, down = self._place(x, y, 20)
+                path.append(f"{pen}{across:.1f} {down:.1f}" + "h0" * (pen == "M"))
                 pen = "L"
             else:
                 pen = "M"

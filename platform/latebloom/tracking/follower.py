@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from typing import Self
+from typing import Any, Self
 
 from ..record.store import Store
 from .location import IMPATIENT, QUIET, Tracker
@@ -67,8 +67,9 @@ class Follower:
                     if not (more := self._process.stdout.read(65536)):
                         break
                     said, heard = (said + more).lstrip(b"."), time.monotonic()
-        answer = json.loads(said) if said.endswith(b"\n") else {"problem": "it did not answer", "warnings": []}
-        self.caught_up, self.model = not answer["problem"], answer.get("model", "")
+        silence = {"problem": "it did not answer", "warnings": [], "model": ""}
+        answer: dict[str, Any] = json.loads(said) if said.endswith(b"\n") else silence
+        self.caught_up, self.model = not answer["problem"], answer["model"]
         behind = (
             f"MLflow at {self._tracker.shown} is not up to date: {answer['problem']}. "
             "Nothing is lost: `latebloom sync` brings it up to date."

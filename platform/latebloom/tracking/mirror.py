@@ -165,12 +165,12 @@ class Mirror:
         if report:
             artifacts.put_text(self.client, run, REPORT, report)
         winner, metrics = verdict.winner, {}
-        if winner and not live:
+        if winner and winner.best_value is not None and not live:
             metrics = {**(state.baselines or {}), f"best/{state.metric}": winner.best_value}
             metrics |= winner.test["metrics"] if winner.test else {}
         tags = {"mlflow.note.content": described, "winner": winner.name if winner else "", "model": model, DIGEST: mark}
         tags |= {"seed": state.sweep["search"]["seed"]} if "seed" in state.sweep["search"] else {}
-        params = {key: state.sweep[key] for key in ("task", "metric", "mode") if key in state.sweep}
+        params: dict[str, Any] = {key: state.sweep[key] for key in ("task", "metric", "mode") if key in state.sweep}
         # Extending a sweep adds a step, so that the latest figures are the ones shown.
         step, stamp = sum(len(trial.evaluations) for trial in state.trials.values()), int(state.created * 1000)
         listed = [Metric(safe_key(name), value, stamp, step) for name, value in metrics.items()]

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import warnings
 from collections.abc import Callable
 
 from ..errors import InputError
@@ -28,13 +29,16 @@ def serve(tracker: Tracker, listener: socket.socket, ready: Callable[[str], None
     os.environ |= {
         **QUIET,
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        "MLFLOW_MODEL_CATALOG_URI": "",  # else fetched from GitHub
         "_MLFLOW_SERVER_FILE_STORE": tracker.uri,
         "_MLFLOW_SERVER_REGISTRY_STORE": tracker.uri,
         "_MLFLOW_SERVER_ARTIFACT_ROOT": str(tracker.artifacts),
         "_MLFLOW_SGI_NAME": "uvicorn",
     }
     import uvicorn
-    from mlflow.server.fastapi_app import app
+
+    with warnings.catch_warnings(action="ignore"):  # of MLflow's use of Starlette
+        from mlflow.server.fastapi_app import app
 
     server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=2))
     for number in (signal.SIGINT, signal.SIGTERM):  # Uvicorn raises the signal again once it has shut down.

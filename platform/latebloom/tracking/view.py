@@ -64,6 +64,7 @@ def _curve(state: SweepState, metric: str) -> dict[str, Any]:
         "xAxisScaleType": "linear",
         "yAxisKey": "metric",
         "lineSmoothness": 0,
+        "displayPoints": False,
         "selectedXAxisMetricKey": "",
         "range": {},
     }

@@ -77,7 +77,7 @@ def _example(learner: Learner, model: nn.Module) -> _Call | None:
     """What the task passes to the model for a few samples. None if that cannot be found out."""
     task = learner.task
     seen: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
-    hook = model.register_forward_pre_hook(lambda _, *given: seen.append(given), with_kwargs=True)  # type: ignore[arg-type, misc]
+    hook = model.register_forward_pre_hook(lambda _, *given: seen.append(given), with_kwargs=True)
     try:
         feed = learner.feed("val") or learner.required_feed("train")
         batch = next(iter(feed.resized(_ROWS).shares())).parts[0][1]
