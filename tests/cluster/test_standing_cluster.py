@@ -87,7 +87,7 @@ def assert_refused_at_once(driver, project, *words):
     assert driver.wait() == 2, driver.output
     assert all(word in driver.output for word in words) and "Traceback" not in driver.output, driver.output
     state = project.state()
-    assert not state.trials
+    assert not project.starts()
     assert state.updated - state.created < 30
 
 
@@ -131,7 +131,6 @@ def test_a_trial_outlives_its_node_and_the_other_is_untouched(cluster, project):
     doomed.kill()
     project.hurry()
     assert driver.wait() == 0, driver.output
-    print(driver.output)
     assert "goes on from its last checkpoint: its node died." in driver.output
     places = [(start["node"], start["epoch"]) for start in project.starts(copy=moved)]
     assert places == [(doomed.name, 0), (cluster.head.name, 4)]
@@ -148,6 +147,6 @@ def test_a_trial_on_two_nodes_goes_on_when_one_is_replaced(cluster, project):
     driver.until(lambda: "goes on from its last checkpoint" in driver.output, "the loss was noticed")
     replacement = cluster.add_node(**SHAPE)
     assert driver.wait() == 0, driver.output
-    print(driver.output)
+    assert "Traceback" not in driver.output and "actor_id" not in driver.output, driver.output
     assert sorted(start["epoch"] for start in project.starts(node=replacement.name)) == [0, 4]
     assert_unharmed(project)

@@ -21,6 +21,7 @@ from ..sweep.schema import Resources
 from ..trial.orders import Order, Report
 from ..trial.reference import TaskRef
 from ..trial.runner import Outbox
+from .causes import cause
 from .preflight import StorageProbe
 
 _AGREE_SECONDS = 2.0  # for the other ranks to fail likewise, which leaves the group in step and worth keeping
@@ -87,7 +88,7 @@ class GroupRunner:
             ).fit()
             self._break("the TorchTrainer ended.")
         except BaseException as error:
-            self._break(f"the TorchTrainer failed: {str(error).strip()[-500:]}")
+            self._break(cause(str(error) or repr(error)))
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 

@@ -10,6 +10,7 @@ import tempfile
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -21,6 +22,7 @@ from ..conduct.conductor import Conductor
 from ..sweep.schema import Resources
 from ..trial.orders import Order, Report
 from ..trial.reference import TaskRef
+from .causes import cause
 from .environment import variables
 from .placement import actor_resources, start_runner
 from .preflight import StorageProbe
@@ -147,7 +149,10 @@ class _Watch(_Unsaved, tune.Callback, tune.Stopper):
         self._dispatcher = dispatcher
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        self._dispatcher.lose(trial.trial_id, _cause(trial.get_error()))
+        told = "Ray gave no reason."
+        with suppress(OSError, TypeError):  # `get_error` reads a copy that Tune makes only later.
+            told = Path(trial.error_file).read_text()
+        self._dispatcher.lose(trial.trial_id, cause(told))
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         return False
@@ -156,17 +161,6 @@ class _Watch(_Unsaved, tune.Callback, tune.Stopper):
         for name in self._dispatcher.conductor.tick():
             self._dispatcher.remove(name)
         return self._dispatcher.conductor.done
-
-
-def _cause(error: BaseException | None) -> str:
-    text = str(error)
-    if "OutOfMemoryError" in text or "low on memory" in text:
-        return "Ray killed the worker because its node was out of memory."
-    if "node" in text and ("died" in text or "dead" in text) and "worker process has died" not in text:
-        return "its node died."
-    if "ActorDiedError" in text or "actor died" in text or "ActorUnavailableError" in text:
-        return "the worker's process died or was killed."
-    return text.strip().rpartition("\n")[2]
 
 
 def run_shifts(conductor: Conductor, reference: TaskRef, resources: Resources, probe: StorageProbe) -> None:
