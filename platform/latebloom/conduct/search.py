@@ -32,6 +32,7 @@ from .signals import Signals
 
 _TABLE_SECONDS = 60.0
 _RETENTION_SECONDS = 1.0
+_FINDINGS_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,8 @@ class _Run:
             self._display.say("The end of the record was torn; going on from its last whole event.")
         refuse_incomparable(self._state, sweep)
         self._opening = (self._writer, sweep, self._reference, sources, options.arguments, options.accept_edits)
-        self._begun, self._tables_at, self._retention_at = time.time(), time.monotonic() + _TABLE_SECONDS, 0.0
+        self._begun, self._tables_at = time.time(), time.monotonic() + _TABLE_SECONDS
+        self._retention_at = self._findings_at = 0.0
 
     def _vet(self, reference: TaskRef) -> dict[str, str]:
         examples = [self._sweep.configuration(point)["params"] for point in self._sweep.probes()]
@@ -118,7 +120,7 @@ class _Run:
         self._follower.follow()
         if state.trials:
             self._display.note(f"Resuming {state.name} from {len(state.trials)} trials in {self._folder}.")
-        planner = Planner(self._sweep, self._writer, retry_errors)
+        planner = self._planner = Planner(self._sweep, self._writer, retry_errors)
         conductor = Conductor(self._sweep, self._writer, planner, self._display, self._chores)
         conductor.csv_log = self._options.single and self._folder.path is not None
         with ExitStack() as cluster:
@@ -181,6 +183,10 @@ class _Run:
         if now >= self._retention_at:
             self._retain()
             self._retention_at = now + max(_RETENTION_SECONDS, 100 * (time.monotonic() - now))
+        if now >= self._findings_at:
+            if (findings := self._planner.findings()) != self._state.findings:
+                self._writer.add("learnt", findings=findings)
+            self._findings_at = now + max(_FINDINGS_SECONDS, 200 * (time.monotonic() - now))
         if now >= self._tables_at:
             with suppress(OSError):  # If storage is failing, the record's writer says so.
                 write_tables(self._state)

@@ -40,6 +40,7 @@ class _Trial:
     until: int = 0  # of the last piece given out
     level: int = -1  # of the last rung reached
     best: float = math.inf
+    best_epoch: int = 0
     peaked: bool = False  # its last value is finite, and no better than an earlier one
     paused: bool = False
     ended: bool = False
@@ -67,6 +68,7 @@ class Promote(Scheduler):
         self._wake(state)
         value = value if math.isfinite(value) else math.inf
         state.peaked = state.best <= value < math.inf
+        state.best_epoch = epoch if value < state.best else state.best_epoch
         state.epoch, state.best = epoch, min(state.best, value)
         before = self._rungs[state.level].values[state.number] if state.level >= 0 else None
         while state.level < 0 or self._stops[state.level] < min(epoch, self.epochs):
@@ -159,7 +161,8 @@ class Promote(Scheduler):
         early, late = np.array([(first.values[number], value) for number, value in deep[-1].values.items()]).T
         ahead = early[:, None] < early
         wrong, pairs = int((ahead & (late[:, None] > late)).sum()), int(ahead.sum())
-        leader = self._leaders[0]
+        went_on = (state for state in self._trials if state.level > 0)
+        leader = min(went_on, key=lambda state: (state.best, state.best_epoch))  # ties as on the leaderboard
         place = 1 + sum(value < first.values[leader.number] for value in first.values.values())
         sentences = [
             f"Rank at epoch {first.epoch} proved wrong by epoch {deep[-1].epoch} for {wrong} of {pairs} pairs "

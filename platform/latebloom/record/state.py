@@ -122,6 +122,8 @@ class SweepState:
             self.status, self.detail, self.findings = event["status"], event["detail"], event["findings"]
             for name, why in event["paused"].items():
                 self.trials[name].detail = why
+        elif kind == "learnt":
+            self.findings = event["findings"]
         elif kind == "baselines":
             self.baselines = {**(self.baselines or {}), **event["metrics"]}
         elif kind == "packaged":
