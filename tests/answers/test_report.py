@@ -56,6 +56,27 @@ def test_importance_finds_the_one_value_that_matters(tmp_path):
     assert shares["params.lr"] > 0.7 and sum(shares.values()) == pytest.approx(1)
 
 
+@pytest.mark.slow
+def test_importance_agrees_with_optunas(tmp_path):
+    import optuna
+
+    def two_matter(point, epoch):
+        return bowl(point, epoch) + 3 * point["params.noise"] + 0.5 * (point["params.shape"] is None)
+
+    state, study = invented(tmp_path, 200, 1, two_matter), optuna.create_study()
+    spreads = {
+        "params.lr": optuna.distributions.FloatDistribution(1e-4, 1, log=True),
+        "params.noise": optuna.distributions.FloatDistribution(0, 1),
+        "params.shape": optuna.distributions.CategoricalDistribution(["[1]", "[1, 2]", "None"]),
+    }
+    for trial in state.trials.values():
+        point = {**trial.point, "params.shape": str(trial.point["params.shape"])}
+        study.add_trial(optuna.create_trial(params=point, distributions=spreads, value=trial.best_value))
+    evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.25)
+    theirs = optuna.importance.get_param_importances(study, evaluator=evaluator)
+    assert importances(ranked(state), searched_dimensions(state)) == pytest.approx(theirs, abs=0.03)
+
+
 def test_equal_results_show_no_importance(tmp_path):
     state = invented(tmp_path, 20, 2, lambda *_: 1.0)
     assert importances(ranked(state), searched_dimensions(state)) == {}

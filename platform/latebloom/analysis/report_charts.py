@@ -164,7 +164,8 @@ def progress(state: SweepState) -> Markup | None:
         return None
     unit, name = (3600, "hours") if spent > 7200 else (60, "minutes") if spent > 180 else (1, "seconds")
     records = [(seconds / unit, value, trial) for seconds, value, trial in _thinned(records, _DOTS)]
-    x = Axis.around(f"worker-{name}", (0, spent / unit))
+    early = records[len(records) // 2][0] < 0.03 * spent / unit  # Most gains would be squeezed against the axis.
+    x = Axis.around(f"worker-{name}", (records[0][0] if early else 0, spent / unit))
     chart = Chart(x, Axis.around(f"best {state.metric} so far", (value for _, value, _ in records)))
     ends = [*(at for at, _, _ in records[1:]), spent / unit]
     steps = [(at, value) for (start, value, _), end in zip(records, ends, strict=True) for at in (start, end)]

@@ -111,6 +111,8 @@ class Chart:
     def svg(self) -> Markup:
         left, top, across, down = self._left, self._top, self._across, self._down
         grid, labels, x_ticks = [], [], self._x.ticks(max(across // 52, 2))
+        if not self._x.names and sum(8 * len(label) + 8 for _, label in x_ticks) > across:
+            x_ticks = x_ticks[::2]
         for at, label in x_ticks:
             x = left + self._x.share(at) * across
             grid.append(f"M{x:.1f} {top}v{down}")
