@@ -19,6 +19,7 @@ from ..loop.timing import is_power_of_two
 from ..record.state import SweepState
 from ..record.store import Store
 from ..tracking.location import locate_tracker
+from .causes import error_of
 
 _PACE_SECONDS = 2.0
 _FINISH_SECONDS = 120.0
@@ -99,7 +100,7 @@ class MLflowCallback(tune.Callback):
         self._add(trial, "ended", reason=last.get("reason", "pruned"), detail=last.get("detail", stopped))
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        told = str(trial.get_error()).strip()
+        told = error_of(trial)
         self._add(trial, "ended", reason="error", detail=told.rpartition("\n")[2], traceback=told)
 
     def on_experiment_end(self, trials: Any, **info: Any) -> None:

@@ -1,5 +1,16 @@
 """Why a worker was lost, in one line, from Ray's many."""
 
+from pathlib import Path
+from typing import Any
+
+
+def error_of(trial: Any) -> str:
+    """A Tune trial's own `get_error` reads a copy that is made only after callbacks have run."""
+    try:
+        return Path(trial.error_file).read_text(errors="replace").strip()
+    except (OSError, TypeError):
+        return "Ray gave no reason."
+
 
 def cause(told: str) -> str:
     if "OutOfMemoryError" in told or "low on memory" in told:

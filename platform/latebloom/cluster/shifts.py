@@ -10,7 +10,6 @@ import tempfile
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -22,7 +21,7 @@ from ..conduct.conductor import Conductor
 from ..sweep.schema import Resources
 from ..trial.orders import Order, Report
 from ..trial.reference import TaskRef
-from .causes import cause
+from .causes import cause, error_of
 from .environment import variables
 from .placement import actor_resources, start_runner
 from .preflight import StorageProbe
@@ -149,10 +148,7 @@ class _Watch(_Unsaved, tune.Callback, tune.Stopper):
         self._dispatcher = dispatcher
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        told = "Ray gave no reason."
-        with suppress(OSError, TypeError):  # `get_error` reads a copy that Tune makes only later.
-            told = Path(trial.error_file).read_text()
-        self._dispatcher.lose(trial.trial_id, cause(told))
+        self._dispatcher.lose(trial.trial_id, cause(error_of(trial)))
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         return False
