@@ -206,7 +206,7 @@ class Cluster:
         if self.nodes:
             role = [f"--address={self.address}", "--dashboard-agent-listen-port=0"]
         else:
-            port, dashboard = free_port(), free_port()
+            port, dashboard = 6379 if isolated() else free_port(), free_port()
             self.address, self.dashboard = f"{node.ip}:{port}", f"http://127.0.0.1:{dashboard}"
             role = ["--head", f"--port={port}", "--dashboard-host=127.0.0.1", f"--dashboard-port={dashboard}"]
             role += [f"--dashboard-agent-listen-port={free_port()}", f"--ray-client-server-port={free_port()}"]

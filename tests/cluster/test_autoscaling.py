@@ -4,6 +4,7 @@ import json
 
 import pytest
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+from ray.autoscaler._private.util import prepare_config
 
 from checks import assert_whole
 from cluster.nodes import Cluster, isolated
@@ -16,23 +17,33 @@ def test_a_head_without_cpus_waits_for_the_nodes_that_it_may_have(project, tmp_p
     config = {
         "cluster_name": "test",
         "max_workers": 1,
-        "provider": {"type": "fake_multinode", "use_node_id_as_ip": True, "disable_node_updaters": True},
+        "idle_timeout_minutes": 5,
+        "file_mounts": {},
+        "cluster_synced_files": [],
+        "provider": {
+            "type": "external",  # By its own name it needs a file that Ray's wheel lacks.
+            "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
+            "use_node_id_as_ip": True,
+            "disable_node_updaters": True,
+            "disable_launch_config_check": True,
+        },
         "head_node_type": "ray.head.default",
         "available_node_types": {
             "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}},
-            "worker": {"resources": {"CPU": 1, "object_store_memory": 100_000_000}, "node_config": {}},
+            "worker": {"resources": {"CPU": 2, "object_store_memory": 100_000_000}, "node_config": {}},
         },
         **{f"{kind}_commands": [] for kind in ("initialization", "setup", "head_setup", "worker_setup")},
+        **{f"{role}_start_ray_commands": [] for role in ("head", "worker")},
     }
-    (tmp_path / "cluster.yaml").write_text(json.dumps(config))
     with Cluster() as cluster:
+        (tmp_path / "cluster.yaml").write_text(json.dumps(prepare_config(config)))
         faked = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_NODE_ID}
         head = cluster.add_node(f"--autoscaling-config={tmp_path}/cluster.yaml", cpus=0, **faked)
-        refused = head.start(*project.command("--address", cluster.address, "resources.workers=2"), cwd=project.folder)
+        refused = head.start(*project.command("--address", cluster.address, "resources.workers=3"), cwd=project.folder)
         assert refused.wait() == 2, refused.output
-        assert "can hold 1 at most: it has 1 CPUs and 0 GPUs, fully scaled up" in refused.output
+        assert "can hold 2 at most: it has 2 CPUs and 0 GPUs, fully scaled up" in refused.output
 
-        driver = head.start(*project.command("--address", cluster.address), cwd=project.folder)
+        driver = head.start(*project.command("--address", cluster.address, "resources.workers=2"), cwd=project.folder)
         assert driver.wait() == 0, driver.output
         assert "up to 1 at a time" in driver.output
         assert_whole(project.dir, "line", trials=2)
