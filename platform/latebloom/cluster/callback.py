@@ -16,6 +16,7 @@ from ray.tune.result import AUTO_RESULT_KEYS
 
 from ..differences import flattened
 from ..loop.timing import is_power_of_two
+from ..record.provenance import provenance
 from ..record.state import SweepState
 from ..record.store import Store
 from ..tracking.location import locate_tracker
@@ -123,7 +124,7 @@ class _Session:
         self._state, self._tracker, self._over = SweepState(folder), tracker, threading.Event()
         rest = {"search": {"confirm": None}, "resources": {"workers": 1}, "tracking": {}, "params": {}, "loop": {}}
         identity = hashlib.sha256(str(folder).encode()).hexdigest()[:32]
-        self.add("opened", id=identity, sweep={**rest, **sweep}, task={}, environment={})
+        self.add("opened", id=identity, sweep={**rest, **sweep}, task={}, environment=provenance("."))
         self._thread = threading.Thread(target=self._mirror, daemon=True, name="mlflow")
         self._thread.start()
 

@@ -2,23 +2,19 @@
 
 import ast
 import hashlib
-import platform
-import subprocess
 import uuid
 from collections.abc import Mapping, Sequence
-from importlib import metadata
 from typing import Any
 
 from ..differences import differences
 from ..errors import InputError
 from ..loop.settings import CHANGEABLE, LoopSettings
+from ..record.provenance import provenance
 from ..record.segments import FOLDER
 from ..record.state import SweepState
 from ..record.writer import Writer
 from ..sweep.schema import Sweep
 from ..trial.reference import TaskRef
-
-_PACKAGES = ("latebloom", "torch", "ray", "mlflow", "numpy", "optuna")
 
 
 def _comparable(sweep: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,28 +84,9 @@ def open_record(
         )
     task = {key: getattr(reference, key) for key in ("module", "qualname", "root", "home")}
     task |= {"sources": dict(sources), "hashes": {name: _fingerprint(text) for name, text in sources.items()}}
-    environment = {"arguments": list(arguments), "git": _git_commit(reference.root), "versions": _versions()}
+    environment = {"arguments": list(arguments), **provenance(reference.root)}
     writer.add("opened", id=state.id if keep else uuid.uuid4().hex, sweep=recorded, task=task, environment=environment)
     writer.flush()
     if writer.failure:
         raise InputError(f"{writer.failure}. Make room, or choose another --dir.")
     return accept_edits or not any(trial.usable for trial in state.trials.values())
-
-
-def _versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for name in _PACKAGES:
-        try:
-            found[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
-    return found
-
-
-def _git_commit(folder: str) -> str | None:
-    """With `-dirty` after it if tracked files have changed."""
-    try:
-        command = ["git", "-C", folder, "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        return subprocess.run(command, capture_output=True, text=True, timeout=5, check=True).stdout.strip()
-    except (OSError, subprocess.SubprocessError):
-        return None

@@ -57,5 +57,6 @@ def one_configuration(sweep: Sweep) -> Sweep:
         "params": params,
         "loop": middle["loop"],
     }
+    changed["tracking"] = {**sweep.tracking.model_dump(), "register_as": None}  # That name is for the search's winner.
     origins = sweep._document.origins if sweep._document else {}
     return _build(Document(sweep.name, {**sweep.recorded(), **changed}, origins), sweep._folder, ())
