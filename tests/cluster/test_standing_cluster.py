@@ -27,9 +27,11 @@ def cluster(standing):
     standing.assert_no_leaks()
 
 
-def run(cluster, project, *more, **env):
-    """From a shell on the head, outside a job."""
-    return cluster.head.start(*project.command("--address", cluster.address, *more), cwd=project.folder, **env)
+def run(cluster, project, *more, node=None, **env):
+    """From a shell on a node, by default the head, outside a job."""
+    return (node or cluster.head).start(
+        *project.command("--address", cluster.address, *more), cwd=project.folder, **env
+    )
 
 
 def assert_unharmed(project):
@@ -92,7 +94,7 @@ def assert_refused_at_once(driver, project, *words):
 
 
 def test_resources_that_can_never_fit_are_refused(cluster, project):
-    driver = run(cluster, project, "resources.workers=3", "resources.gpus=1")
+    driver = run(cluster, project, "resources.workers=3", "resources.gpus=1", node=cluster.nodes[-1])
     assert_refused_at_once(driver, project, "can hold 2 at most: it has 2 CPUs and 2 GPUs", "Lower resources.workers")
 
 
@@ -131,7 +133,8 @@ def test_a_trial_outlives_its_node_and_the_other_is_untouched(cluster, project):
     doomed.kill()
     project.hurry()
     assert driver.wait() == 0, driver.output
-    assert "goes on from its last checkpoint: its node died." in driver.output
+    why = "its node died." if isolated() else "the worker's process died"  # On loopback, its sockets close first.
+    assert f"goes on from its last checkpoint: {why}" in driver.output
     places = [(start["node"], start["epoch"]) for start in project.starts(copy=moved)]
     assert places == [(doomed.name, 0), (cluster.head.name, 4)]
     assert len(project.starts(copy=1 - moved)) == 1

@@ -51,7 +51,7 @@ def find_limits() -> Limits | None:
         return _limits_on_head(context.get_session_name())
     there = NodeAffinitySchedulingStrategy(head["NodeID"], soft=False)
     try:
-        ask = ray.remote(num_cpus=0, scheduling_strategy=there)(_limits_on_head)
+        ask = ray.remote(num_cpus=0)(_limits_on_head).options(scheduling_strategy=there)
         return ray.get(ask.remote(context.get_session_name()), timeout=_ASK_SECONDS)
     except ray.exceptions.RayError:
         return Limits([], None)

@@ -6,6 +6,8 @@ from ray.train.torch import TorchTrainer
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 
+_TorchTrainer: Any = TorchTrainer  # A type checker sees Train's first version.
+
 
 class _Uncoordinated(FixedScalingPolicy):
     """Train's coordinator never ends, and holds nodes for minutes after a run was killed.
@@ -20,7 +22,7 @@ class _Uncoordinated(FixedScalingPolicy):
         pass
 
 
-class GroupTrainer(TorchTrainer):
+class GroupTrainer(_TorchTrainer):
     """`cleaner` is Train's actor that frees the placement group if the caller dies. It needs the dashboard."""
 
     def __init__(self, *arguments: Any, cleaner: bool, **options: Any) -> None:
