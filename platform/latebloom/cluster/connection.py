@@ -4,11 +4,13 @@ import logging
 import os
 import re
 import socket
+import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -30,6 +32,16 @@ _PRIVATE = {
 }
 
 
+def _own_process_groups() -> AbstractContextManager[Any]:
+    """`timeout` and batch systems send SIGTERM to a whole process group, and workers must outlive it to save.
+
+    On Linux, Ray's processes still die with the driver. Elsewhere that takes their being in its group.
+    """
+    if sys.platform != "linux":
+        return nullcontext()
+    return patch("ray._private.services.ConsolePopen", partial(subprocess.Popen, process_group=0))
+
+
 @contextmanager
 def embedded(**options: Any) -> Iterator[None]:
     """A Ray of our own, which listens on loopback and contacts nothing else."""
@@ -39,7 +51,7 @@ def embedded(**options: Any) -> Iterator[None]:
         stack.callback(ray.shutdown)
         # Even with the dashboard and usage statistics off, Ray starts the dashboard's process, whose one remaining
         # job is to ask the cloud metadata address where it runs. No option stops that, so it is not started.
-        with patch("ray._private.node.Node.start_api_server"):
+        with patch("ray._private.node.Node.start_api_server"), _own_process_groups():
             ray.init("local", include_dashboard=False, logging_level=logging.ERROR, **options)
         yield
 
