@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import run
 
+from commands import run
 from latebloom.sweep.reading import read_sweep
 
 PROJECT = Path(__file__).parents[1]
