@@ -39,6 +39,7 @@ available_node_types:
       # InstanceMarketOptions: {MarketType: spot}
 
 # The package is installed from this checkout. Your task travels with each job.
+# Ray's warning about mounting single files concerns Docker only.
 file_mounts:
   ~/latebloom/pyproject.toml: ./pyproject.toml
   ~/latebloom/constraints.txt: ./constraints.txt

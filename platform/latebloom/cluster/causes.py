@@ -1,7 +1,14 @@
-"""Why a worker was lost, in one line, from Ray's many."""
+"""How an actor's end is told: in one line if it was lost, and not at all if it was let go."""
 
+import sys
 from pathlib import Path
 from typing import Any
+
+
+def leave_quietly() -> None:
+    """Ray may send SIGTERM to an actor that is already exiting, which would put a traceback in the user's log."""
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda raised: None if raised.exc_type is SystemExit else report(raised)
 
 
 def error_of(trial: Any) -> str:

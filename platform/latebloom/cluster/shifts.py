@@ -21,7 +21,7 @@ from ..conduct.conductor import Conductor
 from ..sweep.schema import Resources
 from ..trial.orders import Order, Report
 from ..trial.reference import TaskRef
-from .causes import cause, error_of
+from .causes import cause, error_of, leave_quietly
 from .environment import variables
 from .placement import actor_resources, start_runner
 from .preflight import StorageProbe
@@ -53,6 +53,7 @@ class Shift(tune.Trainable):
         return {"parcel": _Parcel(self._runner.receive(self._seconds), actor)}
 
     def cleanup(self) -> None:
+        leave_quietly()
         self._runner.close()
 
 

@@ -6,6 +6,8 @@ from ray.train.torch import TorchTrainer
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 
+from .causes import leave_quietly
+
 _TorchTrainer: Any = TorchTrainer  # A type checker sees Train's first version.
 
 
@@ -16,7 +18,7 @@ class _Uncoordinated(FixedScalingPolicy):
     """
 
     def after_controller_start(self, train_run_context: Any) -> None:
-        pass
+        leave_quietly()
 
     def _maybe_send_resource_request(self) -> None:
         pass
