@@ -38,6 +38,8 @@ def note_epoch(begun: float) -> None:
 
 
 class Noting(lb.Callback):
+    rank = 0
+
     def on_fit_start(self, start: Any) -> None:
         self.rank = start.rank
 

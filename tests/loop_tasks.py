@@ -1,5 +1,7 @@
 """Small tasks for the loop's tests, and one way to drive a loop that works alike on one rank and on several."""
 
+import multiprocessing
+import pickle
 import random
 from dataclasses import dataclass, field
 from typing import Any
@@ -259,3 +261,25 @@ def serve_rank(rank: int, size: int, meeting: str, pipe) -> None:
         except Exception:
             answer = traceback.format_exc()
         pipe.send_bytes(pickle.dumps(answer))
+
+
+def on_ranks(size, folder):
+    """For a fixture: yields a function like `drive` that runs on real gloo processes and returns each outcome."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "latebloom.trial.fit"])
+    meeting, pipes = str(folder / "meeting"), [context.Pipe() for _ in range(size)]
+    processes = [context.Process(target=serve_rank, args=(n, size, meeting, pipes[n][1])) for n in range(size)]
+    for process in processes:
+        process.start()
+
+    def run(*arguments, **options):
+        for pipe, _ in pipes:
+            pipe.send_bytes(pickle.dumps((arguments, options)))
+        outcomes = [pickle.loads(pipe.recv_bytes()) if pipe.poll(120) else "no answer" for pipe, _ in pipes]
+        assert not [outcome for outcome in outcomes if isinstance(outcome, str)], outcomes
+        return outcomes
+
+    yield run
+    for process in processes:
+        process.kill()
+        process.join(10)

@@ -1,13 +1,10 @@
 """Three real processes on gloo, against one process."""
 
-import multiprocessing
-import pickle
-
 import pytest
 import torch
 
 from latebloom.trial.keeper import deserialised
-from loop_tasks import Augmented, Blobs, Masked, Newton, Normed, Poisoned, StopAt, Text, drive, same, serve_rank
+from loop_tasks import Augmented, Blobs, Masked, Newton, Normed, Poisoned, StopAt, Text, drive, on_ranks, same
 
 pytestmark = pytest.mark.slow
 
@@ -24,24 +21,7 @@ EVERYTHING = {
 @pytest.fixture(scope="module")
 def three(tmp_path_factory):
     """Like `drive`, on three ranks; returns each one's outcome."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "latebloom.trial.fit"])
-    meeting, pipes = str(tmp_path_factory.mktemp("ranks") / "meeting"), [context.Pipe() for _ in range(3)]
-    processes = [context.Process(target=serve_rank, args=(n, 3, meeting, pipes[n][1])) for n in range(3)]
-    for process in processes:
-        process.start()
-
-    def run(*arguments, **options):
-        for pipe, _ in pipes:
-            pipe.send_bytes(pickle.dumps((arguments, options)))
-        outcomes = [pickle.loads(pipe.recv_bytes()) if pipe.poll(90) else "no answer" for pipe, _ in pipes]
-        assert not [outcome for outcome in outcomes if isinstance(outcome, str)], outcomes
-        return outcomes
-
-    yield run
-    for process in processes:
-        process.kill()
-        process.join(10)
+    yield from on_ranks(3, tmp_path_factory.mktemp("ranks"))
 
 
 def close(outcome, alone):

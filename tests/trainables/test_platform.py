@@ -1,8 +1,5 @@
 """What every shipped trainable must do: export, run in half precision, and train on two workers as on one."""
 
-import multiprocessing
-import pickle
-
 import pytest
 import torch
 from latebloom.trainables.downscaling import Downscaling
@@ -10,7 +7,7 @@ from latebloom.trainables.grokking import Grokking
 from latebloom.trainables.language_model import LanguageModel
 
 import latebloom as lb
-from loop_tasks import drive, same, serve_rank
+from loop_tasks import drive, on_ranks, same
 
 pytestmark = pytest.mark.slow
 
@@ -38,23 +35,7 @@ def case(request, tmp_path):
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
-    context = multiprocessing.get_context("spawn")
-    meeting, pipes = str(tmp_path_factory.mktemp("ranks") / "meeting"), [context.Pipe() for _ in range(2)]
-    processes = [context.Process(target=serve_rank, args=(n, 2, meeting, pipes[n][1])) for n in range(2)]
-    for process in processes:
-        process.start()
-
-    def run(*arguments, **options):
-        for pipe, _ in pipes:
-            pipe.send_bytes(pickle.dumps((arguments, options)))
-        outcomes = [pickle.loads(pipe.recv_bytes()) if pipe.poll(120) else "no answer" for pipe, _ in pipes]
-        assert not [outcome for outcome in outcomes if isinstance(outcome, str)], outcomes
-        return outcomes
-
-    yield run
-    for process in processes:
-        process.kill()
-        process.join(10)
+    yield from on_ranks(2, tmp_path_factory.mktemp("ranks"))
 
 
 def test_two_workers_stay_equal_score_like_one_and_resume(two, case):

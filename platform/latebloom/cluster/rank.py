@@ -90,6 +90,11 @@ def serve(config: dict[str, Any]) -> None:
     device = get_device() if setup.resources.gpus else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    elif hasattr(os, "sched_setscheduler"):
+        # Gloo's polling thread, once woken, displaces the sender and then spins on the sender's lock. With no idle
+        # core that makes a collective take 2 ms instead of 0.3. Threads started from here on wait their turn.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     rank, size = train.get_context().get_world_rank(), train.get_context().get_world_size()
     backend, store = "nccl" if device.type == "cuda" else "gloo", _rendezvous(rank, size, setup.scratch)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
