@@ -102,6 +102,7 @@ class _Run:
         self._opening = (self._writer, sweep, self._reference, sources, options.arguments, options.accept_edits)
         self._begun, self._tables_at = time.time(), time.monotonic() + _TABLE_SECONDS
         self._retention_at = self._findings_at = 0.0
+        self._told_to_resume = False
 
     def _vet(self, reference: TaskRef) -> dict[str, str]:
         examples = [self._sweep.configuration(point)["params"] for point in self._sweep.probes()]
@@ -149,14 +150,10 @@ class _Run:
     def _execute(self, conductor: Conductor, cluster: ExitStack) -> None:
         resources = self._sweep.resources
 
-        def interrupt() -> None:
-            conductor.stop()
-            os.write(2, f"\nSaving. To resume: {self._command()}\n".encode())  # Printing is not safe in a handler.
-
         if not self._on_ray:
             from .local import run_here
 
-            self._signals.defer_to(interrupt)
+            self._signals.defer_to(conductor.stop)
             with self._display:
                 return run_here(conductor, self._reference, resources)
         from ..cluster.connection import connect
@@ -164,7 +161,7 @@ class _Run:
         from ..cluster.shifts import run_shifts
 
         reference = cluster.enter_context(connect(self._options.address, self._reference, self._root))
-        self._signals.defer_to(interrupt)
+        self._signals.defer_to(conductor.stop)
         conductor.capacity = min(count_slots(resources), self._sweep.search.concurrency or sys.maxsize)
         probe = cluster.enter_context(check_shared(self._folder))
         self._display.note(f"Running {self._sweep.name}, up to {conductor.capacity} at a time, in {self._folder}.")
@@ -177,6 +174,9 @@ class _Run:
         return shlex.join(["latebloom", *sys.argv[1:]])
 
     def _chores(self) -> None:
+        if self._signals.received and not self._told_to_resume:  # at once, as a harder signal may follow
+            self._told_to_resume = True
+            self._display.say(f"Saving. To resume: {self._command()}")
         if self._lease.lost:
             self._writer.failure = f"another run took over {self._folder} while this one could not reach it"
         now = time.monotonic()
