@@ -79,6 +79,27 @@ def test_a_signal_saves_and_says_how_to_resume_and_a_second_run_is_refused(tmp_p
     assert len(started_epochs(tmp_path)) <= 400 + 2  # Each trial takes up the epoch that it was in.
 
 
+@pytest.mark.faults
+def test_a_stalled_run_that_was_taken_over_stops_and_leaves_the_record_alone(tmp_path):
+    write_sweep(tmp_path, "lr: 0.01, dropout: 0.1, sleep: 0.2", epochs=100)
+    folder = tmp_path / "runs/s-train"
+
+    def stored():
+        return {path: path.read_bytes() for pattern in ("record/0*", "*.parquet") for path in folder.glob(pattern)}
+
+    with Command("train", "sweep.yaml", cwd=tmp_path) as stalled:
+        wait_for(lambda: len(list(folder.glob("record/0*"))) > 2)
+        stalled.process.send_signal(signal.SIGSTOP)
+        (folder / ".lease").unlink()  # as a heartbeat would lapse
+        assert run("train", "sweep.yaml", cwd=tmp_path)[0] == 0
+        before = stored()
+        stalled.process.send_signal(signal.SIGCONT)
+        assert stalled.finish() == 1
+        assert "another run has taken over" in stalled.output and "Traceback" not in stalled.output
+    assert stored() == before
+    assert_whole(tmp_path / "runs", "s-train", trials=1)
+
+
 def test_when_every_trial_fails_the_users_traceback_is_shown_once(tmp_path):
     write_sweep(tmp_path, "lr: {uniform: [0.01, 0.1]}, fault: raise, fault_at: 1", "trials: 30")
     status, output = run(*RUN, cwd=tmp_path)

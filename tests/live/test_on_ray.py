@@ -128,7 +128,22 @@ def test_population_based_training_really_changes_the_rate_and_tracks_it(tmp_pat
     (slow,) = [run for run in runs.values() if run.data.params["lr"] == "1e-05"]
     changed, applied = (client.get_metric_history(slow.info.run_id, key) for key in ("params/lr", "lr"))
     assert changed and changed[0].value > 1e-3
-    assert {entry.step: entry.value for entry in applied}[changed[0].step] == pytest.approx(changed[0].value)
+    rates = {entry.step: entry.value for entry in applied}
+    assert [rates[entry.step] for entry in changed] == pytest.approx([entry.value for entry in changed])
+
+
+def test_a_value_changed_for_later_epochs_is_not_tracked_with_this_one(tmp_path):
+    from ray.tune.schedulers import FIFOScheduler
+
+    class Changing(FIFOScheduler):
+        def on_trial_result(self, tune_controller, trial, result):
+            if result["epoch"] == 1:
+                trial.set_config({"lr": 0.5})  # as PBT does, before the callbacks hear of the result
+            return self.CONTINUE
+
+    tuned(tmp_path, lb.trainable(Line, epochs=2), {"lr": 0.01}, scheduler=Changing())
+    (run,) = mlflow_runs(tmp_path, "own")[2].values()
+    assert run.data.metrics["lr"] == pytest.approx(0.01) and "params/lr" not in run.data.metrics
 
 
 def test_a_trial_that_diverges_at_once_does_not_end_a_users_search(tmp_path):

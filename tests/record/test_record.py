@@ -8,6 +8,7 @@ from checks import table
 from latebloom.record.segments import Reader, write_segment
 from latebloom.record.state import read_state
 from latebloom.record.store import Store
+from latebloom.record.writer import Writer
 from staging import curve, stage, sweep_of
 from tasks import Line, straight
 
@@ -50,6 +51,16 @@ def test_a_search_goes_on_after_losing_the_end_of_its_record(tmp_path, kept):
     assert len(state.trials) == 3
     for trial in state.trials.values():
         assert curve(trial) == straight(Line(), trial.params, epochs=8)[: trial.epochs]
+
+
+def test_a_writer_never_replaces_a_segment_of_anothers(tmp_path):
+    stage(tmp_path, sweep_of(search={"trials": 1}))
+    stalled, successor = Writer(Store(tmp_path) / "s"), Writer(Store(tmp_path) / "s")
+    for writer, findings in ((successor, "kept"), (stalled, "dropped")):
+        writer.add("learnt", findings=findings)
+        writer.close()
+    assert stalled.overtaken and not successor.failure
+    assert read_state(Store(tmp_path), "s").findings == "kept"
 
 
 def test_tables_hold_parameters_of_any_type(tmp_path):

@@ -74,7 +74,8 @@ class MLflowCallback(tune.Callback):
         own = flattened({key: value for key, value in result.items() if key not in _NOT_METRICS and key != "config"})
         metrics = {key: float(value) for key, value in own.items() if isinstance(value, numbers.Real)}
         first, changed = self._session.configs[trial.trial_id], self._session.changed
-        for key, value in flattened(trial.config).items():
+        # The scheduler has seen this result first, and may have changed `trial.config` for the epochs to come.
+        for key, value in flattened(result["config"]).items():
             if value != first.get(key) or (trial.trial_id, key) in changed:
                 changed.add((trial.trial_id, key))
                 metrics |= {f"params/{key}": float(value)} if isinstance(value, numbers.Real) else {}

@@ -136,6 +136,8 @@ class _Run:
             error = error or conductor.error or (None if judge(state).winner else nothing_usable(state))
             conductor.wind_up()
             error = self._close(planner, error)
+            if self._writer.overtaken:  # The report and MLflow's runs are the other's too.
+                raise SearchError(f"{self._writer.failure}, so this one stopped. See `latebloom status {state.name}`.")
             if problem := write_report(state):
                 self._display.say(f"Warning: {problem}")
             self._follower.finish()  # MLflow catches up while Ray shuts down.
@@ -178,7 +180,7 @@ class _Run:
             self._told_to_resume = True
             self._display.say(f"Saving. To resume: {self._command()}")
         if self._lease.lost:
-            self._writer.failure = f"another run took over {self._folder} while this one could not reach it"
+            self._writer.give_way()
         now = time.monotonic()
         if now >= self._retention_at:
             self._retain()

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from ..errors import InputError
@@ -20,6 +21,17 @@ def _name(number: int) -> str:
 def write_segment(folder: Store, number: int, events: Sequence[Event]) -> None:
     lines = [{"format": FORMAT, "events": len(events)}, *events]
     folder.write(_name(number), "".join(json.dumps(line) + "\n" for line in lines).encode(), durable=True)
+
+
+def is_written(folder: Store, number: int) -> bool:
+    return _content(folder, number) is not None
+
+
+def _content(folder: Store, number: int) -> bytes | None:
+    try:
+        return folder.read(_name(number))
+    except FileNotFoundError:
+        return None
 
 
 def _parse(content: bytes, where: str) -> tuple[list[Event], bool]:
@@ -69,21 +81,15 @@ class Reader:
         stems = [name.removesuffix(".jsonl") for name in self.folder.names(FOLDER) if name.endswith(".jsonl")]
         numbers = range(1, max((int(stem) for stem in stems if stem.isdecimal()), default=0) + 1)
         if self.folder.path:
-            return [self._content(number) or b"" for number in numbers]
+            return [_content(self.folder, number) or b"" for number in numbers]
         with ThreadPoolExecutor(16) as pool:
-            return [content or b"" for content in pool.map(self._content, numbers)]
+            return [content or b"" for content in pool.map(partial(_content, self.folder), numbers)]
 
     def _following(self) -> list[bytes]:
         contents: list[bytes] = []
-        while (content := self._content(self.count + len(contents) + 1)) is not None:
+        while (content := _content(self.folder, self.count + len(contents) + 1)) is not None:
             contents.append(content)
         return contents
-
-    def _content(self, number: int) -> bytes | None:
-        try:
-            return self.folder.read(_name(number))
-        except FileNotFoundError:
-            return None
 
     def mend(self) -> bool:
         """For the lease's holder: make a torn last segment whole from its sound lines. Returns whether it was torn."""

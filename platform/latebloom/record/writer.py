@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from .segments import Event, Reader, write_segment
+from .segments import Event, Reader, is_written, write_segment
 from .state import fold
 from .store import Store
 
@@ -23,6 +23,7 @@ class Writer:
         self.state = fold(reader)
         self.was_torn = reader.mend()
         self.failure: str | None = None  # once set, nothing more is stored
+        self.overtaken = False
         self._folder, self._count = folder, reader.count
         self._pending: list[Event] = []
         self._lock, self._storing = threading.Lock(), threading.Lock()
@@ -57,8 +58,12 @@ class Writer:
                 events, self._pending = self._pending, []
             if not events or self.failure:
                 return
+            tried = False  # A write that seemed to fail may have landed.
             for attempt in range(_ATTEMPTS):
                 try:
+                    if not tried and is_written(self._folder, self._count + 1):
+                        return self.give_way()
+                    tried = True
                     write_segment(self._folder, self._count + 1, events)
                     break
                 except OSError as error:
@@ -69,6 +74,10 @@ class Writer:
                 return
             self._count += 1
             self._delete(events)
+
+    def give_way(self) -> None:
+        """Another process has taken the lease while this one was stalled, and the record is now that one's."""
+        self.overtaken, self.failure = True, f"another run has taken over {self._folder}"
 
     def _delete(self, events: Sequence[Event]) -> None:
         for event in events:
