@@ -9,6 +9,7 @@ import sys
 import time
 from collections import Counter
 
+import psutil
 import pytest
 
 import latebloom as lb
@@ -90,7 +91,10 @@ def test_a_stalled_run_that_was_taken_over_stops_and_leaves_the_record_alone(tmp
     with Command("train", "sweep.yaml", cwd=tmp_path) as stalled:
         wait_for(lambda: len(list(folder.glob("record/0*"))) > 2)
         stalled.process.send_signal(signal.SIGSTOP)
-        (folder / ".lease").unlink()  # as a heartbeat would lapse
+        # Seen from another machine, its heartbeat has lapsed and its MLflow writer is silent.
+        (folder / ".lease").unlink()
+        for child in psutil.Process(stalled.process.pid).children():
+            child.kill()
         assert run("train", "sweep.yaml", cwd=tmp_path)[0] == 0
         before = stored()
         stalled.process.send_signal(signal.SIGCONT)
