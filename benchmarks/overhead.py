@@ -124,7 +124,7 @@ def short(repeats: int) -> None:
             "ours": lambda folder: ours(folder, 32),
             "optuna": lambda folder: peer(folder, "optuna", 32),
             "reused": lambda folder: peer(folder, "reused", 32),
-            "trainer": lambda folder: peer(folder, "trainer", 2),
+            "trainer": lambda folder: peer(folder, "trainer", 4),
         },
     )
     show("Bare epoch, ms", (statistics.fmean(e - b for _, b, e in r["bare"].epochs) * 1000 for r in rounds), "about 50")
@@ -139,7 +139,7 @@ def short(repeats: int) -> None:
 
 
 def group(repeats: int) -> None:
-    contenders = {"ours": lambda f: ours(f, 8, workers=2), "trainer": lambda f: peer(f, "trainer", 1, workers=2)}
+    contenders = {"ours": lambda f: ours(f, 8, workers=2), "trainer": lambda f: peer(f, "trainer", 2, workers=2)}
     rounds = interleaved(repeats, contenders)
     show("Two workers: times faster per trial", (r["trainer"].per_trial / r["ours"].per_trial for r in rounds), "5")
     show("Two workers: longest wait between trials, s", (r["ours"].longest_rest for r in rounds), "under 2")
