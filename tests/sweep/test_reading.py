@@ -92,7 +92,7 @@ GRID = "".join(f"  p{n}: {{grid: {list(range(10))}}}\n" for n in range(9))
         (GOOD + "#" * 1_000_000, "over 1 MB"),
         (GOOD + ALIASES, "aliases expanded"),
         (GOOD.replace("  country: no\n", GRID), "1,000,000,000 cells"),
-        (GOOD + "task_args: " + "[" * 5000, "nested|not valid"),
+        (GOOD + "task_args: " + "[" * 5000, r":\d+: nested over 32 deep"),
     ],
     ids=["size", "aliases", "grid", "depth"],
 )

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.nodes import MappingNode, ScalarNode
 
 from ..errors import InputError, SettingError
@@ -80,6 +81,7 @@ class _Reader:
     def __init__(self, name: str, numbered: bool) -> None:
         self._name, self._numbered = name, numbered
         self._yaml = YAML(typ="safe", pure=True)
+        self._yaml.max_depth = MAX_DEPTH + 1  # The root counts as one.
         self._values = self._characters = 0
         self.origins: dict[str, str] = {}
 
@@ -89,8 +91,8 @@ class _Reader:
     def read(self, text: str) -> Any:
         try:
             root = self._yaml.compose(text)
-        except RecursionError:
-            raise InputError(f"{self._name}: nested more than {MAX_DEPTH} deep. Flatten it.") from None
+        except MaxDepthExceededError as error:
+            raise InputError(f"{self._at(error.problem_mark)}: nested over {MAX_DEPTH} deep. Flatten it.") from None
         except YAMLError as error:
             mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
             hint = "Check indentation, quotes and brackets."
