@@ -1,4 +1,4 @@
-# Elevation at four times the resolution, on a grid that ships with matplotlib: under a minute on two cores.
+# Elevation at four times the resolution, on a grid that ships with matplotlib: a minute or two on two cores.
 # For your own grids, add task_args.path=grids.npz task_args.variables=NAME.
 name: downscaling
 task: downscaling

@@ -1,4 +1,4 @@
-# Division mod 31 with a one-layer transformer: about a minute on two cores. `make demo` runs this.
+# Division mod 31 with a one-layer transformer: a minute or two on two cores. `make demo` runs this.
 name: grokking
 task: grokking
 metric: val/accuracy

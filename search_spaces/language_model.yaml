@@ -1,4 +1,4 @@
-# A small character-level LSTM on Python's reference manual: about a minute on two cores.
+# A small character-level LSTM on Python's reference manual: a minute or two on two cores.
 # For your own text, add task_args.text=corpus.txt.
 name: language_model
 task: language_model
