@@ -1,5 +1,4 @@
 import re
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from effort import lines_run
 from latebloom.policy.curves import Curve, Curves
 from latebloom.policy.promote import Promote
 from latebloom.policy.replay import replay
@@ -147,10 +147,14 @@ def test_a_fall_from_a_huge_loss_does_not_outrank_a_low_one():
     assert forecast(-0.6, -0.5) == pytest.approx(-0.7)
 
 
-@pytest.mark.parametrize("curves", [steady, pytest.param(memorising, marks=pytest.mark.slow)])
-def test_decisions_stay_cheap_with_two_thousand_trials(curves):
-    scheduler = kept(curves(), budget=None, trials=2000)
-    start = time.process_time()
-    for _ in range(20):
-        scheduler.choose(Allowance(0, None, 1))
-    assert (time.process_time() - start) / 20 < 0.02
+@pytest.mark.parametrize("curves", [steady, memorising])
+def test_the_work_for_each_trial_hardly_grows_with_ten_times_the_trials(curves):
+    def per_trial(trials):
+        def search_and_explain():
+            scheduler = kept(recorded, budget=None, trials=trials)
+            assert all(scheduler.why_paused(str(trial)) for trial in range(trials))
+
+        return lines_run(search_and_explain) / trials
+
+    recorded = curves()
+    assert per_trial(1000) < 2 * per_trial(100)

@@ -103,7 +103,7 @@ class Promote(Scheduler):
         if state.level < 0 or state.number in self._rungs[state.level].promoted:
             self._between[state.number] = state
         else:
-            self._rungs[state.level].waiting.add(state.number)
+            self._rungs[state.level].wait(state.number)
 
     def choose(self, allowance: Allowance) -> Piece | None:
         left = math.inf if allowance.epochs is None else allowance.epochs
@@ -141,7 +141,7 @@ class Promote(Scheduler):
             return f"stopped at epoch {epoch} on its way to epoch {self._next_stop(epoch)}, and goes on first"
         rung = self._rungs[state.level]
         trust = self._trusts()[min(state.level, len(self._rungs) - 2)]
-        place = (rung.ahead_of(state.number) if trust >= 1 else rung.order(trust).index(state.number)) + 1
+        place = rung.ahead_of(state.number, trust) + 1
         basis = "value and trend" if state.level else "value"
         if math.isinf(rung.values[state.number]):
             basis = "a value that is not finite"
@@ -186,7 +186,7 @@ class Promote(Scheduler):
         if state.paused:
             state.paused = False
             self._between.pop(state.number, None)
-            self._rungs[state.level].waiting.discard(state.number)
+            self._rungs[state.level].wake(state.number)
 
     def _next_stop(self, epoch: int) -> int:
         return self._stops[min(bisect_right(self._stops, epoch), len(self._stops) - 1)]
@@ -252,7 +252,7 @@ class Promote(Scheduler):
         for level in reversed(range(len(shares))):
             rung = self._rungs[level]
             if rung.waiting and len(rung.promoted) + 1 <= shares[level] * len(rung):
-                return self._trials[rung.first_waiting(trusts[level])[0]]
+                return self._trials[rung.first_waiting(trusts[level])]
         return None
 
     def _due_at_close(self, terms: _Terms, shares: list[float], trusts: list[float]) -> _Trial | None:
@@ -260,8 +260,8 @@ class Promote(Scheduler):
         for rung, above, share, trust in zip(self._rungs, self._rungs[1:], shares, trusts, strict=False):
             if rung.waiting:
                 places = int(max(share * len(rung), self._fewest(terms, above)) + 0.5)
-                number, ahead = rung.first_waiting(trust)
-                if len(rung.promoted) < places or ahead < (1 if terms is _LEAN else places):
+                number = rung.first_waiting(trust)
+                if len(rung.promoted) < places or rung.ahead_of(number, trust) < (1 if terms is _LEAN else places):
                     return self._trials[number]
         return None
 
@@ -275,7 +275,7 @@ class Promote(Scheduler):
         if not excess:
             return None
         level = min(excess, key=excess.__getitem__)
-        return self._trials[self._rungs[level].first_waiting(trusts[level])[0]]
+        return self._trials[self._rungs[level].first_waiting(trusts[level])]
 
     def _leader(self, left: float) -> _Trial | None:
         """The best trial that has finished or still can.

@@ -8,6 +8,7 @@ _PEERS = 30  # each arrival is compared with this many before it, so that its co
 _BENEFIT_OF_DOUBT = 4  # imagined trials in agreement, so that the first few real ones cannot swing a verdict
 
 _Key = tuple[float, float, int]
+_Turn = tuple[float, bool, int]  # when, whether it yields to the forecast on a tie, and whose
 
 
 def forecast(value: float, before: float | None) -> float:
@@ -17,8 +18,36 @@ def forecast(value: float, before: float | None) -> float:
     return value * (value / before) if value > 0 and before > 0 else value + (value - before)
 
 
+class _Ranking:
+    """Trials sorted by one sign. Those that wait are also listed apart, so that finding the first takes no search."""
+
+    def __init__(self) -> None:
+        self.keys: dict[int, _Key] = {}
+        self.numbers: list[int] = []
+        self.waiting: list[int] = []
+
+    def add(self, number: int, first: float, second: float) -> None:
+        self.keys[number] = (first, second, number)
+        insort(self.numbers, number, key=self.keys.__getitem__)
+
+    def wait(self, number: int) -> None:
+        if number in self.keys:
+            insort(self.waiting, number, key=self.keys.__getitem__)
+
+    def wake(self, number: int) -> None:
+        if number in self.keys:
+            del self.waiting[bisect_left(self.waiting, self.keys[number], key=self.keys.__getitem__)]
+
+    def place(self, number: int) -> int:
+        return bisect_left(self.numbers, self.keys[number], key=self.keys.__getitem__)
+
+
 class Rung:
-    """Trials are known by number. Lower is better, and what is not finite comes as infinity."""
+    """Trials are known by number. Lower is better, and what is not finite comes as infinity.
+
+    With full trust, trials rank by forecast. With none, the forecast takes turns with two signs of a late
+    bloomer: the best training metric, and the best change since the previous rung.
+    """
 
     def __init__(self, epoch: int) -> None:
         self.epoch = epoch
@@ -26,10 +55,8 @@ class Rung:
         self.waiting: set[int] = set()
         self.promoted: set[int] = set()
         self.settled: set[int] = set()  # promoted, and ended past their peak before the next rung
-        self._keys: dict[int, _Key] = {}
-        self._by_forecast: list[_Key] = []
-        self._by_train: list[_Key] = []
-        self._by_change: list[_Key] = []
+        self._by_forecast, self._by_train, self._by_change = _Ranking(), _Ranking(), _Ranking()
+        self._rankings = (self._by_forecast, self._by_train, self._by_change)
         self._peers: deque[tuple[float, float]] = deque(maxlen=_PEERS)
         self._agreeing = self._compared = self._improved = self._worsened = 0
 
@@ -40,26 +67,37 @@ class Rung:
         """`before` is the trial's value at its previous rung."""
         self.values[number] = value
         expected = forecast(value, before)
-        self._keys[number] = (expected, train, number)
-        insort(self._by_forecast, self._keys[number])
+        self._by_forecast.add(number, expected, train)
         if math.isinf(value):
             return
         if before is not None and math.isfinite(before):
-            insort(self._by_change, (value - before, expected, number))
+            self._by_change.add(number, value - before, expected)
             self._improved += value < before
             self._worsened += value > before
         if math.isfinite(train):
-            insort(self._by_train, (train, expected, number))
+            self._by_train.add(number, train, expected)
             for other_value, other_train in self._peers:
                 if value != other_value and train != other_train:
                     self._compared += 1
                     self._agreeing += (value < other_value) == (train < other_train)
             self._peers.append((value, train))
 
+    def wait(self, number: int) -> None:
+        if number not in self.waiting:
+            self.waiting.add(number)
+            for ranking in self._rankings:
+                ranking.wait(number)
+
+    def wake(self, number: int) -> None:
+        if number in self.waiting:
+            self.waiting.remove(number)
+            for ranking in self._rankings:
+                ranking.wake(number)
+
     @property
     def agreement(self) -> float | None:
         """From 1, if training and validation order the trials alike, to -1. None without a training metric."""
-        count = len(self._by_train)
+        count = len(self._by_train.numbers)
         if not count:
             return None
         tau = 2 * self._agreeing / self._compared - 1 if self._compared else 0.0
@@ -73,26 +111,25 @@ class Rung:
     @property
     def front(self) -> int | None:
         """The trial with the best forecast."""
-        return self._by_forecast[0][2] if self._by_forecast else None
+        return next(iter(self._by_forecast.numbers), None)
 
-    def ahead_of(self, number: int) -> int:
-        """How many trials have a better forecast."""
-        return bisect_left(self._by_forecast, self._keys[number])
-
-    def order(self, trust: float) -> list[int]:
-        """The trials, most promising first.
-
-        With full trust that is by forecast. With none, the forecast takes turns with two signs of a late
-        bloomer: the best training metric, and the best change since the previous rung.
-        """
+    def ahead_of(self, number: int, trust: float = 1.0) -> int:
+        """How many trials are more promising."""
         if trust >= 1:
-            return [key[2] for key in self._by_forecast]
-        turns = [(place + 1.0, 0, key[2]) for place, key in enumerate(self._by_forecast)]
-        for keys in (self._by_train, self._by_change):
-            turns += [((place + 1) / (1 - trust), 1, key[2]) for place, key in enumerate(keys)]
-        return list(dict.fromkeys(number for _, _, number in sorted(turns)))
+            return self._by_forecast.place(number)
+        own = min(self._turn(by, by.place(number), trust) for by in self._rankings if number in by.keys)
+        return len(set().union(*(self._before(own, by, trust) for by in self._rankings)))
 
-    def first_waiting(self, trust: float) -> tuple[int, int]:
-        """The most promising trial that waits here, and how many trials come before it."""
-        order = self.order(trust) if trust < 1 else (key[2] for key in self._by_forecast)
-        return next((number, place) for place, number in enumerate(order) if number in self.waiting)
+    def first_waiting(self, trust: float) -> int:
+        """The most promising trial that waits here."""
+        if trust >= 1:
+            return self._by_forecast.waiting[0]
+        return min(self._turn(by, by.place(by.waiting[0]), trust) for by in self._rankings if by.waiting)[2]
+
+    def _turn(self, by: _Ranking, place: int, trust: float) -> _Turn:
+        other = by is not self._by_forecast
+        return (place + 1) / (1 - trust if other else 1), other, by.numbers[place]
+
+    def _before(self, turn: _Turn, by: _Ranking, trust: float) -> list[int]:
+        places = range(len(by.numbers))
+        return by.numbers[: bisect_left(places, turn, key=lambda place: self._turn(by, place, trust))]
