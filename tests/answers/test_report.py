@@ -3,7 +3,6 @@ import math
 import random
 import re
 import shlex
-import time
 from itertools import pairwise
 from xml.etree import ElementTree
 
@@ -11,6 +10,7 @@ import pytest
 
 import latebloom as lb
 from commands import run, write_sweep
+from effort import lines_run
 from latebloom.analysis.importance import importances
 from latebloom.analysis.ranking import ranked
 from latebloom.analysis.report import render, write_report
@@ -112,11 +112,10 @@ def test_ticks_are_few_distinct_and_where_they_say(span):
     assert all(axis.low <= at <= axis.high and float(label) == pytest.approx(at) for at, label in ticks)
 
 
-def test_a_report_on_2000_trials_is_small_and_quick(tmp_path):
-    state = invented(tmp_path, 2000, 20, bowl)
-    begun = time.process_time()
-    assert write_report(state) is None
-    assert time.process_time() - begun < 5
+def test_a_report_on_2000_trials_is_small_and_takes_no_more_work_for_each(tmp_path):
+    few, many = (invented(tmp_path, trials, 20, bowl) for trials in (200, 2000))
+    assert write_report(many) is None
+    assert lines_run(lambda: render(many)) < 10 * lines_run(lambda: render(few))
     assert (tmp_path / "report.html").stat().st_size < 1e6
 
 

@@ -1,4 +1,6 @@
+import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -156,13 +158,14 @@ def test_a_trial_that_keeps_losing_its_worker_runs_out_of_retries(tmp_path):
     assert state.trials["t0002"].reason == "max_epochs"
 
 
-def test_a_budget_is_kept_the_leader_finishes_and_raising_it_extends(tmp_path):
+def test_a_budget_is_kept_the_leader_finishes_and_raising_it_extends(tmp_path, monkeypatch):
     def budgeted(seconds):
-        return sweep_of({"sleep": 0.02}, search={"trials": None, "budget": {"worker_hours": seconds / 3600}})
+        return sweep_of(search={"trials": None, "budget": {"worker_hours": seconds / 3600}})
 
+    # A clock that moves when it is read, so that the budget buys the same epochs on any machine.
+    monkeypatch.setattr("latebloom.loop.loop.time", SimpleNamespace(monotonic=itertools.count(0, 0.005).__next__))
     _, first = stage(tmp_path, budgeted(1.5), 2)
-    longest = max(e["seconds"] for trial in first.trials.values() for e in trial.evaluations)
-    assert 0.75 < first.worker_seconds < 1.5 * 1.1 + 16 * longest
+    assert first.worker_seconds == pytest.approx(1.5, rel=0.1)
     assert max(trial.epochs for trial in first.trials.values()) == 8
     _, state = stage(tmp_path, budgeted(first.worker_seconds + 1.5), 2)
     assert state.epochs_trained > first.epochs_trained and state.id == first.id
