@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 from collections import Counter
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -31,19 +32,21 @@ def assert_unharmed(folder, trials, **options):
 
 def kill_and_resume(folder, moments, trials, search):
     write_sweep(folder, SLOW, f"trials: {trials}, {search}")
-    finished = {}
-    for epochs, delay in moments:
-        before = len(started_epochs(folder))
-        with Command(*RUN, cwd=folder) as command:
+    finished, killed = {}, []
+    with ExitStack() as stack:  # Each run starts at once, while the last one's processes are still ending.
+        for epochs, delay in moments:
+            before = len(started_epochs(folder))
+            killed.append(stack.enter_context(Command(*RUN, cwd=folder)))
             wait_for(lambda: len(started_epochs(folder)) >= before + epochs)  # noqa: B023
             time.sleep(delay)
-            command.process.kill()
-            assert command.finish() == -signal.SIGKILL
-        seen = Counter(trial for trial, *_ in started_epochs(folder))
-        if (folder / "runs/s/record").exists():
-            ended = [trial.name for trial in lb.load("s", folder / "runs").trials if trial.state == "ended"]
-            finished = {name: seen[name] for name in ended} | finished
-    assert run(*RUN, cwd=folder)[0] == 0
+            killed[-1].process.kill()
+            killed[-1].process.wait(30)
+            seen = Counter(trial for trial, *_ in started_epochs(folder))
+            if (folder / "runs/s/record").exists():
+                ended = [trial.name for trial in lb.load("s", folder / "runs").trials if trial.state == "ended"]
+                finished = {name: seen[name] for name in ended} | finished
+        assert run(*RUN, cwd=folder)[0] == 0
+        assert [command.finish() for command in killed] == [-signal.SIGKILL] * len(moments)
     assert_unharmed(folder, trials)
     seen = Counter(trial for trial, *_ in started_epochs(folder))
     assert finished and finished == {name: seen[name] for name in finished}
