@@ -72,9 +72,8 @@ def test_a_task_that_sleeps_per_sample_is_timed_without_warm_up_or_evaluation(tm
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     one, two = found["measured"]
-    # A worker sleeps 10 ms for each sample. Counting a warm-up or an evaluation would give 45 a second at most.
-    assert 45 < one["slowest"] <= one["samples_per_second"] <= 100
-    assert 100 < two["samples_per_second"] <= 200
+    assert 55 < one["slowest"] <= one["samples_per_second"] <= 100  # A worker sleeps 10 ms for each sample.
+    assert 120 < two["samples_per_second"] <= 200
     assert two["efficiency"] == pytest.approx(two["samples_per_second"] / one["samples_per_second"] / 2)
     assert (found["trials"], found["for_search"]) == (1, 2)
     assert not (tmp_path / "runs").exists()

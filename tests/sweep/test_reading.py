@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 import latebloom as lb
@@ -94,10 +96,11 @@ GRID = "".join(f"  p{n}: {{grid: {list(range(10))}}}\n" for n in range(9))
     ],
     ids=["size", "aliases", "grid", "depth"],
 )
-@pytest.mark.timeout(60)  # Expanding the aliases or the grid first would take far longer.
-def test_what_is_too_big_is_refused_before_it_is_expanded(read, text, said):
+def test_what_is_too_big_is_refused_quickly(read, text, said):
+    begun = time.process_time()
     with pytest.raises(lb.InputError, match=said):
         read(text)
+    assert time.process_time() - begun < 10
 
 
 def test_overrides_replace_fix_and_add(read):
