@@ -25,12 +25,12 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import latebloom as lb
-from latebloom.loop.learner import Learner
-from latebloom.loop.loop import Loop
-from latebloom.loop.ranks import Ranks
-from latebloom.loop.settings import Goal, LoopSettings
-from latebloom.record.store import Store
-from latebloom.trial.keeper import Keeper
+from latebloom.config.loop_settings import Goal, LoopSettings
+from latebloom.storage.store import Store
+from latebloom.training.checkpoints import Checkpointer
+from latebloom.training.learner import Learner
+from latebloom.training.parallel import DistributedContext
+from latebloom.training.trainer import Trainer
 
 LR, DECAY = 3e-3, 1e-2
 _x, _y = load_digits(return_X_y=True)
@@ -197,8 +197,8 @@ def fixed_costs(rounds: int) -> None:
         seconds.setdefault(name, []).append(time.process_time() - began)
         return result
 
-    def build() -> Loop:
-        return Loop(Learner(task, {}, settings, Ranks()), Goal())
+    def build() -> Trainer:
+        return Trainer(Learner(task, {}, settings, DistributedContext()), Goal())
 
     for _ in range(rounds):
         with tempfile.TemporaryDirectory() as folder:
@@ -206,10 +206,14 @@ def fixed_costs(rounds: int) -> None:
             list(loop.run(1))
             timed("one step and an evaluation of one batch a split", list, loop.run(2))
             timed("copy the whole state", loop.state_dict)
-            keeper = Keeper(loop, Store(folder), {}, lambda written: None)
-            timed("copy it and write a checkpoint", lambda keeper: (keeper.save(), keeper.flush()), keeper)
-            keeper = Keeper(build(), Store(folder), {}, lambda written: None)
-            assert not timed("read and load a checkpoint", keeper.restore, ["epoch_2"])
+            checkpointer = Checkpointer(loop, Store(folder), {}, lambda written: None)
+            timed(
+                "copy it and write a checkpoint",
+                lambda checkpointer: (checkpointer.save(), checkpointer.flush()),
+                checkpointer,
+            )
+            checkpointer = Checkpointer(build(), Store(folder), {}, lambda written: None)
+            assert not timed("read and load a checkpoint", checkpointer.restore, ["epoch_2"])
     print("\n| fixed cost | CPU ms |\n|---|---|")
     for name, values in seconds.items():
         print(f"| {name} | {spread(values, 1000)} |")

@@ -79,7 +79,7 @@ def tuned(trainable: Callable[[dict[str, Any]], None], trials: int, **options: A
     from ray import tune
     from ray.air.integrations.mlflow import MLflowLoggerCallback
 
-    from latebloom.cluster.connection import embedded
+    from latebloom.backends.ray.connection import embedded
 
     space = {"lr": tune.loguniform(1e-4, 1e-1), "weight_decay": tune.loguniform(1e-4, 1)}
     callback = MLflowLoggerCallback(tracking_uri=MLFLOW, experiment_name="peer")

@@ -15,11 +15,12 @@ from pathlib import Path
 import numpy as np
 import optuna
 
-from latebloom.conduct.policies import make_sampler, make_scheduler
-from latebloom.policy.curves import Curves, read_curves
-from latebloom.policy.lookup import Coordinates
-from latebloom.policy.replay import Replay, regrets, replay
-from latebloom.sweep.space import Choice
+from latebloom.config.space import Choice
+from latebloom.replay.curves import Curves, read_curves
+from latebloom.replay.lookup import Coordinates
+from latebloom.replay.simulation import Replay, regrets, replay
+from latebloom.samplers.registry import make_sampler
+from latebloom.schedulers.registry import make_scheduler
 
 Tables = dict[str, Curves]
 BUDGETS = (5, 20)
@@ -77,9 +78,9 @@ def optuna_hyperband(table: Curves, budget: int, repeats: int) -> Replay:
                 if epoch < curve.epochs[-1] and trial.should_prune():
                     break
             if reached == curve.epochs[-1] and not curve.diverged:
-                study.tell(trial, own)
+                study.call(trial, own)
             else:
-                study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+                study.call(trial, state=optuna.trial.TrialState.PRUNED)
             best = min(best, own)
         found.append(best)
     return Replay([], regrets(table, found))

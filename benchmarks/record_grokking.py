@@ -14,8 +14,8 @@ import torch
 from latebloom.trainables.grokking import Grokking
 
 import latebloom as lb
-from latebloom.policy.sampler import Random
-from latebloom.sweep.space import Choice, Dimension, Range, Space
+from latebloom.config.space import Choice, Dimension, Range, Space
+from latebloom.samplers.random import Random
 
 FIXED = {"operation": "x+y", "modulus": 23, "train_fraction": 0.55, "layers": 1, "operator_token": False}
 SPACE = Space(

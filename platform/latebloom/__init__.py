@@ -6,61 +6,70 @@ Names load on first use, so that importing the package costs neither torch nor R
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from latebloom import _legacy
+
 if TYPE_CHECKING:
-    from .analysis.scaling_law import fit_scaling_law as fit_scaling_law
-    from .cluster.callback import MLflowCallback as MLflowCallback
-    from .cluster.trainable import trainable as trainable
-    from .conduct.result import load as load
-    from .conduct.search import search as search
-    from .errors import InputError as InputError
-    from .loop import metrics as metrics
-    from .loop.batches import Streams as Streams
-    from .loop.callbacks import Callback as Callback
-    from .loop.callbacks import Stop as Stop
-    from .loop.csv_log import CsvLog as CsvLog
-    from .loop.evaluation import Evaluator as Evaluator
-    from .loop.means import Mean as Mean
-    from .loop.means import mean as mean
-    from .loop.moments import Evaluation as Evaluation
-    from .loop.moments import Step as Step
-    from .loop.params import Params as Params
-    from .loop.progress import Progress as Progress
-    from .loop.statistics import Statistics as Statistics
-    from .loop.task import Task as Task
-    from .sweep.schema import Sweep as Sweep
-    from .trial.fit import fit as fit
+    from latebloom.api import search as search
+    from latebloom.config.params import Params as Params
+    from latebloom.config.sweep import Sweep as Sweep
+    from latebloom.errors import InputError as InputError
+    from latebloom.integrations.tune.mlflow_callback import MLflowCallback as MLflowCallback
+    from latebloom.integrations.tune.trainable import trainable as trainable
+    from latebloom.results.result import load as load
+    from latebloom.scaling.law import fit_scaling_law as fit_scaling_law
+    from latebloom.training import metrics as metrics
+    from latebloom.training.callbacks.base import Callback as Callback
+    from latebloom.training.callbacks.base import Stop as Stop
+    from latebloom.training.callbacks.csv_log import CsvLog as CsvLog
+    from latebloom.training.callbacks.progress import Progress as Progress
+    from latebloom.training.callbacks.statistics import Statistics as Statistics
+    from latebloom.training.data.loader import Streams as Streams
+    from latebloom.training.evaluation import Evaluator as Evaluator
+    from latebloom.training.events import Evaluation as Evaluation
+    from latebloom.training.events import Step as Step
+    from latebloom.training.fit import fit as fit
+    from latebloom.training.means import Mean as Mean
+    from latebloom.training.means import mean as mean
+    from latebloom.training.task import Task as Task
 
 __version__ = "0.1.0"
 
+# `lb.search` is the function. Python binds a subpackage to its parent's attribute when it first loads it, so the
+# subpackage of that name is loaded here, once, and unbound.
+import_module(".search", __name__)
+del globals()["search"]
+
+_legacy.install()
+
 _HOMES = {
-    "Callback": "loop.callbacks",
-    "CsvLog": "loop.csv_log",
-    "Evaluation": "loop.moments",
-    "Evaluator": "loop.evaluation",
+    "Callback": "training.callbacks.base",
+    "CsvLog": "training.callbacks.csv_log",
+    "Evaluation": "training.events",
+    "Evaluator": "training.evaluation",
     "InputError": "errors",
-    "MLflowCallback": "cluster.callback",
-    "Mean": "loop.means",
-    "Params": "loop.params",
-    "Progress": "loop.progress",
-    "Statistics": "loop.statistics",
-    "Step": "loop.moments",
-    "Stop": "loop.callbacks",
-    "Streams": "loop.batches",
-    "Sweep": "sweep.schema",
-    "Task": "loop.task",
-    "fit": "trial.fit",
-    "fit_scaling_law": "analysis.scaling_law",
-    "load": "conduct.result",
-    "mean": "loop.means",
-    "search": "conduct.search",
-    "trainable": "cluster.trainable",
+    "MLflowCallback": "integrations.tune.mlflow_callback",
+    "Mean": "training.means",
+    "Params": "config.params",
+    "Progress": "training.callbacks.progress",
+    "Statistics": "training.callbacks.statistics",
+    "Step": "training.events",
+    "Stop": "training.callbacks.base",
+    "Streams": "training.data.loader",
+    "Sweep": "config.sweep",
+    "Task": "training.task",
+    "fit": "training.fit",
+    "fit_scaling_law": "scaling.law",
+    "load": "results.result",
+    "mean": "training.means",
+    "search": "api",
+    "trainable": "integrations.tune.trainable",
 }
 __all__ = [*_HOMES, "metrics"]
 
 
 def __getattr__(name: str) -> Any:
     if name == "metrics":
-        return import_module(".loop.metrics", __name__)
+        return import_module(".training.metrics", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module 'latebloom' has no attribute {name!r}")
     globals()[name] = getattr(import_module("." + _HOMES[name], __name__), name)

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from .. import __version__
-from ..errors import InputError, SearchError
-from . import replay, results, scale, starter, sweeps, ui
+from latebloom import __version__
+from latebloom.cli import replay, results, scale, starter, sweeps, ui
+from latebloom.errors import InputError, SearchError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 

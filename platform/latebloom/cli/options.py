@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from ..record.state import SweepState
+    from latebloom.storage.state import SweepState
 
 SweepFile = Annotated[str, typer.Argument(metavar="SWEEP", help="A sweep file, or the name of a shipped one.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as loop.epochs=4.")]
@@ -18,7 +18,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def command_for(verb: str, name: str, dir: str, tracking_uri: str | None = None) -> str:
-    from ..tracking.location import Tracker
+    from latebloom.tracking.location import Tracker
 
     tracking = ["--tracking-uri", Tracker(tracking_uri, None).shown] if tracking_uri else []
     return shlex.join(["latebloom", verb, name, *(["--dir", dir] if dir != "runs" else []), *tracking])
@@ -26,9 +26,9 @@ def command_for(verb: str, name: str, dir: str, tracking_uri: str | None = None)
 
 def find_state(name: str, dir: str) -> "SweepState":
     """A sweep that no process is running any more is shown as interrupted."""
-    from ..record.lease import is_held
-    from ..record.state import read_state
-    from ..record.store import Store
+    from latebloom.storage.lease import is_held
+    from latebloom.storage.state import read_state
+    from latebloom.storage.store import Store
 
     state = read_state(Store(dir), name)
     if state.status == "running" and not is_held(state.folder):

@@ -28,10 +28,11 @@ def replay(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Replay a scheduler on recorded curves, and measure how far it ends from the best of them."""
-    from ..conduct.policies import SAMPLERS, make_sampler, make_scheduler
-    from ..errors import InputError, nearest
-    from ..policy import replay as replays
-    from ..policy.curves import read_curves
+    from latebloom.errors import InputError, nearest
+    from latebloom.replay import simulation as replays
+    from latebloom.replay.curves import read_curves
+    from latebloom.samplers.registry import SAMPLERS, make_sampler
+    from latebloom.schedulers.registry import make_scheduler
 
     for name, value, least in (("workers", workers, 1), ("repeats", repeats, 1), ("seed", seed, 0)):
         if value < least:

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from ..errors import InputError, SearchError, nearest
-from .options import Dir, Json, Name, Overrides, TrackingUri, find_state
+from latebloom.cli.options import Dir, Json, Name, Overrides, TrackingUri, find_state
+from latebloom.errors import InputError, SearchError, nearest
 
 
 def status(
@@ -16,42 +16,42 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show a sweep's leaderboard, and why each trial is paused or ended."""
-    from ..analysis.leaderboard import as_data, print_leaderboard, terminal
-    from ..analysis.verdict import judge
+    from latebloom.results.leaderboard import as_data, print_leaderboard, terminal
+    from latebloom.results.selection import select_winner
 
     state = find_state(name, dir)
     if as_json:
-        print(json.dumps(as_data(state, judge(state)), indent=1))
+        print(json.dumps(as_data(state, select_winner(state)), indent=1))
     else:
-        print_leaderboard(terminal(), state, judge(state), len(state.trials) if every else 20, explain=True)
+        print_leaderboard(terminal(), state, select_winner(state), len(state.trials) if every else 20, explain=True)
 
 
 def sync(name: Name, dir: Dir = "runs", tracking_uri: TrackingUri = None) -> None:
     """Bring MLflow, the report and the Parquet tables up to date with a sweep's record."""
-    from ..analysis.report import write_report
-    from ..record.store import Store
-    from ..record.tables import write_tables
-    from ..tracking.follower import Follower
-    from ..tracking.location import locate_tracker
+    from latebloom.results.report.page import write_report
+    from latebloom.storage.store import Store
+    from latebloom.storage.tables import write_tables
+    from latebloom.tracking.location import locate_tracker
+    from latebloom.tracking.sync_process import SyncProcess
 
     state, tracker = find_state(name, dir), locate_tracker(Store(dir), tracking_uri)
-    with Follower(state.folder, tracker) as follower:
+    with SyncProcess(state.folder, tracker) as sync_process:
         if problem := write_report(state):
             print(f"Warning: {problem}")
-        follower.follow()
-        follower.finish(live=state.status == "running")
+        sync_process.follow()
+        sync_process.finish(live=state.status == "running")
         try:
             write_tables(state)
         except OSError as error:
             print(f"Warning: cannot write the tables in {state.folder}: {error.strerror or error}.")
-        warnings = follower.wait()
-    if not follower.caught_up:
+        warnings = sync_process.wait()
+    if not sync_process.caught_up:
         raise SearchError(warnings[-1])
     for warning in warnings:
         print(f"Warning: {warning}")
     print(f"MLflow at {tracker.shown} holds all {len(state.trials)} trials of {state.name}.")
-    if follower.model:
-        print(f"The winner's model is {follower.model}.")
+    if sync_process.model:
+        print(f"The winner's model is {sync_process.model}.")
 
 
 def evaluate(
@@ -64,16 +64,16 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a checkpoint on a split. Overrides of params, loop and task_args change how."""
-    from ..analysis.leaderboard import finite
-    from ..analysis.verdict import judge
+    from latebloom.results.leaderboard import finite
+    from latebloom.results.selection import select_winner
 
     state = find_state(name, dir)
     if trial is not None and trial not in state.trials:
         raise InputError(f'{name} has no trial "{trial}". {nearest(trial, list(state.trials)[:50])}')
-    chosen = state.trials[trial] if trial else judge(state).winner
+    chosen = state.trials[trial] if trial else select_winner(state).winner
     if chosen is None:
         raise SearchError(f"{name} has no winner yet. Name a trial with --trial.")
-    from ..conduct.revival import score
+    from latebloom.results.loading import score
 
     metrics = score(state, chosen, checkpoint, split, overrides or ())
     if as_json:

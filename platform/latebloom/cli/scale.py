@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..errors import InputError, Interrupted, SearchError, SettingError
-from .options import Address, Dir, Json, Overrides, SweepFile
+from latebloom.cli.options import Address, Dir, Json, Overrides, SweepFile
+from latebloom.errors import InputError, Interrupted, SearchError, SettingError
 
 if TYPE_CHECKING:
-    from ..analysis.scaling_law import Forecast, ScalingLaw
-    from ..sweep.schema import Sweep
+    from latebloom.config.sweep import Sweep
+    from latebloom.scaling.law import Forecast, ScalingLaw
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Measure how training scales.")
 
@@ -43,7 +43,7 @@ def fit(
     as_json: Json = False,
 ) -> None:
     """Fit L = E + A/size^alpha + B/data^beta, and test it on the largest runs."""
-    from ..analysis.scaling_law import fit_scaling_law
+    from latebloom.scaling.law import fit_scaling_law
 
     targets = [_target(text) for text in forecast or ()]
     law = fit_scaling_law(table, size, data, loss, where=where or (), dir=dir, decimal=decimal)
@@ -136,7 +136,7 @@ def workers(
     as_json: Json = False,
 ) -> None:
     """Time the middle configuration on 1, 2, 4, ... workers, and advise how many to give a trial."""
-    from ..sweep.reading import read_sweep
+    from latebloom.config.sweep_file import read_sweep
 
     if max_workers is not None and max_workers < 1:
         raise InputError(f"--max-workers must be at least 1, got {max_workers}.")
@@ -153,8 +153,8 @@ def workers(
     except Interrupted as stop:
         raise typer.Exit(128 + stop.signal) from None
 
-    from ..analysis.scaling_workers import advise
-    from ..conduct.planner import trial_limit
+    from latebloom.scaling.workers import advise
+    from latebloom.search.planner import trial_limit
 
     trials = trial_limit(read)
     rates = {count: found["samples_per_second"] for count, found in measured.items()}
@@ -189,16 +189,16 @@ def _measure(
     sweep: "Sweep", max_workers: int | None, seconds: float, address: str | None, dir: str
 ) -> tuple[int, dict[int, dict[str, float]], dict[int, str]]:
     """The workers that the cluster holds, the figures by worker count, and why any count has none."""
-    from ..analysis.scaling_workers import worker_counts
-    from ..conduct.signals import Signals
-    from ..record.store import Store
-    from ..trial.reference import refer
-    from ..trial.vetting import vet
+    from latebloom.scaling.workers import worker_counts
+    from latebloom.search.signals import Signals
+    from latebloom.storage.store import Store
+    from latebloom.worker.task_loading import locate_task
+    from latebloom.worker.task_validation import validate_task
 
-    reference = refer(sweep.task, sweep.task_args, sweep._folder)
-    vet(reference, [sweep.configuration(sweep.space.middle())["params"]])
-    from ..cluster.connection import connect
-    from ..cluster.throughput import OutOfMemory, capacity, measure
+    reference = locate_task(sweep.task, sweep.task_args, sweep._folder)
+    validate_task(reference, [sweep.configuration(sweep.space.middle())["params"]])
+    from latebloom.backends.ray.connection import connect
+    from latebloom.backends.ray.throughput import OutOfMemory, capacity, measure
 
     measured, failed = {}, {}
     with connect(address, reference, Store(dir)) as found, Signals():

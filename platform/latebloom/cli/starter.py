@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ..errors import InputError
+from latebloom.errors import InputError
 
 _FILES = {"task.py": "task.py.txt", "sweep.yaml": "sweep.yaml"}
 

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..errors import InputError, Interrupted, SearchError, SettingError
-from .options import Address, Dir, Overrides, SweepFile, TrackingUri, command_for
+from latebloom.cli.options import Address, Dir, Overrides, SweepFile, TrackingUri, command_for
+from latebloom.errors import InputError, Interrupted, SearchError, SettingError
 
 if TYPE_CHECKING:
-    from ..conduct.search import Options
-    from ..sweep.schema import Sweep
+    from latebloom.api import Options
+    from latebloom.config.sweep import Sweep
 
 AcceptEdits = Annotated[
     bool,
@@ -27,10 +27,10 @@ def run(
     accept_edits: AcceptEdits = False,
 ) -> None:
     """Run a search. The same command resumes or extends it."""
-    from ..sweep.reading import read_sweep
+    from latebloom.config.sweep_file import read_sweep
 
     read = read_sweep(sweep, overrides or ())
-    from ..conduct.search import Options
+    from latebloom.api import Options
 
     _run(read, Options(dir, tracking_uri, address, accept_edits, arguments=[sweep, *(overrides or ())]))
 
@@ -44,17 +44,17 @@ def train(
     accept_edits: AcceptEdits = False,
 ) -> None:
     """Train one configuration, under <name>-train. A range that you do not set takes its middle."""
-    from ..sweep.reading import one_configuration, read_sweep
+    from latebloom.config.sweep_file import one_configuration, read_sweep
 
     read = one_configuration(read_sweep(sweep, overrides or ()))
-    from ..conduct.search import Options
+    from latebloom.api import Options
 
     _run(read, Options(dir, tracking_uri, address, accept_edits, arguments=[sweep, *(overrides or ())], single=True))
 
 
 def _run(sweep: "Sweep", options: "Options") -> None:
-    from ..analysis.leaderboard import print_leaderboard, terminal
-    from ..conduct.search import run_sweep
+    from latebloom.api import run_sweep
+    from latebloom.results.leaderboard import print_leaderboard, terminal
 
     try:
         result = run_sweep(sweep, options)
@@ -70,15 +70,15 @@ def _run(sweep: "Sweep", options: "Options") -> None:
 
 def check(sweep: SweepFile, overrides: Overrides = None) -> None:
     """Validate a sweep, try a few batches and estimate the cost. Writes nothing."""
-    from ..sweep.reading import read_sweep
+    from latebloom.config.sweep_file import read_sweep
 
     read = read_sweep(sweep, overrides or ())
-    from ..conduct.planner import trial_limit
-    from ..conduct.rehearsal import rehearse
-    from ..trial.reference import users_traceback
+    from latebloom.search.dry_run import dry_run
+    from latebloom.search.planner import trial_limit
+    from latebloom.worker.task_loading import users_traceback
 
     try:
-        tried = rehearse(read)
+        tried = dry_run(read)
     except SettingError as error:
         raise read.located(error) from None
     except InputError:

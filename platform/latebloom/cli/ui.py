@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..errors import InputError, SearchError, nearest
-from .options import Dir, Name, TrackingUri, find_state
+from latebloom.cli.options import Dir, Name, TrackingUri, find_state
+from latebloom.errors import InputError, SearchError, nearest
 
 if TYPE_CHECKING:
-    from ..record.state import SweepState
-    from ..tracking.location import Tracker
+    from latebloom.storage.state import SweepState
+    from latebloom.tracking.location import Tracker
 
 _LISTED = 10
 
 
 def report(name: Name, dir: Dir = "runs") -> None:
     """Write a sweep's report.html: one file that works offline."""
-    from ..analysis.report import FILE, write_report
+    from latebloom.results.report.page import FILE, write_report
 
     state = find_state(name, dir)
     if problem := write_report(state):
@@ -32,10 +32,10 @@ def ui(
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="Default: 5000, or any that is free.")] = None,
 ) -> None:
     """Serve MLflow on this machine, and print a link to a sweep's ranked trials and their curves."""
-    from ..record.state import sweep_names
-    from ..record.store import Store
-    from ..tracking.location import IMPATIENT, QUIET, locate_tracker
-    from ..tracking.server import listen, serve
+    from latebloom.storage.state import sweep_names
+    from latebloom.storage.store import Store
+    from latebloom.tracking.location import IMPATIENT, QUIET, locate_tracker
+    from latebloom.tracking.server import listen, serve
 
     root = Store(dir)
     tracker, recorded = locate_tracker(root, tracking_uri), sweep_names(root)
@@ -66,7 +66,7 @@ def _unknown(name: str | None, known: list[str], dir: str) -> InputError:
 
 
 def _look(tracker: "Tracker", states: "list[SweepState]", name: str | None) -> tuple[Any, list[Any]]:
-    from ..tracking.browsing import catch_up, experiments
+    from latebloom.tracking.browsing import catch_up, experiments
 
     try:
         for warning in catch_up(tracker, states):
@@ -79,7 +79,7 @@ def _look(tracker: "Tracker", states: "list[SweepState]", name: str | None) -> t
 
 
 def _print_links(client: Any, experiments: list[Any], address: str) -> None:
-    from ..tracking.view import links
+    from latebloom.tracking.view import links
 
     for experiment in experiments[:_LISTED]:
         print(experiment.name)

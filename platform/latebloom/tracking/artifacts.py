@@ -9,8 +9,8 @@ from typing import Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-from ..record.state import SweepState, TrialState
-from ..record.store import Store
+from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.store import Store
 
 FOLDER = "checkpoints"
 

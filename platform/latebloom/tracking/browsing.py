@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..record.state import SweepState
-from .client import open_client
-from .location import Tracker
-from .mirror import Mirror
-from .turn import Turn
+from latebloom.storage.state import SweepState
+from latebloom.tracking.client import open_client
+from latebloom.tracking.location import Tracker
+from latebloom.tracking.mlflow_sync import MlflowSync
+from latebloom.tracking.sync_lock import SyncLock
 
 
 def catch_up(tracker: Tracker, states: Sequence[SweepState]) -> list[str]:
     """Returns warnings. A sweep that another process is mirroring is left to it."""
     warnings = []
     for state in states:
-        with Turn(state.folder, tracker) as turn:
-            if turn.take():
-                mirror = Mirror(tracker)
-                mirror.update(state, live=state.status == "running")
-                warnings += mirror.warnings
+        with SyncLock(state.folder, tracker) as lock:
+            if lock.take():
+                sync = MlflowSync(tracker)
+                sync.update(state, live=state.status == "running")
+                warnings += sync.warnings
     return warnings
 
 

@@ -4,7 +4,7 @@ import os
 import uuid
 from pathlib import Path
 
-from .location import QUIET, Tracker
+from latebloom.tracking.location import QUIET, Tracker
 
 for _name, _value in QUIET.items():
     os.environ.setdefault(_name, _value)

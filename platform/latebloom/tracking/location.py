@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from ..errors import InputError
-from ..record.store import Store
+from latebloom.errors import InputError
+from latebloom.storage.store import Store
 
 QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",

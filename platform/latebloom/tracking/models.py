@@ -10,10 +10,10 @@ from typing import Any
 from mlflow.entities import LoggedModelOutput
 from mlflow.exceptions import MlflowException
 
-from ..record.store import Store
-from .artifacts import local_folder
-from .model_folder import DESCRIPTION, read_description
-from .runs import Run
+from latebloom.storage.store import Store
+from latebloom.tracking.artifacts import local_folder
+from latebloom.tracking.runs import Run
+from latebloom.worker.model_folder import DESCRIPTION, read_description
 
 _WINNER = "latebloom.winner"
 

@@ -2,9 +2,9 @@
 
 import re
 
-from ..analysis.leaderboard import tally
-from ..analysis.verdict import Verdict, reproduce_command
-from ..record.state import SweepState
+from latebloom.results.leaderboard import tally
+from latebloom.results.selection import Selection, reproduce_command
+from latebloom.storage.state import SweepState
 
 # Besides Markdown's own marks: what MLflow's renderer would turn into a link, a mention or an emoji.
 _MARKS = re.compile(r"[\\`*\[\]<>&|~#!$@]|(?<![^\W_])_|_(?![^\W_])|:(?! )|(?<=www)\.|^[-+=]")
@@ -15,11 +15,11 @@ def _plain(text: str) -> str:
     return _MARKS.sub(lambda found: f"&#{ord(found[0])};", " ".join(text.split()))
 
 
-def note(state: SweepState, verdict: Verdict, model: str) -> str:
+def note(state: SweepState, selection: Selection, model: str) -> str:
     """MLflow shows only the start until it is expanded, so the verdict comes first."""
-    said = [verdict.sentence, *verdict.warnings, state.detail[:500], state.findings or "", f"{tally(state)}."]
+    said = [selection.sentence, *selection.warnings, state.detail[:500], state.findings or "", f"{tally(state)}."]
     parts = [_plain(text) for text in said if text]
-    command = verdict.winner and reproduce_command(state, verdict.winner)
+    command = selection.winner and reproduce_command(state, selection.winner)
     for lead, code in (("To train the winner alone:", command), ("Its model:", model)):
         if code and len(code) < 2000:
             parts += [lead, "\n".join(f"    {line}" for line in code.splitlines())]

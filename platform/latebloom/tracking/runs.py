@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from mlflow.entities import Metric, Param, RunTag
 
-from .names import DIGEST, EPOCH, safe_key, safe_value
+from latebloom.tracking.names import DIGEST, EPOCH, safe_key, safe_value
 
 
 @dataclass

@@ -6,8 +6,8 @@ import socket
 import warnings
 from collections.abc import Callable
 
-from ..errors import InputError
-from .location import QUIET, Tracker
+from latebloom.errors import InputError
+from latebloom.tracking.location import QUIET, Tracker
 
 _HOST, _USUAL_PORT = "127.0.0.1", 5000
 

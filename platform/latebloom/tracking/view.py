@@ -7,9 +7,9 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from ..differences import flattened
-from ..record.state import SweepState
-from .names import SWEEP, safe_key
+from latebloom.config.differences import flattened
+from latebloom.storage.state import SweepState
+from latebloom.tracking.names import SWEEP, safe_key
 
 _PREFIX = "mlflow.sharedViewState."
 _COLUMNS, _CHARTS = 12, 4

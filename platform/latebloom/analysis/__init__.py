@@ -1,1 +1,0 @@
-"""Answers from a record: leaderboard, intervals, report and scaling laws."""

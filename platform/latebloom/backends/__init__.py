@@ -1,0 +1,1 @@
+"""Where workers run. Each backend implements `latebloom.search.backend.Backend`."""

@@ -1,0 +1,1 @@
+"""The sweep file, the loop's settings and search spaces. Imports no torch."""

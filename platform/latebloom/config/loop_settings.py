@@ -1,0 +1,121 @@
+"""The keys under `loop:` in a sweep file, which are also the keywords of `fit`. Imports no torch."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from latebloom.config.validation import Checked, Count, Number, Positive, Whole
+
+MAX_EPOCHS = 10_000_000
+
+CHANGEABLE = ("loop.epochs", "loop.checkpoint_seconds", "loop.loader_workers", "loop.compile", "loop.activations")
+"""The settings that may differ when training resumes, because earlier results stay comparable."""
+
+
+class Segment(Checked):
+    """A stretch of the learning-rate schedule. `start` and `end` multiply the optimizer's own rate."""
+
+    kind: Literal["constant", "linear", "cosine", "exponential", "inverse_sqrt"]
+    steps: Whole | None = None
+    start: Annotated[Number, Field(ge=0)] | None = None
+    end: Annotated[Number, Field(ge=0)] | None = None
+
+    @model_validator(mode="after")
+    def _ends(self) -> Self:
+        if self.kind == "exponential" and not (self.end and self.start != 0):
+            raise ValueError("an exponential segment needs start and end above 0. Try end: 0.01.")
+        if self.kind in ("constant", "inverse_sqrt") and self.end is not None:
+            raise ValueError(f"a {self.kind} segment has no end. Remove it, or use start.")
+        return self
+
+
+class StopRules(Checked):
+    target: Number | None = None
+    patience: Count | None = None
+    patience_ramp: Whole | None = None
+    min_rate: Annotated[Number, Field(ge=0)] | None = None
+    give_up_beyond: list[Number] | None = None
+
+    @model_validator(mode="after")
+    def _needs_patience(self) -> Self:
+        for key in ("min_rate", "give_up_beyond", "patience_ramp"):
+            if getattr(self, key) and self.patience is None:
+                raise ValueError(f"{key} works over a window of evaluations. Set patience too.")
+        return self
+
+
+class RateDrop(Checked):
+    factor: Annotated[Number, Field(gt=0, le=1)] = 0.1
+    after: Whole | None = None
+    at_latest: Whole | None = None
+
+
+class Average(Checked):
+    kind: Literal["mean", "ema"] = "mean"
+    decay: Annotated[Number, Field(gt=0, lt=1)] = 0.999
+    after: Whole | None = None
+    at_latest: Whole | None = None
+
+
+class MaxBatches(Checked):
+    val: Count | None = None
+    full_train: Count | None = None
+    test: Count | None = None
+
+
+class Activations(Checked):
+    modules: list[str] = Field(default_factory=list)
+    split: Literal["val", "train"] = "val"
+
+
+class LoopSettings(Checked):
+    epochs: Annotated[Count, Field(le=MAX_EPOCHS)]
+    steps_per_epoch: Count | None = None
+    max_steps: Count | None = None
+    max_seconds: Positive | None = None
+    seed: Annotated[Whole, Field(lt=2**32)] = 0
+
+    micro_batch_size: Count | None = None
+    training_samples: Count = 1
+    clip_norm: Positive | None = None
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    compile: bool = False
+    loader_workers: Whole = 0
+    schedule: list[Segment] = Field(default_factory=list)
+    lr_drop: RateDrop | None = None
+    average: Average | None = None
+    stop: StopRules | None = None
+
+    eval_at_start: bool = False
+    eval_every: Count = 1
+    eval_growth: Annotated[Number, Field(ge=1)] = 1.0
+    eval_batch_size: Count | None = None
+    full_train: bool = True
+    max_batches: MaxBatches = MaxBatches()
+
+    checkpoint_seconds: Positive = 600.0
+    activations: Activations | None = None
+
+    @model_validator(mode="after")
+    def _segment_lengths(self) -> Self:
+        if any(segment.steps is None for segment in self.schedule[:-1]):
+            raise ValueError("only the last segment of schedule takes the rest. Give the others their steps.")
+        return self
+
+
+class Goal(Checked):
+    """The metric that makes a checkpoint the best and drives the rules. None takes a loss that the task reports."""
+
+    metric: str | None = None
+    mode: Literal["min", "max"] = "min"
+
+    @property
+    def sign(self) -> int:
+        """Multiplies a value so that lower is better."""
+        return 1 if self.mode == "min" else -1
+
+    @model_validator(mode="after")
+    def _not_test(self) -> Self:
+        if self.metric and self.metric.startswith("test/"):
+            raise ValueError(f"the test split never steers a search. Try val/{self.metric[5:]}.")
+        return self

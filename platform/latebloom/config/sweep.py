@@ -1,0 +1,220 @@
+"""A sweep: every key of its file, checked without torch or Ray."""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError, model_validator
+
+from latebloom.config.differences import flattened
+from latebloom.config.document import Document
+from latebloom.config.loop_settings import Goal, LoopSettings
+from latebloom.config.params import parameters
+from latebloom.config.plain_values import plain
+from latebloom.config.space import Choice, Dimension, Point, Range, Space
+from latebloom.config.space_notation import full_key, read_space
+from latebloom.config.validation import Checked, Count, Number, Positive, Whole, check, explain
+from latebloom.errors import InputError, SettingError, nearest
+
+MAX_TRIALS = 100_000
+DEFAULT_TRIALS = 16
+_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
+
+def _duration(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if found := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(s|min|m|h|d)\s*", value):
+        return float(found[1]) * _SECONDS[found[2]]
+    raise ValueError(f"needs a length of time, got {value!r}. Try 90s, 20m, 1.5h or a number of seconds.")
+
+
+def check_name(name: Any) -> str:
+    name = str(name) if type(name) in (int, float) else name
+    usable = isinstance(name, str) and name.isprintable() and name == name.strip() and 0 < len(name.encode()) <= 200
+    if not usable or re.search(r"^[.-]|[/\\]", name) or name.startswith(("mlflow.db", "mlartifacts")):
+        raise ValueError(
+            f"{name!r:.60} cannot name a folder inside the results folder. Use up to 200 bytes of plain text, "
+            "with no slash and no leading dot or dash."
+        )
+    return name
+
+
+Duration = Annotated[Positive, BeforeValidator(_duration)]
+
+
+class Budget(Checked):
+    time: Duration | None = None
+    worker_hours: Positive | None = None
+
+
+class Confirm(Checked):
+    top: Annotated[Count, Field(le=100)] = 3
+    seeds: Annotated[Count, Field(ge=2, le=100)] = 5
+
+
+class Search(Checked):
+    trials: Annotated[Count, Field(le=MAX_TRIALS)] | None = None
+    budget: Budget = Budget()
+    sampler: Literal["random", "grid", "sobol", "tpe"] = "random"
+    scheduler: Literal["promote", "asha", "median", "none"] = "promote"
+    grace: Count | None = None
+    factor: Annotated[Number, Field(gt=1)] | None = None
+    seed: Annotated[Whole, Field(lt=2**32)] = 0
+    first: list[dict[str, Any]] = Field(default_factory=list)
+    confirm: Confirm | None = None
+    concurrency: Count | None = None
+    retries: Whole = 3
+    timeout: Duration = 3600.0
+
+
+class Resources(Checked):
+    workers: Annotated[Count, Field(le=4096)] = 1
+    cpus: Annotated[Number, Field(ge=0.01)] = 1.0
+    gpus: Annotated[Number, Field(ge=0, le=1)] = 0.0
+
+    @model_validator(mode="after")
+    def _shape(self) -> Self:
+        if self.workers > 1 and 0 < self.gpus < 1:
+            raise ValueError("NCCL cannot put two workers of a trial on one GPU. Use gpus: 1, or workers: 1.")
+        if self.cpus > 1 and self.cpus % 1:
+            raise ValueError(f"Ray gives more than one CPU in whole numbers only. Try cpus: {round(self.cpus)}.")
+        return self
+
+
+class Keep(Checked):
+    trials: Count | None = None
+    gigabytes: Positive | None = 50.0
+
+
+class Tracking(Checked):
+    weight_norms: bool = False
+    model: bool = True
+    register_as: str | None = None
+
+
+class Sweep(Checked):
+    """Takes the keys of a sweep file. In code, `task` may be a class, and ranges may be `tune.*` spaces."""
+
+    name: Annotated[str, BeforeValidator(check_name)]
+    task: Any
+    task_args: dict[str, Any] = Field(default_factory=dict)
+    metric: str = "val/loss"
+    mode: Literal["min", "max"] = "min"
+    params: dict[str, Any] = Field(default_factory=dict)
+    loop: dict[str, Any]
+    search: Search = Search()
+    resources: Resources = Resources()
+    keep: Keep = Keep()
+    tracking: Tracking = Tracking()
+
+    _document: Document | None = PrivateAttr(None)
+    _folder: Path = PrivateAttr(default_factory=Path.cwd)
+
+    def __init__(self, /, **values: Any) -> None:
+        given = {key: value if key == "task" else plain(value, key) for key, value in values.items()}
+        # A heading with nothing under it, as commenting lines out leaves, is as good as none.
+        given = {key: value for key, value in given.items() if value is not None or key not in type(self).model_fields}
+        try:
+            super().__init__(**{"loop": {}, **given})
+        except ValidationError as error:
+            raise explain(Sweep, error) from None
+        if not isinstance(self.task, str | type):
+            raise SettingError(
+                "task", f"needs file.py:Class, module:Class, a shipped name or a class, got {self.task!r}."
+            )
+        if self.metric.startswith("test/") or not self.metric:
+            raise SettingError("metric", "the test split never steers a search. Use a val/ or full_train/ metric.")
+        if "mode" not in given and re.search(r"acc|f1|auc|matthews|precision|recall|bleu", self.metric.lower()):
+            raise SettingError("metric", f"{self.metric} sounds as if higher is better. Add mode: max, or mode: min.")
+        if isinstance(self.space.template["loop"].get("epochs"), Dimension):
+            raise SettingError("loop.epochs", "is the horizon that all trials share. Give one number.")
+        self._check_grid()
+        for point in self.probes():
+            configuration = self.configuration(point)
+            check(LoopSettings, configuration["loop"], "loop")
+            parameters(None, configuration["params"])
+
+    @cached_property
+    def space(self) -> Space:
+        return read_space({"params": self.params, "loop": self.loop})
+
+    @property
+    def goal(self) -> Goal:
+        return Goal(metric=self.metric, mode=self.mode)
+
+    @cached_property
+    def epochs(self) -> int:
+        return check(LoopSettings, self.configuration(self.space.middle())["loop"], "loop").epochs
+
+    @cached_property
+    def enumerated(self) -> list[Dimension]:
+        """The dimensions whose every combination is tried, instead of being sampled."""
+        every = self.search.sampler == "grid"
+        return [
+            d for d in self.space.dimensions if every or (isinstance(d.distribution, Choice) and d.distribution.grid)
+        ]
+
+    @cached_property
+    def first_points(self) -> list[Point]:
+        return [self._first_point(f"search.first.{n}", given) for n, given in enumerate(self.search.first)]
+
+    def configuration(self, point: Point) -> dict[str, Any]:
+        """`params` and `loop` for one trial. Trials share one seed, so that they differ by their values alone."""
+        filled = self.space.configuration(point)
+        return {"params": filled["params"], "loop": {"seed": self.search.seed, **filled["loop"]}}
+
+    def probes(self) -> Iterator[Point]:
+        """Points that between them hold every choice and each end of every range, for checking settings early."""
+        yield self.space.middle()
+        for dimension in self.space.dimensions:
+            spread = dimension.distribution
+            for value in (spread.at(0), spread.at(1)) if isinstance(spread, Range) else spread.values[:100]:
+                yield self._around(
+                    {**{key: allowed[0] for key, allowed in dimension.when.items()}, dimension.key: value}
+                )
+        yield from map(self._around, self.first_points)
+
+    def _around(self, fixed: Point) -> Point:
+        return self.space.point(lambda d: fixed[d.key] if d.key in fixed else d.distribution.at(0.5))
+
+    def _check_grid(self) -> None:
+        cells = 1
+        for dimension in self.enumerated:
+            if dimension.distribution.count is None:
+                raise SettingError(
+                    dimension.key, "sampler: grid cannot list a continuous range. Give it a step or a grid."
+                )
+            cells *= dimension.distribution.count
+        if cells > MAX_TRIALS:
+            raise SettingError(
+                self.enumerated[0].key,
+                f"the grid has {cells:,} cells, and the limit is {MAX_TRIALS:,}. "
+                "Use fewer values, or choice with the random, sobol or tpe sampler.",
+            )
+
+    def _first_point(self, where: str, given: Mapping[str, Any], under: str = "") -> Point:
+        dimensions, point = {dimension.key: dimension for dimension in self.space.dimensions}, {}
+        fixed = flattened(self.space.template)
+        for name, value in given.items():
+            key = full_key(under + name)
+            if key in dimensions:
+                if not dimensions[key].distribution.holds(value):
+                    raise SettingError(f"{where}.{name}", f"{value!r} is outside what {key} searches. Widen that.")
+                point[key] = value
+            elif isinstance(value, Mapping):
+                point |= self._first_point(f"{where}.{name}", value, f"{under}{name}.")
+            elif key not in fixed:
+                searched = (known.removeprefix("params.") for known in dimensions)
+                raise SettingError(f"{where}.{name}", f"is not searched. {nearest(name, searched)}")
+        return point
+
+    def located(self, error: SettingError) -> InputError:
+        return self._document.locate(error) if self._document else error
+
+    def recorded(self) -> dict[str, Any]:
+        """Plain data that rebuilds this sweep, with a class by its name."""
+        task = self.task if isinstance(self.task, str) else f"{self.task.__module__}:{self.task.__qualname__}"
+        return {**self.model_dump(exclude={"task"}), "task": task, "loop": {**self.loop, "epochs": self.epochs}}

@@ -1,0 +1,62 @@
+"""From what a user types, a path or a shipped name and overrides, to a Sweep."""
+
+import os
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+
+from latebloom.config.document import Document, read_document
+from latebloom.config.sweep import Sweep
+from latebloom.errors import InputError, SettingError, nearest
+
+
+def shipped_sweeps() -> dict[str, Path]:
+    folder = Path(str(files("latebloom.search_spaces")))
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def read_sweep(source: str | os.PathLike[str] | Sweep, overrides: Sequence[str] = ()) -> Sweep:
+    if isinstance(source, Sweep):
+        if not overrides:
+            return source
+        document = Document(source.name, {**source.recorded(), "task": source.task})
+        return _build(document, source._folder, overrides)
+    shown, path = os.fspath(source), Path(source)
+    folder = path.absolute().parent
+    if not os.path.isfile(path):
+        shipped = shipped_sweeps()
+        if shown not in shipped:
+            known = [*shipped, *(str(path.parent / near.name) for near in folder.glob("*.y*ml"))]
+            raise InputError(f'"{shown:.200}" is neither a file nor a shipped sweep. {nearest(shown, known)}')
+        path, folder, shown = shipped[shown], Path.cwd(), f"{shown}.yaml"
+    document = read_document(path, shown)
+    document.values.setdefault("name", path.stem)
+    return _build(document, folder, overrides)
+
+
+def _build(document: Document, folder: Path, overrides: Sequence[str]) -> Sweep:
+    for override in overrides:
+        document.override(override)
+    try:
+        sweep = Sweep(**document.values)
+    except SettingError as error:
+        raise document.locate(error) from None
+    sweep._document, sweep._folder = document, folder
+    return sweep
+
+
+def one_configuration(sweep: Sweep) -> Sweep:
+    """The sweep with each range at its middle, as a sweep of one trial."""
+    search = {"trials": 1, "scheduler": "none", "retries": sweep.search.retries, "timeout": sweep.search.timeout}
+    middle = sweep.configuration(sweep.space.middle())
+    params = {key: {"value": value} if isinstance(value, dict) else value for key, value in middle["params"].items()}
+    changed = {
+        "name": f"{sweep.name}-train",
+        "task": sweep.task,
+        "search": search,
+        "params": params,
+        "loop": middle["loop"],
+    }
+    changed["tracking"] = {**sweep.tracking.model_dump(), "register_as": None}  # That name is for the search's winner.
+    origins = sweep._document.origins if sweep._document else {}
+    return _build(Document(sweep.name, {**sweep.recorded(), **changed}, origins), sweep._folder, ())

@@ -1,0 +1,1 @@
+"""latebloom inside other libraries."""

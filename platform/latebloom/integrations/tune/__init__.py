@@ -1,0 +1,1 @@
+"""A task and MLflow tracking for a user's own Ray Tuner."""

@@ -1,1 +1,0 @@
-"""The training of one trial. It knows torch, and nothing of Ray, MLflow or storage."""

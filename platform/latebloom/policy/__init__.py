@@ -1,1 +1,0 @@
-"""What to train next, and replay of those decisions on recorded curves."""

@@ -1,1 +1,0 @@
-"""What a sweep stores: events, checkpoints and the tables derived from them."""

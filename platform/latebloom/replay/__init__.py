@@ -1,0 +1,1 @@
+"""Runs schedulers and samplers on recorded learning curves, with no training."""

@@ -1,0 +1,161 @@
+"""Recorded learning curves, from a table of configurations or from a sweep's own `metrics.parquet`."""
+
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from latebloom.errors import InputError, nearest
+
+_NAMES = ("config_id", "trial")
+_NOT_METRICS = (*_NAMES, "epoch")
+_TEST = re.compile(r"test[_/]", re.IGNORECASE)
+_VALIDATION = re.compile(r"val(?:id|idation)?([_/].+)")
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One configuration's evaluations, in order of epoch. Lower is better, whatever the mode."""
+
+    epochs: list[int]
+    values: list[float]
+    trains: list[float | None]
+    params: dict[str, Any]
+
+    @property
+    def best(self) -> float:
+        return min(filter(math.isfinite, self.values), default=math.inf)
+
+    @property
+    def diverged(self) -> bool:
+        return not math.isfinite(self.values[-1])
+
+
+@dataclass(frozen=True)
+class Curves:
+    curves: list[Curve]
+    horizon: int
+    metric: str
+    train_metric: str | None
+    mode: str
+
+    @property
+    def cut_short(self) -> int:
+        """How many stop before the horizon with nothing wrong, so that what they would have reached is unknown."""
+        return sum(curve.epochs[-1] < self.horizon and not curve.diverged for curve in self.curves)
+
+
+def read_curves(path: str | Path, metric: str, mode: str, train_metric: str | None = None) -> Curves:
+    """Read a table, or the folder of a sweep. `train_metric` is by default the metric's twin; "none" is none."""
+    if mode not in ("min", "max"):
+        raise InputError(f'mode must be "min" or "max", got "{mode}".')
+    path = Path(path).expanduser()
+    if path.is_dir():
+        path /= "metrics.parquet"
+    table = _read(path)
+    columns = table.column_names
+    name = next((name for name in _NAMES if name in columns), None)
+    if name is None or "epoch" not in columns:
+        raise InputError(
+            f"{path} needs the columns config_id (or trial) and epoch, with a row per evaluation. "
+            f"It has {', '.join(columns) or 'no columns'}."
+        )
+    if not table.num_rows:
+        raise InputError(f"{path} has no rows.")
+    sign = 1 if mode == "min" else -1
+    values = _metric(path, table, metric, sign)
+    if train_metric is None:
+        train_metric = _twin(metric, columns)
+    elif train_metric == "none" and "none" not in columns:
+        train_metric = None
+    trains = _metric(path, table, train_metric, sign) if train_metric else [None] * table.num_rows
+
+    rows: dict[Any, dict[int, int]] = defaultdict(dict)
+    for row, (key, epoch) in enumerate(zip(table[name].to_pylist(), _epochs(path, table), strict=True)):
+        if key is None:
+            raise InputError(f"{path}: row {row + 1} has no {name}.")
+        if rows[key].setdefault(epoch, row) != row:
+            raise InputError(f"{path}: {name} {key} has two rows for epoch {epoch}. Give each run its own {name}.")
+    params, reruns = _sweep_trials(path) if name == "trial" else ({}, set())
+    firsts = table.select([c for c in columns if c.startswith("hp_")]).take([min(r.values()) for r in rows.values()])
+    if firsts.num_columns:
+        params = dict(zip(rows, firsts.to_pylist(), strict=True))
+
+    curves, horizon = [], 0
+    for key in sorted(rows.keys() - reruns):
+        # Epoch 0 measures the initial weights, which no budget pays for.
+        trained = sorted(item for item in rows[key].items() if item[0] > 0)
+        measured = [item for item in trained if values[item[1]] is not None] or trained[:1]
+        if not measured:
+            continue
+        horizon = max(horizon, measured[-1][0])
+        found = [math.nan if (value := values[row]) is None else value for _, row in measured]
+        # A live trial ends when it diverges, so the rows after that cost nothing.
+        while len(found) > 1 and not math.isfinite(found[-1]) and not math.isfinite(found[-2]):
+            found.pop()
+        measured = measured[: len(found)]
+        curves.append(Curve([e for e, _ in measured], found, [trains[r] for _, r in measured], params.get(key, {})))
+    if not any(math.isfinite(curve.best) for curve in curves):
+        raise InputError(f'{path} has no finite value of "{metric}" after epoch 0.')
+    return Curves(curves, horizon, metric, train_metric, mode)
+
+
+def _read(path: Path) -> pa.Table:
+    if not path.is_file():
+        raise InputError(f"there is no file {path}. Give a Parquet table of curves, or the folder of a sweep.")
+    try:
+        with path.open("rb") as file:
+            if file.read(4) != b"PAR1":
+                raise InputError(
+                    f"{path} is not a Parquet file. Convert a CSV file with "
+                    "pyarrow.parquet.write_table(pyarrow.csv.read_csv(CSV), PARQUET)."
+                )
+            return pq.ParquetFile(file).read()
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"cannot read {path}: {error}") from error
+
+
+def _numeric(kind: pa.DataType) -> bool:
+    return pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_decimal(kind)
+
+
+def _metric(path: Path, table: pa.Table, name: str, sign: int) -> list[float | None]:
+    if _TEST.match(name):
+        raise InputError(f'"{name}" is measured on the test split, which a search must never see. Use a val metric.')
+    known = [
+        field.name
+        for field in table.schema
+        if _numeric(field.type) and field.name not in _NOT_METRICS and not _TEST.match(field.name)
+    ]
+    if name in table.column_names and name not in known:
+        raise InputError(f'{path}: "{name}" is not a metric: it must be a column of numbers, measured each epoch.')
+    if name not in known:
+        raise InputError(f'{path} has no metric "{name}". {nearest(name, (k for k in known if k[:3] != "hp_"))}')
+    return [None if value is None else sign * float(value) for value in table[name].to_pylist()]
+
+
+def _twin(metric: str, columns: list[str]) -> str | None:
+    match = _VALIDATION.fullmatch(metric)
+    twins = [split + match[1] for split in ("full_train", "train")] if match else []
+    return next((twin for twin in twins if twin in columns), None)
+
+
+def _epochs(path: Path, table: pa.Table) -> list[int]:
+    epochs = table["epoch"].to_pylist()
+    for row, epoch in enumerate(epochs):
+        if not isinstance(epoch, int | float) or not 0 <= epoch < math.inf or epoch != int(epoch):
+            raise InputError(f"{path}: row {row + 1}: epoch must be a whole number from 0 up, got {epoch!r}.")
+    return [int(epoch) for epoch in epochs]
+
+
+def _sweep_trials(metrics: Path) -> tuple[dict[Any, dict[str, Any]], set[Any]]:
+    """Each trial's parameters, and the trials that only rerun a finalist on another seed."""
+    path = metrics.with_name("trials.parquet")
+    trials = [row for row in _read(path).to_pylist() if "trial" in row] if path.is_file() else []
+    params = {row["trial"]: {key: row[key] for key in row if key.startswith("params/")} for row in trials}
+    return params, {row["trial"] for row in trials if row.get("confirms") is not None}

@@ -1,0 +1,99 @@
+"""Which recorded configuration a replay starts next: one at random, or the nearest to what a sampler asks for."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from latebloom.config.space import Choice, Dimension, Point, Range, Space
+from latebloom.errors import InputError
+from latebloom.replay.curves import Curve
+from latebloom.samplers.base import Sampler, TrialHistory
+
+MakeSampler = Callable[[Space, int], Sampler]
+
+
+class Coordinates:
+    """The recorded configurations as points of a space.
+
+    A table does not say which parameters were drawn on a log scale, so a number stands for its quantile.
+    """
+
+    def __init__(self, curves: Sequence[Curve]) -> None:
+        dimensions = []
+        self._columns: dict[str, np.ndarray] = {}
+        for key in curves[0].params:
+            values = [curve.params.get(key) for curve in curves]
+            if all(value is None or _is_number(value) for value in values):
+                numbers = [-math.inf if value is None or math.isnan(value) else value for value in values]
+                levels, codes, counts = np.unique(numbers, return_inverse=True, return_counts=True)
+                if len(levels) > 1:
+                    self._columns[key] = ((np.cumsum(counts) - counts / 2) / len(curves))[codes]
+                    dimensions.append(Dimension(key, Range(0, 1)))
+            else:
+                levels, codes = np.unique([repr(value) for value in values], return_inverse=True)
+                if 1 < len(levels) < len(curves):  # a label that never repeats teaches nothing
+                    self._columns[key] = codes
+                    dimensions.append(Dimension(key, Choice(tuple(range(len(levels))))))
+        if not dimensions:
+            raise InputError(
+                "a sampler needs parameters that vary: hp_* columns in the table, or a trials.parquet beside it. "
+                "Leave --sampler out to take configurations in random order."
+            )
+        self.space = Space(tuple(dimensions))
+
+    def point(self, row: int) -> Point:
+        return {key: column[row].item() for key, column in self._columns.items()}
+
+    def distances(self, point: Point) -> np.ndarray:
+        squares = [
+            self._columns[d.key] != point[d.key]
+            if isinstance(d.distribution, Choice)
+            else (self._columns[d.key] - point[d.key]) ** 2
+            for d in self.space.dimensions
+        ]
+        return np.sum(squares, axis=0, dtype=float)
+
+
+class Shuffled:
+    """Every configuration once, in random order, and then again in another."""
+
+    def __init__(self, count: int, seed: int) -> None:
+        self._count, self._generator = count, np.random.default_rng(seed)
+        self._unused: list[int] = []
+
+    def take(self, tried: Callable[[], list[tuple[int, int]]]) -> int:
+        self._refill()
+        return self._unused.pop()
+
+    def _refill(self) -> None:
+        self._unused = self._unused or self._generator.permutation(self._count).tolist()
+
+
+class Nearest(Shuffled):
+    """The unused configuration nearest to the sampler's point. The sampler learns of the one that was trained."""
+
+    def __init__(self, curves: Sequence[Curve], coordinates: Coordinates, make: MakeSampler, seed: int) -> None:
+        super().__init__(len(curves), seed)
+        self._curves, self._coordinates, self._sampler = curves, coordinates, make(coordinates.space, seed)
+        self._tried: list[TrialHistory] = []
+
+    def take(self, tried: Callable[[], list[tuple[int, int]]]) -> int:
+        """`tried` gives each trial so far as its row and the number of its evaluations that have been paid for."""
+        for number, (row, paid) in enumerate(tried()):
+            if paid != len(self._tried[number].epochs):
+                curve = self._curves[row]
+                failed = paid == len(curve.epochs) and curve.diverged
+                self._tried[number] = TrialHistory(
+                    self._tried[number].point, curve.epochs[:paid], curve.values[:paid], failed
+                )
+        self._refill()
+        distances = self._coordinates.distances(self._sampler.sample(len(self._tried), {}, self._tried))
+        row = self._unused.pop(int(distances[self._unused].argmin()))
+        self._tried.append(TrialHistory(self._coordinates.point(row), [], []))
+        return row
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

@@ -1,0 +1,162 @@
+"""Drive a scheduler over recorded curves as a live search would, showing it only what it has paid for.
+
+Every epoch takes one unit of time on any worker, and pausing is free.
+"""
+
+import heapq
+import math
+import statistics
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from latebloom.replay.curves import Curve, Curves
+from latebloom.replay.lookup import Coordinates, MakeSampler, Nearest, Shuffled
+from latebloom.schedulers.base import Job, Prune, RemainingBudget, Scheduler
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One replayed search."""
+
+    best: float  # the lowest value seen
+    trials: int
+    finished: int  # trials that reached the horizon
+    epochs: int  # spent, over all workers
+    duration: int  # in epochs of one worker
+
+
+@dataclass(frozen=True)
+class Replay:
+    outcomes: list[Outcome]
+    regrets: list[float]
+
+    @property
+    def regret(self) -> float:
+        return statistics.fmean(self.regrets)
+
+    @property
+    def standard_error(self) -> float | None:
+        return statistics.stdev(self.regrets) / math.sqrt(len(self.regrets)) if len(self.regrets) > 1 else None
+
+
+def replay(
+    table: Curves,
+    make_scheduler: Callable[[int], Scheduler],
+    budget: float | None,
+    workers: int = 1,
+    repeats: int = 100,
+    make_sampler: MakeSampler | None = None,
+    seed: int = 0,
+    trials: int | None = None,
+) -> Replay:
+    """`budget` counts full-length runs and `trials` configurations. One seed gives every scheduler the same order."""
+    if budget is None and trials is None:
+        raise ValueError("a replay needs a budget or a number of trials")
+    coordinates = Coordinates(table.curves) if make_sampler else None
+    epochs = None if budget is None else round(budget * table.horizon)
+    outcomes = []
+    for repeat in range(repeats):
+        own_seed = (seed << 32) + repeat
+        if make_sampler and coordinates:
+            order: Shuffled = Nearest(table.curves, coordinates, make_sampler, own_seed)
+        else:
+            order = Shuffled(len(table.curves), own_seed)
+        outcomes.append(
+            _Search(table, make_scheduler(table.horizon), order, RemainingBudget(trials, epochs, workers)).run()
+        )
+    return Replay(outcomes, regrets(table, [outcome.best for outcome in outcomes]))
+
+
+def regrets(table: Curves, found: list[float]) -> list[float]:
+    """0 is the table's best value, and 1 the best value of its median configuration."""
+    bests = sorted(best for curve in table.curves if math.isfinite(best := curve.best))
+    scale = (statistics.median(bests) - bests[0]) or (bests[-1] - bests[0]) or 1.0  # half may tie for best
+    return [((value if math.isfinite(value) else bests[-1]) - bests[0]) / scale for value in found]
+
+
+@dataclass
+class _Trial:
+    name: str
+    row: int
+    curve: Curve
+    paid: int = 0  # evaluations shown so far
+    epoch: int = 0
+    until: int = 0
+
+
+class _Search:
+    def __init__(self, table: Curves, scheduler: Scheduler, order: Shuffled, budget: RemainingBudget) -> None:
+        self._table, self._scheduler, self._order, self._budget = table, scheduler, order, budget
+        self._trials: list[_Trial] = []
+        self._paused: dict[str, _Trial] = {}
+        self._running: list[tuple[int, int, _Trial]] = []  # a heap, by the time of the next evaluation
+        self._now = self._events = self._promised = 0
+        self._best = math.inf
+
+    def run(self) -> Outcome:
+        self._fill()
+        while self._running:
+            self._now, _, trial = heapq.heappop(self._running)
+            self._evaluate(trial)
+        finished = sum(trial.epoch == self._table.horizon for trial in self._trials)
+        return Outcome(self._best, len(self._trials), finished, self._promised, self._now)
+
+    @property
+    def _left(self) -> float:
+        return math.inf if self._budget.epochs is None else self._budget.epochs - self._promised
+
+    def _fill(self) -> None:
+        limit = self._budget
+        while len(self._running) < limit.workers and self._left > 0:
+            trials = None if limit.trials is None else limit.trials - len(self._trials)
+            job = self._scheduler.choose(RemainingBudget(trials, limit.epochs and self._left, limit.workers))
+            if job is None:
+                return
+            self._start(self._new() if job.trial is None else self._paused.pop(job.trial), job)
+
+    def _new(self) -> _Trial:
+        row = self._order.take(lambda: [(trial.row, trial.paid) for trial in self._trials])
+        self._trials.append(_Trial(str(len(self._trials)), row, self._table.curves[row]))
+        return self._trials[-1]
+
+    def _start(self, trial: _Trial, job: Job) -> None:
+        # A sparse curve has nothing to show between its evaluations, so the piece pays its way to the next.
+        until = max(job.until, trial.epoch + 1)
+        recorded = trial.curve.epochs
+        if until <= recorded[-1]:
+            until = recorded[bisect_left(recorded, until)]
+        # A piece is promised whole even where the curve will stop first: the allowance must not give that away.
+        trial.until = int(min(until, trial.epoch + self._left))
+        self._promised += trial.until - trial.epoch
+        self._advance(trial)
+
+    def _advance(self, trial: _Trial) -> None:
+        self._events += 1
+        wait = min(trial.curve.epochs[trial.paid], trial.until) - trial.epoch
+        heapq.heappush(self._running, (self._now + wait, self._events, trial))
+
+    def _evaluate(self, trial: _Trial) -> None:
+        curve, scheduler = trial.curve, self._scheduler
+        trial.epoch = min(curve.epochs[trial.paid], trial.until)
+        if trial.epoch == curve.epochs[trial.paid]:
+            value = curve.values[trial.paid]
+            scheduler.observe(trial.name, trial.epoch, value, curve.trains[trial.paid])
+            trial.paid += 1
+            if -math.inf < value < self._best:
+                self._best = value
+        if trial.paid == len(curve.epochs):
+            self._promised -= trial.until - trial.epoch
+            scheduler.end(trial.name)
+        elif trial.epoch < trial.until:
+            self._advance(trial)
+            return
+        else:
+            decision = scheduler.review(trial.name, trial.epoch)
+            if decision is None:
+                self._paused[trial.name] = trial
+            elif isinstance(decision, Prune):
+                scheduler.end(trial.name)
+            elif self._left > 0:
+                self._start(trial, decision)
+        self._fill()

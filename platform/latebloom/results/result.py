@@ -1,0 +1,70 @@
+"""A sweep's outcome, for Python."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from latebloom.errors import SearchError
+from latebloom.results.selection import select_winner
+from latebloom.storage.state import SweepState, TrialState, read_state
+from latebloom.storage.store import Store
+from latebloom.worker.task_loading import TaskRef
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class Trial:
+    """One configuration and what became of it. `checkpoint` is the folder of its best one."""
+
+    def __init__(self, state: SweepState, trial: TrialState, reference: TaskRef | None) -> None:
+        self._state, self._trial, self._reference = state, trial, reference
+        self.name, self.params, self.loop = trial.name, trial.params, trial.loop
+        self.state, self.reason, self.detail, self.epochs = trial.state, trial.reason, trial.detail, trial.epochs
+        self.best_value, self.best_epoch = trial.best_value, trial.best["epoch"] if trial.best else None
+        self.checkpoint = state.checkpoint_path(trial, trial.best_checkpoint)
+        self.test: dict[str, float] = trial.test["metrics"] if trial.test else {}
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """A row for each evaluation, as in metrics.parquet."""
+        return [{key: e[key] for key in ("epoch", "step", "seconds")} | e["metrics"] for e in self._trial.evaluations]
+
+    def load_model(self, checkpoint: str = "best", task: Any = None) -> "nn.Module":
+        """The model on the CPU, in eval mode. `checkpoint` is `best`, `last` or a name such as `epoch_4`.
+
+        It is built by the task's code as recorded, unless you pass a `task` instance.
+        """
+        from latebloom.results.loading import load_model
+
+        return load_model(self._state, self._trial, checkpoint, task, self._reference)
+
+    def __repr__(self) -> str:
+        return f"Trial({self.name}, {self._state.metric}={self.best_value}, {self.reason or self.state}, {self.params})"
+
+
+class Result:
+    """`trials` are ranked, the winner first. `verdict` is a sentence, and `finalists` holds the intervals behind it."""
+
+    def __init__(self, state: SweepState, reference: TaskRef | None = None) -> None:
+        self._state, self._judged = state, select_winner(state)
+        self.name, self.path, self.baselines = state.name, str(state.folder), state.baselines or {}
+        self.trials = [Trial(state, trial, reference) for trial in self._judged.ranking]
+        self.verdict, self.warnings, self.finalists = (
+            self._judged.sentence,
+            self._judged.warnings,
+            self._judged.finalists,
+        )
+
+    @property
+    def best(self) -> Trial:
+        if self._judged.winner is None:
+            raise SearchError(self.verdict)
+        return self.trials[0]
+
+    def __repr__(self) -> str:
+        return f"Result({self.name}: {self.verdict})"
+
+
+def load(name: str, dir: str | os.PathLike[str] = "runs") -> Result:
+    """The result of a sweep that has run, or is running."""
+    return Result(read_state(Store(dir), name))

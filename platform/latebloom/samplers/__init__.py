@@ -1,0 +1,1 @@
+"""Which configuration to try next: a base class, and a file for each algorithm."""

@@ -1,0 +1,114 @@
+"""Optuna's TPE, shown every trial that has a result: paused, pruned and running as well as finished."""
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
+from optuna.trial import FrozenTrial, TrialState, create_trial
+
+from latebloom.config.space import Choice, Dimension, Distribution, Point, Space
+from latebloom.samplers.base import TrialHistory
+from latebloom.samplers.random import Random
+
+_STARTUP = 10  # Optuna's own default
+_RANDOM_EVERY = 3  # most results are early ones, and TPE alone would crowd around whatever starts fastest
+_SHOWN = 100  # bounds the cost of a sample, which the driver pays between pieces
+_GOOD = _SHOWN // 10  # TPE models the best tenth of what it is shown
+
+
+class Tpe(Random):
+    """Each sample comes from a new study, because a paused trial's result can still change and Optuna's cannot.
+
+    Optuna sees a range as its quantiles and a choice as its positions, so it needs no rules of its own for
+    steps on a log scale or for values that cannot be hashed.
+    """
+
+    def __init__(self, space: Space, seed: int) -> None:
+        super().__init__(space, seed)
+        self._distributions: dict[str, BaseDistribution] = {
+            d.key: CategoricalDistribution(range(d.distribution.count))
+            if isinstance(d.distribution, Choice)
+            else FloatDistribution(0, 1)
+            for d in space.dimensions
+        }
+        self._bests: dict[int, tuple[int, float]] = {}
+
+    def sample(self, index: int, fixed: Point, tried: Sequence[TrialHistory]) -> Point:
+        scored = [number for number, trial in enumerate(tried) if trial.failed or len(trial.values)]
+        if len(scored) < _STARTUP or index % _RANDOM_EVERY == 0:
+            return super().sample(index, fixed, tried)
+        ranked = sorted(scored, key=lambda number: self._best(number, tried[number]))
+        if len(ranked) > _SHOWN:
+            rest = np.linspace(_GOOD, len(ranked) - 1, _SHOWN - _GOOD).astype(int)
+            ranked = ranked[:_GOOD] + [ranked[place] for place in rest]
+        places = sorted((number, place) for place, number in enumerate(ranked))
+        starting = [trial for trial in tried[-_SHOWN // 4 :] if not trial.failed and not len(trial.values)]
+        seed = int(np.random.SeedSequence([self.seed % 2**64, index]).generate_state(1)[0])
+        with _quiet():
+            sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_STARTUP, multivariate=True, group=True)
+            study = optuna.create_study(sampler=sampler)
+            study.add_trials(self._frozen(tried[number].point, place) for number, place in places)
+            study.add_trials(self._frozen(trial.point, None) for trial in starting)
+            asked = study.ask()
+            return self.space.point(lambda d: fixed[d.key] if d.key in fixed else _suggest(asked, d))
+
+    def _best(self, number: int, trial: TrialHistory) -> float:
+        """The best value so far. It favours trials that trained longer, which the scheduler chose on evidence."""
+        seen, best = self._bests.get(number, (0, math.inf))
+        if seen != len(trial.values):
+            # Epoch 0 measures the initial weights, not the configuration.
+            pairs = zip(trial.epochs, trial.values, strict=True)
+            best = min((value for epoch, value in pairs if epoch > 0 and math.isfinite(value)), default=math.inf)
+            self._bests[number] = len(trial.values), best
+        return math.inf if trial.failed else best
+
+    def _frozen(self, point: Point, place: int | None) -> FrozenTrial:
+        params = {
+            d.key: position
+            for d in self.space.dimensions
+            if d.key in point and (position := _position(d.distribution, point[d.key])) is not None
+        }
+        return create_trial(
+            state=TrialState.RUNNING if place is None else TrialState.COMPLETE,
+            value=place,
+            params=params,
+            distributions={key: self._distributions[key] for key in params},
+        )
+
+
+def _suggest(trial: optuna.Trial, dimension: Dimension) -> Any:
+    distribution = dimension.distribution
+    if isinstance(distribution, Choice):
+        return distribution.nth(trial.suggest_categorical(dimension.key, range(distribution.count)))
+    return distribution.at(trial.suggest_float(dimension.key, 0, 1))
+
+
+def _position(distribution: Distribution, value: Any) -> float | None:
+    """The inverse of `_suggest`. None for a value outside the space, as a configuration to try first may have."""
+    if not distribution.holds(value):
+        return None
+    if isinstance(distribution, Choice):
+        return distribution.values.index(value)
+    count, low = distribution.count, distribution.low
+    if count is None:
+        return distribution.unit(value) if distribution.high > low else 0.5
+    step = distribution.step or 1
+    middle, top = value + step / 2, low + count * step
+    unit = math.log(middle / low) / math.log(top / low) if distribution.log else (middle - low) / (top - low)
+    return min(unit, 1.0)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    level = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+            yield
+    finally:
+        optuna.logging.set_verbosity(level)

@@ -1,0 +1,1 @@
+"""Scaling laws, and advice on how many workers to give a trial."""

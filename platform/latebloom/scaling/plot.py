@@ -1,0 +1,67 @@
+"""A scaling law against its runs: loss by data for each size, and the errors by size."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter, NullFormatter, PercentFormatter
+
+from latebloom.errors import InputError
+
+if TYPE_CHECKING:
+    from latebloom.scaling.law import ScalingLaw
+
+_MAX_CURVES = 12
+_HELD: dict[str, Any] = {"marker": "D", "s": 46, "edgecolors": "crimson", "linewidths": 1.3, "zorder": 3}
+
+
+def draw(law: "ScalingLaw", runs: np.ndarray, path: str | os.PathLike[str]) -> None:
+    path = Path(path).expanduser()
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"cannot tell the format of the plot {path}. End its name in .png, .svg or .pdf.")
+    held = np.array([[run.size, run.data, run.loss, run.error] for run in law.held_out]).reshape(-1, 4)
+    every = np.vstack([runs, held[:, :3]])
+    names = {role: name.replace("$", r"\$") for role, name in law.columns.items()}
+    shades = ListedColormap(colormaps["viridis"](np.linspace(0, 0.9, 256)))
+    colours = ScalarMappable(LogNorm(every[:, 0].min(), every[:, 0].max()), shades)
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    curves, errors = figure.subplots(1, 2, width_ratios=(3, 2))
+    figure.suptitle(f"L = {law.E:.3g} + {law.A:.3g} / N^{law.alpha:.3f} + {law.B:.3g} / D^{law.beta:.3f}")
+
+    sizes, data = np.unique(every[:, 0]), np.geomspace(every[:, 1].min(), every[:, 1].max(), 100)
+    for size in sizes[np.linspace(0, len(sizes) - 1, min(len(sizes), _MAX_CURVES)).round().astype(int)]:
+        curves.plot(data, law.predict(size, data), color=colours.to_rgba(size), linewidth=1)
+    curves.scatter(runs[:, 1], runs[:, 2], c=colours.to_rgba(runs[:, 0]), s=18)
+    curves.set(xscale="log", yscale="log", xlabel=f"D: {names['data']}", ylabel=f"L: {names['loss']}")
+    for set_formatter in (curves.yaxis.set_major_formatter, curves.yaxis.set_minor_formatter):
+        set_formatter(_Plain(minor_thresholds=(1, 0.6)))
+    figure.colorbar(colours, ax=curves, label=f"N: {names['size']}")
+
+    errors.axhline(0, color="grey", linewidth=0.8)
+    missed = law.predict(runs[:, 0], runs[:, 1]) / runs[:, 2] - 1
+    errors.scatter(runs[:, 0], missed, c=colours.to_rgba(runs[:, 0]), s=18, label="fitted")
+    if len(held):
+        curves.scatter(held[:, 1], held[:, 2], c=colours.to_rgba(held[:, 0]), **_HELD)
+        errors.scatter(held[:, 0], held[:, 3], c=colours.to_rgba(held[:, 0]), label="held out", **_HELD)
+    errors.set(xscale="log", xlabel=f"N: {names['size']}", ylabel="prediction above the measured loss")
+    errors.yaxis.set_major_formatter(PercentFormatter(1))
+    errors.legend()
+    for axes in (curves, errors):
+        if np.diff(np.log10(axes.get_xlim())) > 0.7:
+            axes.xaxis.set_minor_formatter(NullFormatter())
+    try:
+        figure.savefig(path, dpi=100)
+    except OSError as error:
+        raise InputError(f"cannot write the plot {path}: {error.strerror}. Choose another place.") from None
+
+
+class _Plain(LogFormatter):
+    """Losses span less than a decade, where 2.5 reads better than a power of ten."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return f"{x:.4g}" if super().__call__(x, pos) else ""

@@ -1,0 +1,66 @@
+"""The contract between a scheduler and whatever drives it: a live search or a replay.
+
+A scheduler sees nothing but these calls, and lower is always better. `observe` and `end` alone must
+rebuild its knowledge, because a resumed search makes a new scheduler and repeats just those from the record.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Job:
+    """Train `trial` up to epoch `until`, which always gets an evaluation. None is a new configuration."""
+
+    trial: str | None
+    until: int
+
+
+@dataclass(frozen=True)
+class Prune:
+    """End the trial for good. `why` is a sentence with the numbers behind it."""
+
+    why: str
+
+
+@dataclass(frozen=True)
+class RemainingBudget:
+    """What the budget still permits. None is no limit."""
+
+    trials: int | None  # new configurations
+    epochs: float | None  # over all workers, less those promised to running pieces
+    workers: int
+
+
+class Scheduler(ABC):
+    def __init__(self, epochs: int) -> None:
+        self.epochs = epochs  # the horizon
+
+    def observe(self, trial: str, epoch: int, value: float, train: float | None) -> None:  # noqa: B027
+        """Take in an evaluation, each once and in order of epoch.
+
+        Epochs may be sparse. `value` may be NaN or infinite. `train` is the metric's full-train twin, if any.
+        """
+
+    def end(self, trial: str) -> None:  # noqa: B027
+        """The trial will never train again: it finished, diverged, failed or was pruned."""
+
+    @abstractmethod
+    def review(self, trial: str, epoch: int) -> Job | Prune | None:
+        """The trial has done its piece, short of the horizon. Go on in place, prune it, or (None) pause it.
+
+        A paused trial may be named by a later `choose`, even the very next. A resumed search also calls
+        this for every trial that is paused, or that finished a shorter horizon.
+        """
+
+    @abstractmethod
+    def choose(self, budget: RemainingBudget) -> Job | None:
+        """Give a free worker a new or a paused trial, or None. With None and nothing running, the search ends."""
+
+    def why_paused(self, trial: str) -> str:
+        """A sentence with the numbers that keep this trial waiting."""
+        return "waiting for a worker"
+
+    def findings(self) -> str | None:
+        """What the search has shown so far about trusting early results, as a sentence."""
+        return None

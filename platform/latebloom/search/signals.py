@@ -1,0 +1,40 @@
+"""Ctrl-C and SIGTERM: at once before training starts, and after saving once it has."""
+
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any, Self
+
+from latebloom.errors import Interrupted
+
+_HANDLED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._respond: Callable[[], None] | None = None
+        self._before: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            # A hang-up that is ignored means nohup.
+            handled = [n for n in _HANDLED if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+            self._before = {number: signal.signal(number, self._handle) for number in handled}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def defer_to(self, respond: Callable[[], None]) -> None:
+        """From now on a signal calls this instead of raising. Also takes back a handler that Ray has replaced."""
+        self._respond = respond
+        for number in self._before:
+            signal.signal(number, self._handle)
+
+    def _handle(self, number: int, frame: Any) -> None:
+        self.received = self.received or number
+        if self._respond is None:
+            raise Interrupted(number)
+        self._respond()

@@ -1,0 +1,1 @@
+"""What a sweep stores: the record of events, checkpoints, and the tables derived from them."""

@@ -1,1 +1,0 @@
-"""The sweep file: its schema, search spaces and overrides."""

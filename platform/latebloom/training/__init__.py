@@ -1,0 +1,1 @@
+"""The training of one trial. It knows torch, and nothing of Ray or MLflow."""

@@ -1,0 +1,1 @@
+"""The callback interface, and the callbacks that ship with it."""

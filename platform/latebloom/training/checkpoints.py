@@ -1,0 +1,166 @@
+"""Decides which states become checkpoints, and writes them while training goes on."""
+
+import io
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from latebloom.storage.checkpoints import DamagedCheckpoint, read_file, read_manifest, write_checkpoint
+from latebloom.storage.store import Store
+from latebloom.training.evaluation import capture_activations
+from latebloom.training.evaluation_schedule import is_power_of_two
+from latebloom.training.events import Evaluation, Saved
+from latebloom.training.trainer import Trainer
+
+_BACKLOG = 2  # states that may wait in memory for slow storage
+
+
+class StorageFailed(OSError):
+    pass
+
+
+@dataclass(frozen=True)
+class Written:
+    """A checkpoint that is whole on storage, and those that are the trial's best and last with it."""
+
+    name: str
+    epoch: int
+    step: int
+    bytes: int
+    best: str | None
+    last: str | None
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    name: str
+    epoch: int
+    step: int
+    files: dict[str, Any]
+
+
+class Checkpointer:
+    """Use it alike on every rank; rank 0 writes. `on_written` is called from the writing thread.
+
+    A new best waits in memory for the next checkpoint. A crash resumes from before it and finds it again,
+    so the many bests of an improving trial cost no storage traffic.
+    """
+
+    def __init__(
+        self, loop: Trainer, folder: Store, facts: Mapping[str, Any], on_written: Callable[[Written], None]
+    ) -> None:
+        self._loop, self._folder, self._facts, self._on_written = loop, folder, facts, on_written
+        self._writer = ThreadPoolExecutor(1, "checkpoints")
+        self._writing: deque[Future[Written]] = deque()
+        self._unwritten_best: _Snapshot | None = None
+        self.best: str | None = None
+        self._last: str | None = None
+        self._saved_at: tuple[Any, ...] | None = None
+
+    def restore(self, candidates: Sequence[str]) -> list[str]:
+        """Load the first of these checkpoints that is sound. Returns the names of those before it."""
+        for place, name in enumerate(candidates):
+            try:
+                manifest, state = load_checkpoint(self._folder / name)
+            except DamagedCheckpoint:
+                continue
+            self._loop.load_state_dict(state)
+            self.best, self._last, self._saved_at = manifest["best"], name, self._place()
+            return list(candidates[:place])
+        return list(candidates)
+
+    def _place(self) -> tuple[Any, ...]:
+        return self._loop.state.step, self._loop.state.evaluated_epoch
+
+    def _diverged(self) -> bool:
+        return self._loop.ending is not None and self._loop.ending.reason == "diverged"
+
+    def after(self, event: Evaluation | None) -> None:
+        """Call this with everything that the loop yields."""
+        if event is None:
+            self.save()
+        elif (is_power_of_two(event.epoch) or self._loop.ending) and not self._diverged():
+            self.save(is_best=event.is_best)
+        elif event.is_best:
+            self._unwritten_best = self._snapshot() or self._unwritten_best
+        self._collect(_BACKLOG)
+
+    def save(self, is_best: bool = False) -> None:
+        """Make the present state the trial's last checkpoint, unless it has diverged."""
+        waiting = self._unwritten_best
+        if self._saved_at == self._place() or self._diverged():
+            return
+        self._saved_at, snapshot = self._place(), self._snapshot()
+        if snapshot is None:
+            return
+        if is_best or (waiting and waiting.name == snapshot.name):
+            self._unwritten_best, self.best = None, snapshot.name
+        self._write_best()
+        self._last = snapshot.name
+        self._write(snapshot)
+
+    def flush(self) -> None:
+        """Wait until all that was asked for, and the best, is on storage."""
+        self._write_best()
+        self._collect(0)
+
+    def _snapshot(self) -> _Snapshot | None:
+        at, state = self._loop.state, self._loop.state_dict()
+        if state is None:
+            return None
+        files = {"model.pt": state.pop("model"), "state.pt": state}
+        evaluated = not at.epoch_steps and at.evaluated_epoch == at.epoch
+        name = f"step_{at.step}" if evaluated else f"step_{at.step}_partial"
+        if evaluated and is_power_of_two(at.epoch) and not at.cut_short:
+            name = f"epoch_{at.epoch}"
+            with self._loop.evaluated_weights():
+                if activations := capture_activations(self._loop.learner):
+                    files["activations.pt"] = activations
+        return _Snapshot(name, at.epoch, at.step, files)
+
+    def _write_best(self) -> None:
+        best, self._unwritten_best = self._unwritten_best, None
+        if best:
+            self.best = best.name
+            self._write(best)
+
+    def _write(self, snapshot: _Snapshot) -> None:
+        self._writing.append(self._writer.submit(self._store, snapshot, self.best, self._last))
+
+    def _store(self, snapshot: _Snapshot, best: str | None, last: str | None) -> Written:
+        files = {name: serialize(content) for name, content in snapshot.files.items()}
+        facts = {**self._facts, "epoch": snapshot.epoch, "step": snapshot.step, "best": best}
+        try:
+            size = write_checkpoint(self._folder / snapshot.name, files, facts)
+        except OSError as error:
+            raise StorageFailed(f"cannot write {self._folder / snapshot.name}: {error.strerror or error}") from None
+        written = Written(snapshot.name, snapshot.epoch, snapshot.step, size, best, last)
+        self._on_written(written)
+        return written
+
+    def _collect(self, leave: int) -> None:
+        while len(self._writing) > leave or (self._writing and self._writing[0].done()):
+            written = self._writing.popleft().result()
+            saved = Saved(written.epoch, written.step, str(self._folder / written.name))
+            self._loop.callback_list.call("after_checkpoint", saved)
+
+
+def serialize(content: Any) -> memoryview:
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    return buffer.getbuffer()
+
+
+def deserialize(content: bytes) -> Any:
+    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+
+
+def load_checkpoint(folder: Store, weights_only: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The manifest, and the state as `Loop.load_state_dict` takes it."""
+    manifest = read_manifest(folder)
+    state = {} if weights_only else deserialize(read_file(folder, manifest, "state.pt"))
+    return manifest, {**state, "model": deserialize(read_file(folder, manifest, "model.pt"))}

@@ -1,0 +1,1 @@
+"""From a task's datasets to each rank's batches."""

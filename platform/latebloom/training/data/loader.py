@@ -1,0 +1,237 @@
+"""From a dataset to this rank's share of each global batch. No sample is padded, dropped or repeated."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sized
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+
+from latebloom.errors import InputError
+from latebloom.training import rng, trees
+from latebloom.training.parallel import DistributedContext
+from latebloom.training.task import Task, overrides
+
+_DEVICE_BYTES = 2**30  # a TensorDataset up to this size lives on the GPU
+_GATHERED_BYTES, _GATHERED_BATCHES = 2**18, 64
+_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+_on_device: WeakKeyDictionary[Any, list[Tensor]] = WeakKeyDictionary()
+
+
+class Streams(Dataset[Any]):
+    """Marks a dataset as consecutive windows of one long sequence.
+
+    It is cut into `batch_size` stretches, and row i of every batch walks through stretch i in order.
+    `Task.forward_stream` carries state from each window to the next.
+    """
+
+    def __init__(self, windows: Any) -> None:
+        self.windows = windows
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.windows[index]
+
+
+class LocalBatch(NamedTuple):
+    """This rank's part of one global batch of `size` samples, as micro-batches with their row counts."""
+
+    size: int
+    parts: list[tuple[int, Any]]
+
+
+@dataclass
+class _Augmentation:
+    seen: bool = False  # whether loading this split has ever drawn a random number
+
+
+@dataclass(frozen=True)
+class BatchLoader:
+    """One split, ready to be batched."""
+
+    dataset: Any
+    ordered: bool
+    collate: Callable[[list[Any]], Any]
+    tensors: list[Tensor] | None  # set where batches can be sliced out
+    members: Tensor | None  # the rows of those that belong to the split, if not all
+    batch_size: int
+    micro_batch_size: int | None
+    loader_workers: int
+    seed: int
+    context: DistributedContext
+    augmentation: _Augmentation = field(default_factory=_Augmentation)
+
+    def __len__(self) -> int:
+        """The number of batches in a pass."""
+        return -(-len(self.dataset) // self.batch_size)
+
+    def resized(self, batch_size: int | None) -> "BatchLoader":
+        return replace(self, batch_size=min(batch_size, len(self.dataset))) if batch_size else self
+
+    def _order(self, lap: int, shuffle: bool) -> Tensor:
+        count, width = len(self.dataset), self.batch_size
+        if self.ordered:  # The longer stretches come first, so a short last batch is their rows.
+            place = torch.arange(count)
+            stream = place % width
+            return stream * (count // width) + stream.clamp(max=count % width) + place // width
+        if not shuffle:
+            return torch.arange(count)
+        return torch.from_numpy(np.random.default_rng([self.seed, lap + 1]).permutation(count))
+
+    def _spans(self, size: int) -> list[tuple[int, int]]:
+        """The rows of each of this rank's micro-batches, in a batch of `size`."""
+        low, high = self.context.rows(self.batch_size if self.ordered else size)
+        high, stride = min(high, size), self.micro_batch_size or size
+        return [(row, min(row + stride, high)) for row in range(low, high, stride)]
+
+    def _plan(self, start: int, stop: int) -> Iterator[tuple[int, int, list[tuple[int, int]]]]:
+        """Each batch's place in the order, its size and its spans."""
+        count, width, usual = len(self.dataset), self.batch_size, self._spans(self.batch_size)
+        for begin in range(start, min(stop, count), width):
+            size = count - begin
+            yield (begin, width, usual) if size >= width else (begin, size, self._spans(size))
+
+    def _sliced(self, tensors: list[Tensor], order: Tensor, start: int) -> Iterator[LocalBatch]:
+        """Gathers many small batches at once, which costs little more than gathering one."""
+        device, width = self.context.device, self.batch_size
+        order = (order if self.members is None else self.members[order]).to(tensors[0].device)
+        batch_bytes = width * sum(tensor.numel() * tensor.element_size() for tensor in tensors) // len(tensors[0])
+        reach = width * max(1, min(_GATHERED_BATCHES, _GATHERED_BYTES // max(batch_bytes, 1)))
+        # The last bits of a result can depend on where a batch lies in memory, so a resume gathers the same blocks.
+        for first in range(start - (start - start % width) % reach, len(order), reach):
+            plan = list(self._plan(first, first + reach))
+            lengths = [high - low for _, _, spans in plan for low, high in spans]
+            if self.context.size == 1:
+                rows = order[first : first + reach]
+            else:
+                rows = torch.cat([order[:0], *(order[at + own[0][0] : at + own[-1][1]] for at, _, own in plan if own)])
+            # Unlike those of `split`, these pieces may be changed in place under autograd.
+            pieces = [_gathered(t, rows).to(device).unsafe_split_with_sizes(lengths) for t in tensors]
+            parts = zip(lengths, map(list, zip(*pieces, strict=True)), strict=True)
+            for begin, size, spans in plan:
+                share = LocalBatch(size, list(itertools.islice(parts, len(spans))))
+                if begin >= start:
+                    yield share
+
+    def batches(self, lap: int = -1, start: int = 0, shuffle: bool = False) -> Iterator[LocalBatch]:
+        """Pass number `lap` (-1 for evaluation), from sample `start` of its order."""
+        order = self._order(lap, shuffle)
+        return self._loaded(order, lap, start) if self.tensors is None else self._sliced(self.tensors, order, start)
+
+    def _loaded(self, order: Tensor, lap: int, start: int) -> Iterator[LocalBatch]:
+        loading = _Loading(self.dataset, self.collate, self.seed, lap, self.augmentation)
+        plan: Any = (
+            (size, [order[begin + low : begin + high].tolist() for low, high in spans])
+            for begin, size, spans in self._plan(start, len(order))
+        )
+        loaded: Any = map(loading.__getitem__, plan)
+        if self.loader_workers:
+            loaded = DataLoader(
+                loading,
+                batch_size=None,
+                sampler=plan,
+                num_workers=self.loader_workers,
+                collate_fn=_unchanged,
+                generator=torch.Generator(),  # or it would draw from the training stream
+            )
+        for size, parts in loaded:
+            yield LocalBatch(size, [(rows, trees.moved(batch, self.context.device)) for rows, batch in parts])
+
+
+def _gathered(tensor: Tensor, rows: Tensor) -> Tensor:
+    # index_select is the faster, but lacks the wide unsigned types that token files come in.
+    return tensor[rows] if tensor.dtype in _WIDE_UNSIGNED else tensor.index_select(0, rows)
+
+
+def _unchanged(share: Any) -> Any:
+    return share
+
+
+@dataclass
+class _Loading(Dataset[LocalBatch]):
+    """Loads samples so that their augmentation follows from (seed, pass, index), whoever loads them."""
+
+    dataset: Any
+    collate: Callable[[list[Any]], Any]
+    seed: int
+    lap: int
+    augmentation: _Augmentation
+
+    def __getitem__(self, planned: tuple[int, list[list[int]]]) -> LocalBatch:
+        size, parts = planned
+        with rng.fork():
+            if parts and not self.augmentation.seen:
+                # Seeding a sample can cost more than loading it, so that waits until the data is seen to draw.
+                self._seed(parts[0][0])
+                untouched = rng.draw()
+                self._seed(parts[0][0])
+                loaded = self._load(parts, self.dataset.__getitem__)
+                if rng.draw() == untouched:
+                    return LocalBatch(size, loaded)
+                self.augmentation.seen = True
+            return LocalBatch(size, self._load(parts, self._seeded_sample))
+
+    def _load(self, parts: list[list[int]], sample: Callable[[int], Any]) -> list[tuple[int, Any]]:
+        return [(len(rows), self.collate([sample(row) for row in rows])) for rows in parts]
+
+    def _seed(self, index: int) -> None:
+        rng.seed(rng.derive(self.seed, self.lap, index))
+
+    def _seeded_sample(self, index: int) -> Any:
+        self._seed(index)
+        return self.dataset[index]
+
+
+def make_loader(task: Task, split: str, settings: Any, context: DistributedContext) -> BatchLoader | None:
+    # One seed for all splits, trials and ranks, so that a task's own random split agrees with itself.
+    with rng.fork(0, context.device):
+        dataset: Any = task.data(split, task.hp)
+    if dataset is None:
+        return None
+    name = f'{type(task).__name__}.data("{split}")'
+    if isinstance(dataset, tuple) and dataset and all(isinstance(part, Tensor | np.ndarray) for part in dataset):
+        raise InputError(f"{name} returned a tuple of arrays. Return TensorDataset(inputs, targets).")
+    indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+    if not indexed or isinstance(dataset, IterableDataset | Mapping):
+        raise InputError(
+            f"{name} returned a {type(dataset).__name__}. Return a Dataset with __len__ and __getitem__; "
+            "the loop does the shuffling, sharding and batching."
+        )
+    if not len(dataset):
+        raise InputError(f"{name} is empty, so a pass over {split} has no batches. Give it samples, or return None.")
+    tensors, members = (None, None) if overrides(task, "collate") else _sliceable(dataset, context.device)
+    return BatchLoader(
+        dataset,
+        isinstance(dataset, Streams),
+        task.collate,
+        tensors,
+        members,
+        min(task.hp.batch_size, len(dataset)),
+        settings.micro_batch_size,
+        settings.loader_workers,
+        settings.seed,
+        context,
+    )
+
+
+def _sliceable(dataset: Any, device: torch.device) -> tuple[list[Tensor] | None, Tensor | None]:
+    if type(dataset) is Streams:
+        return _sliceable(dataset.windows, device)
+    if type(dataset) is Subset:
+        tensors, members = _sliceable(dataset.dataset, device)
+        chosen = torch.as_tensor(dataset.indices, dtype=torch.int64) % len(dataset.dataset)  # type: ignore[arg-type]
+        return tensors, chosen if members is None else members[chosen]
+    if type(dataset) is not TensorDataset:
+        return None, None
+    unfit = any(tensor.dtype in _WIDE_UNSIGNED for tensor in dataset.tensors)
+    if device.type == "cpu" or unfit or sum(tensor.nbytes for tensor in dataset.tensors) > _DEVICE_BYTES:
+        return [tensor.cpu() for tensor in dataset.tensors], None
+    if dataset not in _on_device or _on_device[dataset][0].device != device:
+        _on_device[dataset] = [tensor.to(device) for tensor in dataset.tensors]
+    return _on_device[dataset], None

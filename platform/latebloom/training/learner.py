@@ -1,0 +1,133 @@
+"""A task made concrete for one trial: its parameters, model and data on this rank."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+
+from latebloom.config.loop_settings import LoopSettings
+from latebloom.config.params import parameters
+from latebloom.errors import InputError, SettingError, nearest
+from latebloom.training import rng
+from latebloom.training.data.loader import BatchLoader, make_loader
+from latebloom.training.parallel import DistributedContext
+from latebloom.training.task import Task
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_FULL_PRECISION = nullcontext()
+_handed_out: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()  # by id: modules that trials train
+_METHODS = [name for name, member in vars(Task).items() if callable(member) and not name.startswith("_")]
+
+
+class Learner:
+    def __init__(
+        self, task: Task, params: Mapping[str, Any], settings: LoopSettings, context: DistributedContext
+    ) -> None:
+        self.task, self.settings, self.context, self.name = task, settings, context, type(task).__name__
+        for method in _METHODS:
+            if method in vars(task):
+                raise InputError(f"{self.name} sets self.{method}, which hides the method {method}(). Rename it.")
+        task.hp = parameters(task.Params, params)
+        with rng.fork(0, context.device):
+            if derived := task.derived_params(task.hp):
+                task.hp = parameters(task.Params, {**params, **derived})
+        self.hp = task.hp
+        self._loaders: dict[str, BatchLoader | None] = {}
+        rng.seed(settings.seed, context.device)
+        self.model = task.model(self.hp)
+        if not isinstance(self.model, nn.Module):
+            raise InputError(f"{self.name}.model returned {self.model!r:.80}. Return an nn.Module.")
+        if isinstance(self.model, nn.DataParallel | DistributedDataParallel):
+            self.model = self.model.module
+        trainable = [part for part in self.model.modules() if any(p.requires_grad for p in part.parameters(False))]
+        if any(id(part) in _handed_out for part in trainable):
+            raise InputError(
+                f"{self.name}.model returned trainable weights that an earlier trial has used, so this one would go on "
+                "from there. Build a new model in each call, or return copy.deepcopy of a pretrained one."
+            )
+        self.model.to(context.device)
+        _handed_out.update((id(part), part) for part in trainable)
+        self._kept_in_eval = [part for part in self.model.modules() if self.model.training and not part.training]
+        if settings.activations:
+            modules = dict(self.model.named_modules())
+            for name in set(settings.activations.modules) - modules.keys():
+                raise SettingError("loop.activations.modules", f'the model has no "{name}". {nearest(name, modules)}')
+        self.forward: Callable[[Any, Any], Any] = task.forward
+        self.forward_stream: Callable[[Any, Any, Any], Any] = task.forward_stream
+        if settings.compile:  # `Module.compile` silently skips torch's own classes, nn.Sequential among them.
+            _forget_other_models(repr(self.model))
+            self.forward, self.forward_stream = torch.compile(task.forward), torch.compile(task.forward_stream)
+        self.loss_weights = dict(task.loss_weights(self.hp))
+
+    def train_mode(self) -> None:
+        """Parts that the task left in eval mode, such as a frozen BatchNorm, stay there."""
+        self.model.train()
+        for part in self._kept_in_eval:
+            part.training = False
+
+    def loader(self, split: str) -> BatchLoader | None:
+        if split not in self._loaders:
+            self._loaders[split] = make_loader(self.task, split, self.settings, self.context)
+        return self._loaders[split]
+
+    def required_loader(self, split: str) -> BatchLoader:
+        loader = self.loader(split)
+        if loader is None:
+            raise InputError(f'{self.name}.data("{split}") returned None, so there is no {split} split. Return one.')
+        return loader
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        dtype = _DTYPES.get(self.settings.precision)
+        return _FULL_PRECISION if dtype is None else torch.autocast(self.context.device.type, dtype)
+
+    def with_total(self, losses: dict[str, float]) -> dict[str, float]:
+        """The losses, and as `loss` their weighted sum, unless one has that name."""
+        if "loss" in losses or not losses:
+            return losses
+        return {**losses, "loss": sum(self.loss_weights.get(name, 1) * value for name, value in losses.items())}
+
+    def weight_norms(self) -> dict[str, float]:
+        named = [(_plain(name), tensor) for name, tensor in self.model.named_parameters() if _has_norm(tensor)]
+        norms = torch.stack(torch._foreach_norm([tensor.detach() for _, tensor in named])).tolist()
+        sizes = [tensor.numel() for _, tensor in named]
+        each = {f"weight_norm/{name}": n / size**0.5 for (name, _), n, size in zip(named, norms, sizes, strict=True)}
+        return {**each, "weight_norm/total": (sum(norm * norm for norm in norms) / sum(sizes)) ** 0.5}
+
+
+@lru_cache(maxsize=1)
+def _forget_other_models(description: str) -> None:
+    """torch compiles eight variants of a forward method at most, and a warm worker meets far more."""
+    torch.compiler.reset()
+
+
+def _has_norm(tensor: Tensor) -> bool:
+    return not is_lazy(tensor) and tensor.numel() > 0 and (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _plain(key: str) -> str:
+    return key.replace("_orig_mod.", "")
+
+
+def writable(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """All but the expanded ones and those of a lazy module that has not run, which nothing can change in place."""
+    return [t for t in tensors if not is_lazy(t) and (t.layout != torch.strided or 0 not in t.stride())]
+
+
+def weights_of(model: nn.Module) -> dict[str, Tensor]:
+    return {_plain(key): value for key, value in model.state_dict().items()}
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    own = {_plain(key): key for key in model.state_dict()}
+    try:
+        model.load_state_dict({own.get(key, key): value for key, value in weights.items()})
+    except RuntimeError as error:
+        raise InputError(
+            f"the checkpoint does not fit this model. Use the parameters and code that trained it.\n{error}"
+        ) from None

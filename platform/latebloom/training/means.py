@@ -1,0 +1,94 @@
+"""Metrics as a sum and a weight, so that batches and ranks add up exactly and are divided once."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from latebloom.errors import InputError
+
+_NUMBERS = (int, float)
+_NARROW = {torch.float32, torch.float16, torch.bfloat16}
+
+
+class Mean(NamedTuple):
+    """What `mean` returns. `finish` turns the pooled mean into the reported number, as a root does for RMSE."""
+
+    total: Tensor
+    weight: Tensor | float
+    finish: Callable[[Any], float] | None = None
+
+
+def mean(values: Tensor | float, weight: Tensor | float = 1) -> Mean:
+    """The weighted mean of `values`. `weight` is per element and is broadcast to them: a mask, say.
+
+    An element of weight 0 is left out even if it is NaN, but its gradient is not: clean NaN targets first.
+    """
+    if not isinstance(values, Tensor):
+        values = torch.as_tensor(values)
+    # Half precision overflows in a sum, and whole numbers stay exact in double.
+    wide = torch.float32 if values.dtype in _NARROW else torch.float64
+    if type(weight) in _NUMBERS and weight:
+        total = values.sum(dtype=wide)
+        return Mean(total if weight == 1 else total * weight, values.numel() * weight)
+    weight = torch.as_tensor(weight, dtype=wide, device=values.device).detach()
+    try:
+        weight = weight.broadcast_to(values.shape)
+    except RuntimeError:
+        raise InputError(
+            f"lb.mean cannot broadcast a weight of shape {tuple(weight.shape)} to values of shape "
+            f"{tuple(values.shape)}. Give the weight the same number of dimensions."
+        ) from None
+    return Mean((torch.where(weight != 0, values.to(wide), 0) * weight).sum(), weight.sum(dtype=torch.float64))
+
+
+def named_means(returned: Any, method: str) -> Mapping[str, Mean]:
+    """What a task's `losses` or `scores` returned, once it is seen to have the right form."""
+    if isinstance(returned, (dict, Mapping)) and returned:
+        for value in returned.values():
+            if not isinstance(value, Mean):
+                break
+        else:
+            return returned
+    raise InputError(
+        f'{method} must return named means, such as {{"loss": lb.mean(per_sample_loss)}}, but gave {returned!r:.120}.'
+    )
+
+
+def _addable(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return float(value)
+    # Reading a GPU's number waits for the GPU, so those stay there until the pass ends.
+    return value.item() if value.is_cpu and not value.ndim else value.detach().double()
+
+
+def _on_host(value: Any) -> Any:
+    return (value.cpu() if value.ndim else value.item()) if isinstance(value, Tensor) else value
+
+
+class Sums:
+    """Running totals and weights by name, in double precision."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, list[Any]] = {}  # the fields of a Mean
+
+    def add(self, means: Mapping[str, Mean]) -> None:
+        for name, (total, weight, finish) in means.items():
+            entry = self._sums.get(name) or self._sums.setdefault(name, [0, 0, finish])
+            entry[0] = entry[0] + (total if type(total) in _NUMBERS else _addable(total))
+            entry[1] = entry[1] + (weight if type(weight) in _NUMBERS else _addable(weight))
+
+    def finite(self) -> bool:
+        return math.isfinite(sum([entry[0] for entry in self._sums.values()]))
+
+    def on_host(self) -> dict[str, Mean]:
+        return {name: Mean(_on_host(total), _on_host(weight), end) for name, (total, weight, end) in self._sums.items()}
+
+    def values(self) -> dict[str, float]:
+        """Each name's mean; NaN where nothing had any weight."""
+        return {
+            name: float((finish or float)(total / weight)) if weight else math.nan
+            for name, (total, weight, finish) in self.on_host().items()
+        }

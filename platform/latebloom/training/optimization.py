@@ -1,0 +1,179 @@
+"""The optimizer and all that shapes its step: loss scaling, clipping, the task's scheduler and our multiplier."""
+
+import copy
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.adamw import adamw
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from latebloom.errors import InputError, nearest
+from latebloom.training import trees
+from latebloom.training.learner import Learner
+from latebloom.training.task import overrides
+
+
+class Optimization:
+    def __init__(self, learner: Learner, horizons: dict[str, int], shown: bool) -> None:
+        """`horizons` is a whole trial's steps, epochs and evaluations. `shown` says a callback sees the optimizer."""
+        task, self._clip_norm = learner.task, learner.settings.clip_norm
+        self.optimizer = _checked(task.optimizer(learner.model, learner.hp), learner)
+        closure = inspect.signature(self.optimizer.step).parameters.get("closure")
+        self.needs_closure = closure is not None and closure.default is closure.empty
+        self.scaler = torch.amp.GradScaler(learner.context.device.type, enabled=learner.settings.precision == "fp16")
+        if self.needs_closure and self.scaler.is_enabled():
+            raise InputError(f"{type(self.optimizer).__name__} cannot work with fp16's loss scaling. Use bf16 or fp32.")
+        self.interval: str = task.scheduler_interval
+        if self.interval not in horizons:
+            raise InputError(f'scheduler_interval is "{self.interval}". {nearest(str(self.interval), horizons)}')
+        self._horizon = horizons[self.interval]
+        self.scheduler = task.scheduler(self.optimizer, learner.hp, self._horizon)
+        if self.scheduler is not None and not all(hasattr(self.scheduler, name) for name in ("step", "state_dict")):
+            raise InputError(
+                f"{learner.name}.scheduler returned {self.scheduler!r:.80}. Return one torch.optim scheduler or None, "
+                "and set its interval as the class attribute scheduler_interval."
+            )
+        self._on_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
+        if self._on_plateau:
+            self.interval = "evaluation"
+        # Code that has held the optimizer may have put hooks on it, which only its own `step` runs.
+        self._ours = not (shown or overrides(task, "optimizer") or self.scheduler or self.scaler.is_enabled())
+        self._ticks = 0
+        self._built = self._hyperparameters()
+        self._unstepped = copy.deepcopy(self.scheduler.state_dict()) if self.scheduler else None
+        self.last_rate: float | None = None  # of the first group, in the last update
+
+    def _hyperparameters(self) -> list[dict[str, Any]]:
+        return [
+            {key: float(value) if key == "lr" else value for key, value in group.items() if _is_setting(key, value)}
+            for group in self.optimizer.param_groups
+        ]
+
+    @property
+    def rate(self) -> float:
+        return float(self.optimizer.param_groups[0]["lr"])
+
+    def finish_gradients(self) -> None:
+        self.scaler.unscale_(self.optimizer)
+        if self._clip_norm:
+            trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+            torch.nn.utils.clip_grad_norm_(trained, self._clip_norm)
+
+    def step(self, multiplier: float, closure: Callable[[], float] | None = None) -> None:
+        # The multiplier lasts for the step alone, so a task's own scheduler never sees it.
+        rates = [(group, group["lr"]) for group in self.optimizer.param_groups] if multiplier != 1 else ()
+        for group, rate in rates:
+            group["lr"] = rate * multiplier
+        self.last_rate = self.rate
+        if closure:
+            self.optimizer.step(closure)
+        elif not (self._ours and _direct_adamw_step(self.optimizer)):
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        for group, rate in rates:
+            group["lr"] = rate
+        self.tick("step")
+
+    def tick(self, interval: str, value: float | None = None) -> None:
+        # Only a scheduler that watches the metric has a use for the untrained model's evaluation.
+        if self.scheduler is None or interval != self.interval or (self.last_rate is None and not self._on_plateau):
+            return
+        if self._ticks:
+            self.scheduler.step(*([value] if self._on_plateau else []))
+        else:
+            self._quiet_tick(value)
+        self._ticks += 1
+
+    def _quiet_tick(self, value: float | None = None) -> None:
+        # torch objects to a first tick without an update, which a resume or a skipped fp16 step brings about.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            self.scheduler.step(*([value] if self._on_plateau else []))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "optimizer": self.optimizer.state_dict(),
+            "scheduler": self.scheduler.state_dict() if self.scheduler else None,
+            "scaler": self.scaler.state_dict(),
+            "built": self._built,
+            "horizon": self._horizon,
+            "ticks": self._ticks,
+            "last_rate": self.last_rate,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up the saved state, but keep what has been changed since: a new rate from PBT, a longer horizon."""
+        state = trees.frozen(state)  # torch would keep the tensors and update them in place.
+        self._ticks, self.last_rate = state["ticks"], state["last_rate"]
+        try:
+            self.optimizer.load_state_dict(state["optimizer"])
+        except ValueError as error:
+            raise InputError(f"the checkpoint does not fit this optimizer: {error}.") from None
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+        groups = list(zip(self.optimizer.param_groups, self._built, state["built"], strict=True))
+        changed = state["built"] != self._built or state["horizon"] != self._horizon
+        if changed and self.scheduler is not None and not self._on_plateau:
+            for group, now, _ in groups:
+                group.update(now)
+            self.scheduler.load_state_dict(copy.deepcopy(self._unstepped))
+            for _ in range(min(self._ticks, self._horizon)):
+                self._quiet_tick()
+            return
+        if self.scheduler is not None and state["scheduler"] is not None:
+            self.scheduler.load_state_dict(state["scheduler"])
+        for group, now, then in groups:
+            for key, value in now.items():
+                if value != then.get(key):
+                    group[key] = value * (group[key] / then[key]) if key == "lr" and then[key] else value
+
+
+def _direct_adamw_step(optimizer: torch.optim.Optimizer) -> bool:
+    """The default optimizer's update, less the wrappers that take a tenth of a small model's step.
+
+    Returns False, having done nothing, where `optimizer.step` is needed: it creates a weight's state.
+    """
+    (group,) = optimizer.param_groups
+    weights = [weight for weight in group["params"] if weight.grad is not None]
+    states = [optimizer.state[weight] for weight in weights]
+    if not (group["fused"] and all(states)):
+        return False
+    with torch.no_grad():
+        adamw(
+            weights,
+            [weight.grad for weight in weights],
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [],
+            [state["step"] for state in states],
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+        )
+    return True
+
+
+def _checked(optimizer: Any, learner: Learner) -> torch.optim.Optimizer:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise InputError(
+            f"{learner.name}.optimizer returned {optimizer!r:.80}. Return one torch.optim optimizer; "
+            "a scheduler goes in the method scheduler."
+        )
+    own = {id(parameter) for parameter in learner.model.parameters()}
+    if any(id(parameter) not in own for group in optimizer.param_groups for parameter in group["params"]):
+        raise InputError(
+            f"{learner.name}.optimizer trains a tensor that is not a parameter of the model it was given, so no "
+            "checkpoint would hold it. Make it an nn.Parameter of that model."
+        )
+    return optimizer
+
+
+def _is_setting(key: str, value: Any) -> bool:
+    return key == "lr" or (key != "params" and isinstance(value, int | float | tuple))

@@ -1,0 +1,68 @@
+"""The processes that train one trial together. A single process needs no process group."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from latebloom.errors import InputError
+from latebloom.training.means import Sums
+
+Value = TypeVar("Value")
+
+
+def _usable(name: torch.device | str) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InputError(f'cannot train on the device "{name}". Use "cpu", "cuda" or "cuda:N".')
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise InputError(f'the device "{name}" was asked for, and torch {torch.__version__} sees {count} GPUs.')
+    # With its index, a device equals that of the tensors on it.
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+class DistributedContext:
+    def __init__(self, device: torch.device | str = "cpu", distributed: bool = False) -> None:
+        self.device = _usable(device)
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
+        # Counts, flags and metrics travel on gloo, so that the CPU and GPU paths are one and a flag costs no GPU wait.
+        self._group = dist.new_group(backend="gloo") if distributed and dist.get_backend() != "gloo" else None
+
+    def rows(self, count: int) -> tuple[int, int]:
+        """This rank's stretch of `count` rows. Rank 0's is never empty."""
+        return -(-count * self.rank // self.size), -(-count * (self.rank + 1) // self.size)
+
+    def sum(self, numbers: Sequence[float]) -> Sequence[float]:
+        if self.size == 1:
+            return numbers
+        together = torch.tensor(numbers, dtype=torch.float64)
+        dist.all_reduce(together, group=self._group)
+        return together.tolist()
+
+    def gather(self, value: Value) -> list[Value]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def pool(self, sums: Sums) -> Sums:
+        pooled = Sums()
+        for part in self.gather(sums.on_host()):
+            pooled.add(part)
+        return pooled
+
+    @torch.no_grad()
+    def copy_from_first(self, tensors: Sequence[torch.Tensor]) -> None:
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+            alike = [tensor for tensor in tensors if tensor.dtype == dtype]
+            flat = torch.cat([tensor.reshape(-1) for tensor in alike])
+            dist.broadcast(flat, 0)
+            for tensor, piece in zip(alike, flat.split([tensor.numel() for tensor in alike]), strict=True):
+                tensor.copy_(piece.view_as(tensor))

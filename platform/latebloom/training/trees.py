@@ -1,0 +1,63 @@
+"""Tensors nested in tuples, lists and dicts: batches, recurrent state and checkpoints."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from latebloom.errors import InputError
+
+_PLAIN = {type(None), bool, int, float, str, bytes, torch.dtype}
+
+
+def each(change: Callable[..., Any], tree: Any, *alike: Any) -> Any:
+    """Apply `change` to every tensor, together with the ones in the same place in `alike`."""
+    if isinstance(tree, Tensor):
+        return change(tree, *alike)
+    if isinstance(tree, Mapping):
+        return {key: each(change, value, *(other[key] for other in alike)) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        items = [each(change, *leaves) for leaves in zip(tree, *alike, strict=True)]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return tree
+
+
+def moved(tree: Any, device: torch.device) -> Any:
+    """Whatever has a `to` method moves itself, as a PackedSequence or a tokenizer's output must."""
+    if device.type == "cpu":
+        return tree
+    if hasattr(tree, "to"):
+        return tree.to(device)
+    if isinstance(tree, Mapping):
+        return {key: moved(value, device) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        items = [moved(value, device) for value in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return tree
+
+
+def joined(trees: list[Any]) -> Any:
+    """Concatenate along the first axis."""
+    return trees[0] if len(trees) == 1 else each(lambda *tensors: torch.cat(tensors), *trees)
+
+
+def frozen(tree: Any, where: str = "checkpoint") -> Any:
+    """A copy on the CPU that later training cannot change, and that loads with `weights_only=True`."""
+    if type(tree) in _PLAIN:
+        return tree
+    if isinstance(tree, Tensor):
+        return tree.detach().to("cpu", copy=True)
+    if isinstance(tree, np.generic):
+        return tree.item()
+    if isinstance(tree, Mapping):
+        copy = {frozen(key, where): frozen(value, f"{where}.{key}") for key, value in tree.items()}
+        return Counter(copy) if isinstance(tree, Counter) else copy
+    if isinstance(tree, list | tuple):
+        return (list if isinstance(tree, list) else tuple)(frozen(value, where) for value in tree)
+    raise InputError(
+        f"{where} holds a {type(tree).__name__}, which cannot be loaded without unpickling code. "
+        "Keep state as tensors, numbers and text, in lists, tuples and dicts."
+    )

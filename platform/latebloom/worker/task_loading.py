@@ -1,0 +1,153 @@
+"""A task by name: how any process finds and imports it. Imports torch only when the task does."""
+
+import importlib
+import importlib.util
+import inspect
+import os
+import pickle
+import sys
+import traceback
+from dataclasses import dataclass, field
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from latebloom.errors import InputError, SettingError, nearest
+
+ENTRY_POINTS = "latebloom.tasks"
+_PACKAGE = str(Path(__file__).parents[1])
+
+
+@dataclass(frozen=True)
+class TaskRef:
+    module: str  # a module's name, or a .py file relative to `root`
+    qualname: str
+    root: str  # goes on the import path
+    home: str  # where the task's relative paths start
+    args: dict[str, Any] = field(default_factory=dict)
+    pickled: bytes | None = None  # for a class that no import can reach; sent to workers, never stored
+
+    def task_class(self) -> type:
+        found: Any = pickle.loads(self.pickled) if self.pickled else self._find()
+        from latebloom.training.task import Task
+
+        if not (isinstance(found, type) and issubclass(found, Task)):
+            raise SettingError("task", f"{self.qualname} is not a subclass of lb.Task. Derive it from that.")
+        if missing := sorted(found.__abstractmethods__):
+            raise SettingError("task", f"{self.qualname} lacks {', '.join(missing)}. Define model, data and losses.")
+        signature = inspect.signature(found)
+        try:
+            signature.bind(**self.args)
+        except TypeError as error:
+            unknown = next((name for name in self.args if name not in signature.parameters), None)
+            if unknown:
+                problem = f"{self.qualname} takes no such argument. {nearest(unknown, signature.parameters)}"
+                raise SettingError(f"task_args.{unknown}", problem) from None
+            raise SettingError("task_args", f"{self.qualname} is {error}. Add it under task_args.") from None
+        return found
+
+    def _find(self) -> Any:
+        root = os.path.abspath(self.root)
+        try:
+            found: Any = _import_file(Path(root, self.module)) if self.module.endswith(".py") else self._import(root)
+        except InputError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise SettingError("task", f"{self.module} does not import: {_summary(error)}") from None
+        for part in self.qualname.split("."):
+            if not hasattr(found, part):
+                classes = [name for name, value in vars(found).items() if isinstance(value, type)]
+                raise SettingError("task", f'{self.module} has no "{self.qualname}". {nearest(part, classes)}')
+            found = getattr(found, part)
+        return found
+
+    def _import(self, root: str) -> ModuleType:
+        sys.path += [folder for folder in dict.fromkeys([root, os.path.abspath(self.home)]) if folder not in sys.path]
+        return importlib.import_module(self.module)
+
+    def build(self) -> Any:
+        """The task itself. The caller is in `home` already."""
+        task_class = self.task_class()
+        from latebloom.training import rng
+
+        with rng.fork(0):  # Data that a constructor draws must be the same on every rank.
+            return task_class(**self.args)
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        near = [file.name for file in path.parent.glob("*.py")]
+        raise SettingError("task", f"there is no {path}; the path starts at the sweep file. {nearest(path.name, near)}")
+    name = path.stem
+    while name in sys.modules or name in sys.stdlib_module_names:
+        if getattr(sys.modules.get(name), "__file__", None) == str(path):
+            return sys.modules[name]
+        name += "_"
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # last, so that a user's random.py cannot break the libraries
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(sys.modules[name])
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return sys.modules[name]
+
+
+def _summary(error: BaseException) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_ours(frame.filename)]
+    where = f" at {Path(frames[0].filename).name}:{frames[0].lineno}" if frames else ""
+    remedy = "Install it, or correct the name." if isinstance(error, ModuleNotFoundError) else "Correct that first."
+    return f"{type(error).__name__}: {error}{where}. {remedy}"
+
+
+def _is_ours(filename: str) -> bool:
+    return filename.startswith((_PACKAGE, "<frozen")) or filename == importlib.__file__
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback from where it leaves this package for the user's code, or all of it if it never does."""
+    told = traceback.TracebackException.from_exception(error)
+    libraries = (f"{os.sep}torch{os.sep}", f"{os.sep}contextlib.py")
+    own = [not _is_ours(f.filename) and not any(part in f.filename for part in libraries) for f in told.stack]
+    if any(own):
+        del told.stack[: own.index(True)]
+    return "".join(told.format())
+
+
+def locate_task(task: str | type, args: dict[str, Any], folder: Path) -> TaskRef:
+    """`task` as a sweep gives it, with `folder` the sweep file's."""
+    home = os.getcwd()
+    if isinstance(task, type):
+        return _refer_to_class(task, args, home)
+    module, colon, qualname = task.rpartition(":")
+    if not colon:
+        shipped = entry_points(group=ENTRY_POINTS)
+        if task not in shipped.names:
+            hint = f"Write {task}:ClassName." if task.endswith(".py") else nearest(task, shipped.names)
+            raise SettingError("task", f'"{task}" is not file.py:Class, module:Class or a shipped name. {hint}')
+        module, qualname = shipped[task].module, shipped[task].attr
+    if module.endswith(".py"):
+        path = Path(os.path.normpath(folder / os.path.expanduser(module)))
+        return TaskRef(path.name, qualname, str(path.parent), home, args)
+    return TaskRef(module, qualname, str(folder), home, args)
+
+
+def _refer_to_class(task: type, args: dict[str, Any], home: str) -> TaskRef:
+    module = sys.modules.get(task.__module__)
+    file = getattr(module, "__file__", None)
+    parts = task.__module__.split(".")
+    if file and task.__module__ != "__main__" and "<locals>" not in task.__qualname__:
+        path = Path(file).absolute()
+        path = path.parent if path.stem == "__init__" else path.with_suffix("")
+        if task.__module__.startswith("latebloom."):
+            return TaskRef(task.__module__, task.__qualname__, home, home, args)
+        if list(path.parts[-len(parts) :]) == parts:
+            return TaskRef(task.__module__, task.__qualname__, str(path.parents[len(parts) - 1]), home, args)
+        return TaskRef(Path(file).name, task.__qualname__, str(Path(file).absolute().parent), home, args)
+    from ray import cloudpickle
+
+    return TaskRef(task.__module__, task.__qualname__, home, home, args, cloudpickle.dumps(task))

@@ -1,0 +1,63 @@
+"""cluster.yaml, by Ray's own schema and checks. Nothing here contacts a cloud."""
+
+import re
+import subprocess
+import tomllib
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import yaml
+from ray.autoscaler._private import commands, util
+from ray.autoscaler._private.aws import config as aws
+
+from latebloom.backends.ray.autoscaling import limits_in
+from latebloom.backends.ray.preflight import slots_among
+from latebloom.config.sweep import Resources
+
+ROOT = Path(__file__).parents[3]
+
+
+@pytest.fixture(scope="module")
+def config():
+    """With Ray's defaults for whatever the file leaves out."""
+    return util.prepare_config(yaml.safe_load((ROOT / "cluster.yaml").read_text()))
+
+
+def every_command(config):
+    return [command for key in config if key.endswith("_commands") for command in config[key]]
+
+
+def test_ray_accepts_it_without_a_warning(config):
+    util.validate_config(config)
+    aws.check_legacy_fields(config)
+    with patch.object(commands.cli_logger, "warning") as warning:
+        commands.warn_about_bad_start_command(config["head_start_ray_commands"])
+    assert not warning.called
+
+
+def test_every_command_is_valid_shell_and_ends_no_process_by_name(config):
+    for command in every_command(config):
+        assert subprocess.run(["bash", "-n", "-c", command]).returncode == 0, command
+        assert not re.search(r"ray stop|pkill|killall", command)
+
+
+def test_it_opens_no_port_to_the_world(config):
+    with patch.object(aws, "_upsert_security_groups") as make_rays_own_group:
+        aws._configure_security_group(config)
+    assert not make_rays_own_group.called
+    assert config["auth_mode"] == "token"
+    assert re.findall(r"host=(\S+)", " ".join(config["head_start_ray_commands"])) == ["127.0.0.1"] * 2
+
+
+def test_it_ships_all_that_installing_the_package_needs(config):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    needed = {"pyproject.toml", "constraints.txt", project["project"]["readme"]}
+    needed |= {folder.split("/")[0] for folder in project["tool"]["setuptools"]["package-dir"].values()}
+    assert config["file_mounts"] == {f"~/latebloom/{name}": f"./{name}" for name in needed}
+    assert all((ROOT / name).exists() for name in needed)
+
+
+def test_a_sweep_counts_on_its_gpu_workers_while_only_the_head_is_up(config):
+    head = [(config["available_node_types"]["head"]["resources"], 1)]
+    assert slots_among(head, limits_in(config), Resources(gpus=1)) == config["max_workers"]

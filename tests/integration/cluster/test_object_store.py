@@ -1,0 +1,155 @@
+"""Results on S3 and a remote MLflow: real servers, on loopback."""
+
+import json
+import os
+import signal
+import socket
+import sys
+import time
+import uuid
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from latebloom.errors import InputError
+from latebloom.storage import lease
+from latebloom.storage.store import Store
+from support.checks import assert_whole, curves, mlflow_runs
+from support.nodes import Command, free_port, living, wait_until
+
+pytestmark = [pytest.mark.slow, pytest.mark.faults, pytest.mark.timeout(1200)]
+BIN = Path(sys.executable).parent
+
+
+@contextmanager
+def serving(*command, **env):
+    port = free_port()
+    server = Command([*command, "--host", "127.0.0.1", "--port", port], os.environ | env)
+
+    def answers():
+        with socket.socket() as probe:
+            return not probe.connect_ex(("127.0.0.1", port))
+
+    try:
+        server.until(answers, "it was listening")
+        yield f"http://127.0.0.1:{port}", server
+    finally:
+        server.kill_family()
+
+
+@pytest.fixture(scope="module")
+def s3():
+    with serving(BIN / "moto_server") as (endpoint, server), pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_") and name != "AWS_EC2_METADATA_DISABLED"]:
+            patch.delenv(name)
+        keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_DEFAULT_REGION": "us-east-1"}
+        for name, value in {"AWS_ENDPOINT_URL": endpoint, "no_proxy": "*", **keys}.items():
+            patch.setenv(name, value)
+        yield server
+
+
+@pytest.fixture
+def bucket(s3):
+    import boto3
+
+    name = uuid.uuid4().hex
+    boto3.client("s3").create_bucket(Bucket=name)
+    return f"s3://{name}"
+
+
+@pytest.fixture
+def mlflow_server(tmp_path):
+    stores = [f"--backend-store-uri=sqlite:///{tmp_path}/server.db", f"--artifacts-destination={tmp_path}/artifacts"]
+    quiet = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with serving(BIN / "mlflow", "server", "--workers=1", *stores, **quiet) as (uri, _):
+        yield uri
+
+
+def test_a_sweep_on_s3_survives_its_driver_and_uploads_its_winner(bucket, mlflow_server, project, tmp_path, request):
+    def start(program, *arguments):
+        command = Command([BIN / program, *arguments], os.environ, project.folder)
+        request.addfinalizer(command.kill_family)
+        return command
+
+    def status():
+        shown = start("latebloom", "status", "line", "--dir", project.dir, "--json")
+        assert shown.wait() == 0, shown.output
+        return json.loads(shown.output)["status"]
+
+    project.dir = f"{bucket}/my runs"
+    command = project.command("--tracking-uri", mlflow_server, "search.concurrency=1")
+    project.crawl()
+    first = start(*command)
+    first.until(project.crawling, "a trial had reached epoch 5")
+    second = start(*command)
+    assert second.wait() == 2 and "already in use by process" in second.output, second.output
+    assert status() == "running"
+
+    family = first.family()
+    first.signal(signal.SIGKILL)
+    first.wait()
+    assert status() == "interrupted"
+    project.hurry()
+    again = start(*command)
+    again.until(lambda: len(project.starts()) > 1, "a trial had resumed")
+    family += again.family()
+    assert again.wait() == 0 and "Warning" not in again.output, again.output
+    assert sorted(begun["epoch"] for begun in project.starts()) == [0, 0, 4]
+    rows = assert_whole(project.dir, "line", mlflow_server, trials=2)
+    one, other = curves(project.dir, "line").values()
+    assert one == other
+    assert status() == "finished"
+    wait_until(lambda: not living(family), lambda: f"these to end: {[p.cmdline() for p in living(family)]}", 90)
+
+    client, parent, children = mlflow_runs(project.dir, "line", mlflow_server)
+    for row in rows:
+        run = children[row["trial"]].info.run_id
+        copy = Path(client.download_artifacts(run, "checkpoints", str(tmp_path / run)))
+        assert json.loads((copy / "manifest.json").read_text())["best"] == row["checkpoint"]
+        if row["trial"] == parent.data.tags["winner"]:
+            assert (copy / "best/model.pt").read_bytes() == Store(row["checkpoint"]).read("model.pt")
+        else:
+            assert not (copy / "best").exists()
+
+    rebuilt = start("latebloom", "sync", "line", "--dir", project.dir)
+    assert rebuilt.wait() == 0, rebuilt.output
+    assert_whole(project.dir, "line", trials=2)
+
+
+def test_a_large_file_is_read_in_one_request(bucket, s3):
+    content = os.urandom(3_000_000)
+    Store(bucket).write("model.pt", content)
+    assert Store(bucket).read("model.pt") == content
+    assert s3.output.count(f"GET /{bucket.removeprefix('s3://')}/model.pt") == 1
+
+
+def test_a_bucket_that_does_not_exist_is_bad_input(s3):
+    with pytest.raises(InputError, match="cannot write in s3://missing/runs"), lease.Lease(Store("s3://missing/runs")):
+        pass
+
+
+@pytest.fixture
+def folder(bucket, monkeypatch):
+    """Where every lease seems to be held from another machine."""
+    monkeypatch.setattr(lease, "_machine", lambda: uuid.uuid4().hex)
+    monkeypatch.setattr(lease, "_BEAT_SECONDS", 1.0)
+    return Store(bucket)
+
+
+def test_a_live_owner_on_another_machine_keeps_the_lease(folder):
+    with lease.Lease(folder) as owner:
+        with pytest.raises(lease.Held), lease.Lease(folder):
+            pass
+        assert lease.is_held(folder) and not owner.lost
+    assert not lease.is_held(folder)
+
+
+def test_a_silent_owner_loses_the_lease_and_finds_out(folder, monkeypatch):
+    with lease.Lease(folder) as stalled:
+        monkeypatch.setattr(stalled, "_write", lambda: None)
+        time.sleep(2)
+        successor = lease.Lease(folder).__enter__()
+        wait_until(lambda: stalled.lost, "the first owner to notice", 30)
+    assert lease.is_held(folder) and not successor.lost
+    successor.__exit__()

@@ -1,0 +1,104 @@
+import re
+import signal
+import socket
+import time
+
+import pytest
+
+from latebloom.storage.state import SweepState
+from latebloom.storage.store import Store
+from latebloom.tracking.location import locate_tracker
+from support.checks import mlflow_runs
+from support.commands import Command, run, wait_for
+
+pytestmark = pytest.mark.slow
+
+
+def links_in(output):
+    return dict(re.findall(r"^  (\w+): +(http\S+)$", output, re.MULTILINE))
+
+
+def own_tuner(dir):
+    """An experiment as `lb.MLflowCallback` leaves one: in MLflow, with no record."""
+    from latebloom.tracking.mlflow_sync import MlflowSync
+
+    state = SweepState(Store(dir / "elsewhere"))
+    rest = {"search": {"confirm": None}, "resources": {"workers": 1}, "tracking": {}, "params": {}, "loop": {}}
+    sweep = {"name": "own", "metric": "score", "mode": "max", **rest}
+    events = [{"kind": "opened", "id": "abc", "sweep": sweep, "task": {}, "environment": {}}]
+    for name, score in (("low_0", 1.0), ("high_1", 3.0), ("mid_2", 2.0)):
+        given = {"point": {}, "params": {"lr": score}, "loop": {}, "origin": "tune", "confirms": None}
+        events.append({"kind": "sampled", "trial": name, **given})
+        events += [
+            {"kind": "evaluated", "trial": name, "epoch": n, "step": n, "seconds": 0, "metrics": {"score": n * score}}
+            for n in (1, 2)
+        ]
+    for event in events:
+        state.apply({"time": time.time(), **event})
+    MlflowSync(locate_tracker(Store(dir), None), complete=False).update(state, live=False)
+
+
+@pytest.fixture(scope="module")
+def server(hostile):
+    """`ui` on a sweep that has no MLflow yet."""
+    assert not (hostile.dir / "mlflow.db").exists()
+    with Command("ui", "--dir", hostile.dir, "--port", 0, cwd=hostile.dir) as command:
+        wait_for(lambda: "Ctrl-C" in command.output or command.process.poll() is not None)
+        command.links = links_in(command.output)
+        command.address = command.links["curves"].partition("/#")[0]
+        yield command
+
+
+def ranked_rows(page, pattern):
+    links = page.locator(".ag-row a").filter(has_text=re.compile(pattern))
+    links.first.wait_for()
+    return [link.inner_text() for link in sorted(links.all(), key=lambda link: link.bounding_box()["y"])]
+
+
+def test_the_link_opens_on_ranked_trials_and_curves_and_leads_to_a_checkpoint(server, hostile, page):
+    page.goto(server.links["curves"])
+    shown, values = ranked_rows(page, r"^t\d{4}"), {trial.name: trial.best_value for trial in hostile.result.trials}
+    assert sorted(shown) == sorted(values)
+    assert [values[name] for name in shown] == sorted(values.values(), key=lambda value: (value is None, value))
+    page.locator(".js-plotly-plot .scatterlayer path.js-line").first.wait_for(state="attached")
+    page.locator(".ag-row a").filter(has_text=hostile.result.best.name).click()
+    page.get_by_role("tab", name="Artifacts").click()
+    for name in ("checkpoints", "best"):
+        page.get_by_text(name, exact=True).first.click()
+    page.get_by_text("model.pt", exact=True).wait_for()
+
+    page.goto(server.links["verdict"])
+    page.get_by_text(hostile.result.verdict).wait_for()
+    assert page.locator('img[src="x"], a[href="x"]').count() == 0
+    page.get_by_role("tab", name="Artifacts").click()
+    page.get_by_text("report.html", exact=True).first.click()
+    assert page.frame_locator("iframe").locator("#verdict").inner_text() == hostile.result.verdict
+    assert page.evaluate("window.hacked") is None
+
+
+def test_with_a_server_it_only_prints_the_link_even_to_an_experiment_with_no_record(server, hostile, page, tmp_path):
+    own_tuner(hostile.dir)
+    status, output = run("ui", "own", "--tracking-uri", server.address, cwd=tmp_path)
+    assert status == 0 and list(tmp_path.iterdir()) == []
+    page.goto(links_in(output)["table"])
+    assert ranked_rows(page, r"_\d$") == ["high_1", "mid_2", "low_0"]
+
+
+def test_a_taken_port_and_an_unknown_name_are_bad_input(server, hostile, tmp_path):
+    status, output = run("ui", "--dir", hostile.dir, "--port", server.address.rpartition(":")[2], cwd=tmp_path)
+    assert status == 2 and "Give another --port" in output
+    status, output = run("ui", "digits", cwd=tmp_path)
+    assert status == 2 and 'no sweep "digits"' in output and list(tmp_path.iterdir()) == []
+
+
+def test_it_has_synced_listens_on_loopback_and_leaves_nothing_when_ended(server, hostile):
+    import psutil
+
+    assert mlflow_runs(hostile.dir, hostile.name)[2].keys() == hostile.state.trials.keys()
+    sockets = psutil.Process(server.process.pid).net_connections()
+    (listening,) = [found.laddr for found in sockets if found.status == psutil.CONN_LISTEN]
+    assert listening.ip == "127.0.0.1"
+    server.process.send_signal(signal.SIGTERM)
+    assert server.finish(30) == 0 and "Traceback" not in server.output
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(listening)
