@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from latebloom.config.best import Best
 from latebloom.errors import InputError, nearest
 
 _NAMES = ("config_id", "trial")
@@ -29,7 +30,10 @@ class Curve:
 
     @property
     def best(self) -> float:
-        return min(filter(math.isfinite, self.values), default=math.inf)
+        best = Best()
+        for epoch, value in zip(self.epochs, self.values, strict=True):
+            best.update(value, epoch)
+        return best.value
 
     @property
     def diverged(self) -> bool:

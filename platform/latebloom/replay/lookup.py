@@ -82,16 +82,15 @@ class Nearest(Shuffled):
     def take(self, tried: Callable[[], list[tuple[int, int]]]) -> int:
         """`tried` gives each trial so far as its row and the number of its evaluations that have been paid for."""
         for number, (row, paid) in enumerate(tried()):
-            if paid != len(self._tried[number].epochs):
-                curve = self._curves[row]
-                failed = paid == len(curve.epochs) and curve.diverged
-                self._tried[number] = TrialHistory(
-                    self._tried[number].point, curve.epochs[:paid], curve.values[:paid], failed
-                )
+            history = self._tried[number]
+            curve = self._curves[row]
+            for index in range(len(history.epochs), paid):
+                history.add(curve.epochs[index], curve.values[index])
+            history.failed = paid == len(curve.epochs) and curve.diverged
         self._refill()
         distances = self._coordinates.distances(self._sampler.sample(len(self._tried), {}, self._tried))
         row = self._unused.pop(int(distances[self._unused].argmin()))
-        self._tried.append(TrialHistory(self._coordinates.point(row), [], []))
+        self._tried.append(TrialHistory(self._coordinates.point(row)))
         return row
 
 

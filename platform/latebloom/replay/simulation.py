@@ -10,9 +10,10 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from latebloom.config.best import Best
 from latebloom.replay.curves import Curve, Curves
 from latebloom.replay.lookup import Coordinates, MakeSampler, Nearest, Shuffled
-from latebloom.schedulers.base import Job, Prune, RemainingBudget, Scheduler
+from latebloom.schedulers.base import Job, NewTrial, Prune, RemainingBudget, Scheduler
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class _Search:
         self._paused: dict[str, _Trial] = {}
         self._running: list[tuple[int, int, _Trial]] = []  # a heap, by the time of the next evaluation
         self._now = self._events = self._promised = 0
-        self._best = math.inf
+        self._best = Best()
 
     def run(self) -> Outcome:
         self._fill()
@@ -100,7 +101,7 @@ class _Search:
             self._now, _, trial = heapq.heappop(self._running)
             self._evaluate(trial)
         finished = sum(trial.epoch == self._table.horizon for trial in self._trials)
-        return Outcome(self._best, len(self._trials), finished, self._promised, self._now)
+        return Outcome(self._best.value, len(self._trials), finished, self._promised, self._now)
 
     @property
     def _left(self) -> float:
@@ -113,14 +114,15 @@ class _Search:
             job = self._scheduler.choose(RemainingBudget(trials, limit.epochs and self._left, limit.workers))
             if job is None:
                 return
-            self._start(self._new() if job.trial is None else self._paused.pop(job.trial), job)
+            trial = self._new() if isinstance(job, NewTrial) else self._paused.pop(job.trial)
+            self._start(trial, job)
 
     def _new(self) -> _Trial:
         row = self._order.take(lambda: [(trial.row, trial.paid) for trial in self._trials])
         self._trials.append(_Trial(str(len(self._trials)), row, self._table.curves[row]))
         return self._trials[-1]
 
-    def _start(self, trial: _Trial, job: Job) -> None:
+    def _start(self, trial: _Trial, job: Job | NewTrial) -> None:
         # A sparse curve has nothing to show between its evaluations, so the piece pays its way to the next.
         until = max(job.until, trial.epoch + 1)
         recorded = trial.curve.epochs
@@ -143,8 +145,7 @@ class _Search:
             value = curve.values[trial.paid]
             scheduler.observe(trial.name, trial.epoch, value, curve.trains[trial.paid])
             trial.paid += 1
-            if -math.inf < value < self._best:
-                self._best = value
+            self._best.update(value, self._now)
         if trial.paid == len(curve.epochs):
             self._promised -= trial.until - trial.epoch
             scheduler.end(trial.name)

@@ -36,13 +36,12 @@ class Tpe(Random):
             else FloatDistribution(0, 1)
             for d in space.dimensions
         }
-        self._bests: dict[int, tuple[int, float]] = {}
 
     def sample(self, index: int, fixed: Point, tried: Sequence[TrialHistory]) -> Point:
         scored = [number for number, trial in enumerate(tried) if trial.failed or len(trial.values)]
         if len(scored) < _STARTUP or index % _RANDOM_EVERY == 0:
             return super().sample(index, fixed, tried)
-        ranked = sorted(scored, key=lambda number: self._best(number, tried[number]))
+        ranked = sorted(scored, key=lambda number: _objective(tried[number]))
         if len(ranked) > _SHOWN:
             rest = np.linspace(_GOOD, len(ranked) - 1, _SHOWN - _GOOD).astype(int)
             ranked = ranked[:_GOOD] + [ranked[place] for place in rest]
@@ -57,16 +56,6 @@ class Tpe(Random):
             asked = study.ask()
             return self.space.point(lambda d: fixed[d.key] if d.key in fixed else _suggest(asked, d))
 
-    def _best(self, number: int, trial: TrialHistory) -> float:
-        """The best value so far. It favours trials that trained longer, which the scheduler chose on evidence."""
-        seen, best = self._bests.get(number, (0, math.inf))
-        if seen != len(trial.values):
-            # Epoch 0 measures the initial weights, not the configuration.
-            pairs = zip(trial.epochs, trial.values, strict=True)
-            best = min((value for epoch, value in pairs if epoch > 0 and math.isfinite(value)), default=math.inf)
-            self._bests[number] = len(trial.values), best
-        return math.inf if trial.failed else best
-
     def _frozen(self, point: Point, place: int | None) -> FrozenTrial:
         params = {
             d.key: position
@@ -79,6 +68,11 @@ class Tpe(Random):
             params=params,
             distributions={key: self._distributions[key] for key in params},
         )
+
+
+def _objective(trial: TrialHistory) -> float:
+    """The best value so far. It favours trials that trained longer, which the scheduler chose on evidence."""
+    return math.inf if trial.failed else trial.best.value
 
 
 def _suggest(trial: optuna.Trial, dimension: Dimension) -> Any:

@@ -10,9 +10,16 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Job:
-    """Train `trial` up to epoch `until`, which always gets an evaluation. None is a new configuration."""
+    """Train `trial` up to epoch `until`, which always gets an evaluation."""
 
-    trial: str | None
+    trial: str
+    until: int
+
+
+@dataclass(frozen=True)
+class NewTrial:
+    """Sample a new configuration, and train it up to epoch `until`."""
+
     until: int
 
 
@@ -54,7 +61,7 @@ class Scheduler(ABC):
         """
 
     @abstractmethod
-    def choose(self, budget: RemainingBudget) -> Job | None:
+    def choose(self, budget: RemainingBudget) -> Job | NewTrial | None:
         """Give a free worker a new or a paused trial, or None. With None and nothing running, the search ends."""
 
     def why_paused(self, trial: str) -> str:

@@ -2,11 +2,12 @@
 
 import math
 from bisect import bisect_right
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from latebloom.schedulers.base import Job, RemainingBudget, Scheduler
+from latebloom.config.best import Best
+from latebloom.schedulers.base import Job, NewTrial, RemainingBudget, Scheduler
 from latebloom.schedulers.rung import Rung
 
 _FIRST_LOOK = 32  # the first rung is at most this many times shorter than the horizon, to a power of two
@@ -39,8 +40,7 @@ class _Trial:
     epoch: int = 0
     until: int = 0  # of the last piece given out
     level: int = -1  # of the last rung reached
-    best: float = math.inf
-    best_epoch: int = 0
+    best: Best = field(default_factory=Best)  # after epoch 0
     peaked: bool = False  # its last value is finite, and no better than an earlier one
     paused: bool = False
     ended: bool = False
@@ -67,9 +67,9 @@ class Promote(Scheduler):
             return
         self._wake(state)
         value = value if math.isfinite(value) else math.inf
-        state.peaked = state.best <= value < math.inf
-        state.best_epoch = epoch if value < state.best else state.best_epoch
-        state.epoch, state.best = epoch, min(state.best, value)
+        improved = state.best.update(value, epoch)
+        state.peaked = math.isfinite(value) and not improved
+        state.epoch = epoch
         before = self._rungs[state.level].values[state.number] if state.level >= 0 else None
         while state.level < 0 or self._stops[state.level] < min(epoch, self.epochs):
             if state.level >= 0:
@@ -79,9 +79,9 @@ class Promote(Scheduler):
             state.level += 1
             finite_train = train if train is not None and math.isfinite(train) else math.inf
             self._rungs[state.level].add(state.number, value, before, finite_train)
-        if state.level > 0 and state.best < math.inf:
+        if state.level > 0 and state.best.value < math.inf:
             rivals = [other for other in self._leaders if other is not state]
-            self._leaders = sorted([*rivals, state], key=lambda other: (other.best, other.number))[:_LEADERS]
+            self._leaders = sorted([*rivals, state], key=lambda other: (other.best.value, other.number))[:_LEADERS]
 
     def end(self, trial: str) -> None:
         if state := self._named.get(trial):
@@ -105,7 +105,7 @@ class Promote(Scheduler):
         else:
             self._rungs[state.level].wait(state.number)
 
-    def choose(self, budget: RemainingBudget) -> Job | None:
+    def choose(self, budget: RemainingBudget) -> Job | NewTrial | None:
         left = math.inf if budget.epochs is None else budget.epochs
         trusts = self._trusts()
         terms = self._terms(budget, left, trusts)
@@ -127,7 +127,7 @@ class Promote(Scheduler):
             elif not leader.paused and max(after, 0) < self._owed(leader):
                 return None
         if state is None:
-            return None if idle else Job(None, self._stops[0])
+            return None if idle else NewTrial(self._stops[0])
         self._wake(state)
         if state.level >= 0:
             self._rungs[state.level].promoted.add(state.number)
@@ -162,7 +162,7 @@ class Promote(Scheduler):
         ahead = early[:, None] < early
         wrong, pairs = int((ahead & (late[:, None] > late)).sum()), int(ahead.sum())
         went_on = (state for state in self._trials if state.level > 0)
-        leader = min(went_on, key=lambda state: (state.best, state.best_epoch))  # ties as on the leaderboard
+        leader = min(went_on, key=lambda state: (state.best.value, state.best.at or 0))  # ties as on the leaderboard
         place = 1 + sum(value < first.values[leader.number] for value in first.values.values())
         sentences = [
             f"Rank at epoch {first.epoch} proved wrong by epoch {deep[-1].epoch} for {wrong} of {pairs} pairs "
@@ -286,10 +286,10 @@ class Promote(Scheduler):
         able = (
             state
             for state in self._trials
-            if state.best < math.inf
+            if state.best.value < math.inf
             and (state.epoch >= self.epochs or (early and state.peaked) if state.ended else self._owed(state) <= left)
         )
-        return min(able, key=lambda state: (state.best, -state.epoch), default=None)
+        return min(able, key=lambda state: (state.best.value, -state.epoch), default=None)
 
     def _owed(self, state: _Trial) -> int:
         """The epochs from here to the horizon that no piece has been promised."""

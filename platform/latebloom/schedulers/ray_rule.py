@@ -9,7 +9,7 @@ from typing import Any
 
 from ray.tune.schedulers import TrialScheduler
 
-from latebloom.schedulers.base import Job, Prune, RemainingBudget, Scheduler
+from latebloom.schedulers.base import Job, NewTrial, Prune, RemainingBudget, Scheduler
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ class RayRule(Scheduler):
     def review(self, trial: str, epoch: int) -> Job | Prune:
         return self._pruned.get(trial) or Job(trial, self._after(epoch))
 
-    def choose(self, budget: RemainingBudget) -> Job | None:
-        return Job(None, self._after(0)) if budget.trials != 0 else None
+    def choose(self, budget: RemainingBudget) -> NewTrial | None:
+        return NewTrial(self._after(0)) if budget.trials != 0 else None
 
     def _after(self, epoch: int) -> int:
         index = bisect_right(self._decisions, epoch)

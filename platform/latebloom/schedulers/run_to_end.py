@@ -1,6 +1,6 @@
 """The scheduler `none`."""
 
-from latebloom.schedulers.base import Job, Prune, RemainingBudget, Scheduler
+from latebloom.schedulers.base import Job, NewTrial, Prune, RemainingBudget, Scheduler
 
 
 class RunToEnd(Scheduler):
@@ -9,5 +9,5 @@ class RunToEnd(Scheduler):
     def review(self, trial: str, epoch: int) -> Job | Prune | None:
         return Job(trial, self.epochs)
 
-    def choose(self, budget: RemainingBudget) -> Job | None:
-        return Job(None, self.epochs) if budget.trials != 0 else None
+    def choose(self, budget: RemainingBudget) -> NewTrial | None:
+        return NewTrial(self.epochs) if budget.trials != 0 else None

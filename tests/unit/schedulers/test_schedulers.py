@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from latebloom.config.space import Space
 from latebloom.errors import InputError
 from latebloom.samplers.registry import make_sampler
-from latebloom.schedulers.base import Job, Prune, RemainingBudget
+from latebloom.schedulers.base import Job, NewTrial, Prune, RemainingBudget
 from latebloom.schedulers.registry import make_scheduler
 
 RAY_RULES = [pytest.param(name, marks=pytest.mark.slow) for name in ("asha", "median")]
@@ -65,7 +65,7 @@ class Driver:
             job = self.scheduler.choose(RemainingBudget(new, self.left, self.workers))
             if job is None:
                 return
-            if job.trial is None:
+            if isinstance(job, NewTrial):
                 assert new != 0
                 self.epoch[trial := f"t{len(self.epoch)}"] = 0
             else:
