@@ -68,3 +68,11 @@ class Saved:
 class Ending:
     reason: str
     detail: str
+
+    def state_dict(self) -> dict[str, str]:
+        """The keys are those of checkpoint format 1."""
+        return {"reason": self.reason, "detail": self.detail}
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, str]) -> "Ending":
+        return cls(reason=state["reason"], detail=state["detail"])

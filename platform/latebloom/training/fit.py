@@ -28,7 +28,7 @@ from latebloom.training.callbacks.csv_log import CsvLog
 from latebloom.training.callbacks.progress import Progress
 from latebloom.training.callbacks.statistics import Statistics
 from latebloom.training.checkpoints import Checkpointer, Written, load_checkpoint
-from latebloom.training.evaluation import Evaluator, evaluate_split, score_baselines
+from latebloom.training.evaluation import score_baselines, score_split
 from latebloom.training.events import Ending, Evaluation, Start
 from latebloom.training.learner import Learner, load_weights, weights_of
 from latebloom.training.parallel import DistributedContext
@@ -107,15 +107,15 @@ def fit(
         tested: dict[str, float] = {}
         if test and best_weights is not None:
             load_weights(learner.model, best_weights)
-            tested = evaluate_split(Evaluator(learner, trained.state.best_epoch or 0), "test", [])
+            tested = score_split(learner, "test", trained.state.best.at or 0)
             baselines |= score_baselines(learner, "test")
         load_weights(learner.model, final)
     at = trained.state
     return FitResult(
         model=learner.model.eval(),
         best_weights=best_weights,
-        best_epoch=at.best_epoch,
-        best_value=None if at.best_epoch is None else at.best * goal.sign,
+        best_epoch=at.best.at,
+        best_value=None if at.best.at is None else at.best.value * goal.sign,
         epochs=at.epoch,
         reason=ending.reason,
         detail=ending.detail,

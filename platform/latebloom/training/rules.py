@@ -2,64 +2,116 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
+from latebloom.config.best import Best
 from latebloom.config.loop_settings import LoopSettings, StopRules
 from latebloom.training.events import Ending
 
 
 @dataclass
 class History:
-    """All that the rules remember. Values are signed so that lower is better."""
+    """All that the rules remember. Evaluations are numbered from 0, and values are signed so that lower is better."""
 
-    t: int = -1
+    evaluation: int = -1  # the number of the latest
     value: float = math.nan
-    best: float = math.inf
-    best_t: int = 0
-    bests: list[float] = field(default_factory=list)  # as of each of the last evaluations, as far as a window reaches
+    best: Best = field(default_factory=Best)  # counted in evaluations
+    recent_bests: list[float] = field(default_factory=list)  # as of each evaluation that a window can reach
     drops: int = 0
-    last_drop_t: int = 0
+    last_drop_evaluation: int = 0
+
+    @property
+    def best_evaluation(self) -> int:
+        """0 until there is a finite value."""
+        return self.best.at or 0
+
+    @property
+    def since_best(self) -> int:
+        return self.evaluation - self.best_evaluation
+
+    def state_dict(self) -> dict[str, Any]:
+        """The keys are those of checkpoint format 1, whatever the fields are called."""
+        return {
+            "t": self.evaluation,
+            "value": self.value,
+            "best": self.best.value,
+            "best_t": self.best_evaluation,
+            "bests": self.recent_bests,
+            "drops": self.drops,
+            "last_drop_t": self.last_drop_evaluation,
+        }
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> "History":
+        best = Best()
+        best.update(state["best"], state["best_t"])
+        return cls(
+            evaluation=state["t"],
+            value=state["value"],
+            best=best,
+            recent_bests=state["bests"],
+            drops=state["drops"],
+            last_drop_evaluation=state["last_drop_t"],
+        )
 
 
 class Rules:
     def __init__(self, settings: LoopSettings, sign: int) -> None:
         self.history = History()
         self._stop = settings.stop or StopRules()
-        self._drop, self._average, self._sign = settings.lr_drop, settings.average, sign
+        self._drop = settings.lr_drop
+        self._average = settings.average
+        self._sign = sign
 
     def observe(self, value: float) -> None:
-        h = self.history
-        h.t, h.value = h.t + 1, self._sign * value
-        if math.isfinite(value) and h.value < h.best:
-            h.best, h.best_t = h.value, h.t
-        h.bests = [*h.bests, h.best][-1 - (self._stop.patience or 0) :]
+        history = self.history
+        history.evaluation += 1
+        history.value = self._sign * value
+        history.best.update(history.value, history.evaluation)
+        kept = 1 + (self._stop.patience or 0)
+        history.recent_bests = [*history.recent_bests, history.best.value][-kept:]
 
     def _window(self) -> int:
-        patience, ramp = self._stop.patience or 0, self._stop.patience_ramp
-        return 1 + (patience - 1) * min(ramp, self.history.t) // ramp if ramp else patience
+        """The patience in evaluations, which may still be ramping up."""
+        patience = self._stop.patience or 0
+        ramp = self._stop.patience_ramp
+        if not ramp:
+            return patience
+        return 1 + (patience - 1) * min(ramp, self.history.evaluation) // ramp
 
     def _gain(self) -> float | None:
-        h, window = self.history, self._window()
-        return h.bests[-1 - window] - h.best if 0 < window < len(h.bests) else None
+        """How far the best has fallen over the window, or None until a whole window has passed."""
+        window = self._window()
+        if not 0 < window < len(self.history.recent_bests):
+            return None
+        return self.history.recent_bests[-1 - window] - self.history.best.value
 
     def projected_best(self, evaluations_left: int) -> float | None:
         gain = self._gain()
-        return None if gain is None else self._sign * (self.history.best - gain * evaluations_left / self._window())
+        if gain is None:
+            return None
+        return self._sign * (self.history.best.value - gain * evaluations_left / self._window())
 
     def ending(self, metric: str, last_epoch: Ending | None, evaluations_left: int) -> Ending | None:
-        """The first rule that holds. `last_epoch` is the ending to give, in its turn, at the horizon."""
-        h, stop, sign, window, gain = self.history, self._stop, self._sign, self._window(), self._gain()
-        if not math.isfinite(h.value):
-            return Ending("diverged", f"{metric} was {sign * h.value} at evaluation {h.t}.")
-        if stop.target is not None and h.value <= sign * stop.target:
-            return Ending("target_reached", f"{metric} reached {sign * h.value:.6g}; the target was {stop.target:g}.")
+        """The first rule that holds. `last_epoch` is the ending at the horizon, which ranks after the target."""
+        history = self.history
+        stop = self._stop
+        sign = self._sign
+        if not math.isfinite(history.value):
+            return Ending("diverged", f"{metric} was {sign * history.value} at evaluation {history.evaluation}.")
+        if stop.target is not None and history.value <= sign * stop.target:
+            detail = f"{metric} reached {sign * history.value:.6g}; the target was {stop.target:g}."
+            return Ending("target_reached", detail)
+        window = self._window()
         if last_epoch or not window:
             return last_epoch
-        if h.best_t + window < h.t:
+        if history.since_best > window:
             return Ending(
                 "no_improvement",
-                f"{metric} has not bettered {sign * h.best:.6g} in {h.t - h.best_t} evaluations; "
+                f"{metric} has not bettered {sign * history.best.value:.6g} in {history.since_best} evaluations; "
                 f"patience was {window}.",
             )
+        gain = self._gain()
         if gain is not None and stop.min_rate and gain / window < stop.min_rate:
             return Ending(
                 "too_slow",
@@ -68,7 +120,7 @@ class Rules:
             )
         projected = self.projected_best(evaluations_left)
         if projected is not None and stop.give_up_beyond:
-            level = stop.give_up_beyond[min(h.drops, len(stop.give_up_beyond) - 1)]
+            level = stop.give_up_beyond[min(history.drops, len(stop.give_up_beyond) - 1)]
             if sign * projected > sign * level:
                 return Ending(
                     "cannot_reach_target",
@@ -78,22 +130,27 @@ class Rules:
         return None
 
     def drop_if_due(self) -> None:
-        h, drop = self.history, self._drop
+        drop = self._drop
         if drop is None:
             return
-        stalled = drop.after is not None and max(h.best_t, h.last_drop_t) + drop.after < h.t
-        if stalled or (not h.drops and drop.at_latest is not None and h.t >= drop.at_latest):
-            h.drops, h.last_drop_t = h.drops + 1, h.t
+        history = self.history
+        waited = history.evaluation - max(history.best_evaluation, history.last_drop_evaluation)
+        stalled = drop.after is not None and waited > drop.after
+        overdue = not history.drops and drop.at_latest is not None and history.evaluation >= drop.at_latest
+        if stalled or overdue:
+            history.drops += 1
+            history.last_drop_evaluation = history.evaluation
 
     @property
     def rate_factor(self) -> float:
         return self._drop.factor**self.history.drops if self._drop else 1.0
 
     def averaging_due(self) -> bool:
-        h, average = self.history, self._average
+        average = self._average
         if average is None:
             return False
         if average.after is None and average.at_latest is None:
             return True
-        stalled = average.after is not None and h.t - h.best_t >= average.after
-        return stalled or (average.at_latest is not None and h.t >= average.at_latest)
+        stalled = average.after is not None and self.history.since_best >= average.after
+        overdue = average.at_latest is not None and self.history.evaluation >= average.at_latest
+        return stalled or overdue

@@ -1,21 +1,17 @@
 """What a user writes: a model, its data and its loss."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import nn
 from torch.utils.data import Dataset, default_collate
 
 from latebloom.errors import InputError
+from latebloom.training.callbacks.base import Callback
+from latebloom.training.evaluator import Evaluator
 from latebloom.training.means import Mean
-
-if TYPE_CHECKING:
-    from latebloom.training.callbacks.base import Callback
-    from latebloom.training.evaluation import Evaluator
 
 
 class Task(ABC):

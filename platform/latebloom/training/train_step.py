@@ -41,7 +41,7 @@ class TrainStep:
     def step(self, at: TrainerState, epoch: int, multiplier: float) -> None:
         callback_list, optimization, recurrent = self._callback_list, self.optimization, self._gradients.recurrent
         if self._batches is None:
-            self._batches = self._loader.batches(at.lap, at.offset, shuffle=True)
+            self._batches = self._loader.batches(at.data_pass, at.data_offset, shuffle=True)
         share = next(self._batches)
         callback_list.call("on_batch_start", "train")
         seen = self._gradients.compute(share, optimization.scaler.scale)
@@ -56,9 +56,9 @@ class TrainStep:
         for losses in seen:
             self.sums.add(losses)
         at.step, at.epoch_steps = at.step + 1, at.epoch_steps + 1
-        at.samples, at.offset = at.samples + share.size, at.offset + share.size
-        if at.offset >= self._samples_per_pass:
-            at.lap, at.offset, self._batches = at.lap + 1, 0, None
+        at.samples, at.data_offset = at.samples + share.size, at.data_offset + share.size
+        if at.data_offset >= self._samples_per_pass:
+            at.data_pass, at.data_offset, self._batches = at.data_pass + 1, 0, None
             if recurrent and not self._learner.settings.steps_per_epoch:
                 recurrent.state = None
         if callback_list.wants("on_batch_end"):
@@ -114,12 +114,12 @@ class TrainStep:
             self.random = rng.Snapshot.take(context.device)
         for saved in state["ranks"][context.rank :: context.size]:
             self.sums.add({name: Mean(*entry) for name, entry in saved["sums"].items()})
-        if at.offset >= self._samples_per_pass:  # The data has shrunk, as a searched fraction of it can.
-            at.lap, at.offset = at.lap + 1, 0
+        if at.data_offset >= self._samples_per_pass:  # The data has shrunk, as a searched fraction of it can.
+            at.data_pass, at.data_offset = at.data_pass + 1, 0
         if recurrent:
             recurrent.state = None
             if state["batch_size"] != batch_size:
-                at.offset -= at.offset % batch_size  # The streams are cut anew.
+                at.data_offset -= at.data_offset % batch_size  # The streams are cut anew.
             elif state["carry"] is not None:
                 low, high = context.rows(batch_size)
                 recurrent.state = trees.each(

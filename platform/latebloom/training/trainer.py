@@ -5,14 +5,13 @@ import time
 from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict
 from typing import Any
 
 from latebloom.config.loop_settings import Goal
 from latebloom.errors import UnreportedMetric
 from latebloom.training import rng, trees
 from latebloom.training.callbacks.base import Callback, CallbackList
-from latebloom.training.evaluation import Evaluator, TrainingInterrupted, evaluating, evaluation_pass
+from latebloom.training.evaluation import LearnerEvaluator, TrainingInterrupted, evaluating
 from latebloom.training.evaluation_schedule import is_power_of_two, scheduled_evaluations
 from latebloom.training.events import Ending, Evaluation, Pass, PassReason
 from latebloom.training.learner import Learner
@@ -89,14 +88,14 @@ class Trainer:
         self, epoch: int, last: bool, interrupted: Callable[[], bool]
     ) -> Generator[None, None, Evaluation | None]:
         at, evaluation = self.state, None
-        stop = self._limit() if at.trained else (yield from self._train(epoch, interrupted))
+        stop = self._limit() if at.epoch_trained else (yield from self._train(epoch, interrupted))
         if stop is not None and stop.reason == "diverged":
             self.ending = stop
             return None
-        at.cut_short = not at.trained
+        at.cut_short = not at.epoch_trained
         if stop or last or is_power_of_two(epoch) or self._is_due(epoch):
             evaluation = self._evaluate(epoch, stop, _never if stop else interrupted)
-        at.epoch, at.epoch_steps, at.trained = epoch, 0, False
+        at.epoch, at.epoch_steps, at.epoch_trained = epoch, 0, False
         self._train_step.optimization.tick("epoch")
         return evaluation
 
@@ -143,8 +142,8 @@ class Trainer:
         callback_list.call("on_train_start", epoch)
         while True:
             training.step(at, epoch, self._multiplier(at.step))
-            at.trained = at.epoch_steps >= steps_per_epoch if steps_per_epoch else not at.offset
-            look = on_cpu or at.trained or at.step >= max_steps or not at.step % _GPU_CHECK_STEPS
+            at.epoch_trained = at.epoch_steps >= steps_per_epoch if steps_per_epoch else not at.data_offset
+            look = on_cpu or at.epoch_trained or at.step >= max_steps or not at.step % _GPU_CHECK_STEPS
             diverged: float = look and not training.sums.finite()
             at.training_seconds += self._tick()  # after the look, which waits for a GPU to catch up
             diverged, requested, late, halted, save = self._context.sum(
@@ -156,13 +155,13 @@ class Trainer:
                     self._clock - self._saved_at >= settings.checkpoint_seconds,
                 )
             )
-            if diverged or requested or late or halted or at.trained or at.step >= max_steps:
+            if diverged or requested or late or halted or at.epoch_trained or at.step >= max_steps:
                 break
             if save:
                 self._saved_at = self._clock
                 yield None
         reason: PassReason = "max_steps" if at.step >= max_steps else "stop_requested"
-        if at.trained:
+        if at.epoch_trained:
             reason = "step_limit" if steps_per_epoch else "data_exhausted"
         self.passes.append(Pass("train", epoch, at.epoch_steps, reason))
         callback_list.call("on_train_end", self.passes[-1])
@@ -178,13 +177,13 @@ class Trainer:
 
     def _measure(self, epoch: int, interrupted: Callable[[], bool]) -> dict[str, float]:
         at, learner, optimization = self.state, self.learner, self._train_step.optimization
-        evaluator = Evaluator(learner, epoch, at.step, self.callback_list, interrupted)
+        evaluator = LearnerEvaluator(learner, epoch, at.step, self.callback_list, interrupted)
         metrics: dict[str, float] = {}
         with self.evaluated_weights():
             if learner.loader("val") is not None:
-                metrics |= evaluation_pass(evaluator, "val", self.passes)
+                metrics |= evaluator.run_pass("val", self.passes)
             if self._settings.full_train:
-                metrics |= evaluation_pass(evaluator, "train", self.passes)
+                metrics |= evaluator.run_pass("train", self.passes)
             running = learner.with_total(self._context.pool(self._train_step.sums).values())
             metrics |= {f"train/{name}": value for name, value in running.items()} | learner.weight_norms()
         used = optimization.last_rate
@@ -223,11 +222,9 @@ class Trainer:
         else:
             self.ending = stop
         signed = value * self.goal.sign if sound and value is not None else math.nan
-        is_best = math.isfinite(signed) and signed < at.best
+        is_best = at.best.update(signed, epoch)
         self._tick()
         evaluation = Evaluation(epoch, at.step, at.samples, at.seconds - at.evaluated_seconds, metrics, is_best)
-        if is_best:
-            at.best, at.best_epoch = signed, epoch
         at.metrics, at.training_seconds = metrics, 0.0
         at.evaluated_epoch, at.evaluated_step, at.evaluated_seconds = epoch, at.step, at.seconds
         return evaluation
@@ -237,7 +234,7 @@ class Trainer:
 
     def _decide(self, epoch: int, stop: Ending | None) -> Ending | None:
         ending = self._rules.ending(str(self.metric), stop, self._evaluations_left(epoch))
-        self.state.undecided = ending is not None and ending.reason == "max_epochs"
+        self.state.rules_pending = ending is not None and ending.reason == "max_epochs"
         if ending is None:
             self._rules.drop_if_due()
             self._train_step.averaging.started |= self._rules.averaging_due()
@@ -250,19 +247,20 @@ class Trainer:
         if state is None or not math.isfinite(self.learner.weight_norms()["weight_norm/total"]):
             return None
         own = {
-            "position": vars(self.state),
-            "ending": asdict(self.ending) if self.ending else None,
-            "rules": vars(self._rules.history),
+            "position": self.state.state_dict(),
+            "ending": self.ending.state_dict() if self.ending else None,
+            "rules": self._rules.history.state_dict(),
             "callbacks": self.callback_list.state_dict(),
         }
         return state | trees.frozen(own)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.state, self._rules.history = TrainerState(**state["position"]), History(**state["rules"])
+        self.state = TrainerState.from_state_dict(state["position"])
+        self._rules.history = History.from_state_dict(state["rules"])
         self._train_step.load_state_dict(state, self.state)
         self.callback_list.load_state_dict(trees.frozen(state["callbacks"]))
-        self.ending = Ending(**state["ending"]) if state["ending"] else None
+        self.ending = Ending.from_state_dict(state["ending"]) if state["ending"] else None
         if self.state.epoch >= self._settings.epochs:
             self.ending = self.ending or self._horizon()
         elif self.ending and self.ending.reason == "max_epochs":
-            self.ending = self._decide(self.state.epoch, self._limit()) if self.state.undecided else self._limit()
+            self.ending = self._decide(self.state.epoch, self._limit()) if self.state.rules_pending else self._limit()

@@ -13,7 +13,8 @@ class Stop(Exception):
 
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(reason, detail)
-        self.ending = Ending(reason, detail or f"a callback stopped the trial: {reason}.")
+        # As text, because a checkpoint and the record hold them.
+        self.ending = Ending(str(reason), str(detail or f"a callback stopped the trial: {reason}."))
 
 
 class Callback:
