@@ -36,7 +36,7 @@ def _from_tune(domain: Any, key: str) -> dict[str, Any]:
     if kind == "Categorical":
         return {"choice": plain(domain.categories, key)}
     step = getattr(sampler, "q", None)
-    shape = type(sampler.sampler if step else sampler).__name__.lstrip("_")
+    shape = str(sampler.sampler if step else sampler)
     if kind not in ("Float", "Integer") or shape not in ("Uniform", "LogUniform"):
         raise SettingError(
             key, "this Tune space has no bounds to record. Use a uniform, loguniform, randint or choice."
