@@ -1,16 +1,12 @@
 """One browser that cannot leave loopback, and one finished sweep full of hostile text."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlparse
 
 import pytest
-
-import latebloom as lb
-from latebloom.results.report.page import write_report
-from latebloom.storage.journal import Journal
-from support.searches import stage
 
 PROJECT = Path(__file__).with_name("odd_project")
 FLAGS = [
@@ -53,6 +49,13 @@ def page(browser):
 @pytest.fixture(scope="module")
 def hostile(tmp_path_factory):
     """Ten trials with pauses, a failure, a baseline and two confirmed finalists. MLflow has not heard of it."""
+    # Every test run loads this file, and most need none of these.
+    import latebloom as lb
+    from latebloom.results.report.page import write_report
+    from latebloom.storage.events import SweepClosed, SweepOpened
+    from latebloom.storage.journal import Journal
+    from support.searches import search_locally
+
     dir = tmp_path_factory.mktemp("hostile")
     shutil.copytree(PROJECT, dir / "project")
     text = '<img src=x onerror="window.hacked=1"> **b** [l](x) </svg></title>'
@@ -65,11 +68,11 @@ def hostile(tmp_path_factory):
         search={"trials": 10, "first": [{"lr": 0.1}, {"lr": 0.5}], "confirm": {"top": 2, "seeds": 2}},
         tracking={"model": False},
     )
-    state = stage(dir, sweep)[1]
+    state = search_locally(dir, sweep).state
     journal = Journal(state.folder)
-    environment = {**state.environment, "arguments": ["sweep.yaml", f"params.note={text}"]}
-    journal.add("opened", id=state.id, sweep=state.sweep, task=state.task, environment=environment)
-    journal.add("closed", status="finished", detail="", findings=None, paused={})
+    environment = replace(state.environment, arguments=["sweep.yaml", f"params.note={text}"])
+    journal.append(SweepOpened(id=state.id, sweep=state.sweep, task=state.task, environment=environment))
+    journal.append(SweepClosed(status="finished", detail="", findings=None, paused={}))
     journal.close()
     assert write_report(journal.state) is None
     return SimpleNamespace(dir=dir, name=sweep.name, text=text, state=journal.state, result=lb.load(sweep.name, dir))

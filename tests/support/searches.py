@@ -1,16 +1,13 @@
-"""A whole search in this process: the real conductor, record and workers, taking turns instead of running on Ray."""
+"""Whole searches in this process: the real run, on the local backend, with workers that take turns."""
 
 import threading
+from contextlib import closing, suppress
 
 import latebloom as lb
-from latebloom.search.controller import SearchController
-from latebloom.search.display import Display
-from latebloom.search.planner import Planner
-from latebloom.search.resume import open_record, refuse_incomparable
-from latebloom.search.retention import remove_strays
-from latebloom.storage.journal import Journal
-from latebloom.storage.store import Store
-from latebloom.storage.tables import write_tables
+from latebloom.backends.local import LocalBackend
+from latebloom.errors import SearchError
+from latebloom.search.run import RunOptions, SearchRun
+from latebloom.search.signals import Signals
 from latebloom.training.parallel import DistributedContext
 from latebloom.worker.protocol import Interrupt
 from latebloom.worker.task_loading import locate_task
@@ -25,58 +22,77 @@ def sweep_of(params=None, epochs=8, task=Troubled, **keys):
     return lb.Sweep(name="s", task=task, params=params, loop=loop, search=search, **keys)
 
 
-class Slot:
-    def __init__(self, reference):
-        self.reports, self.orders = [], []
-        self.worker = Worker(reference, DistributedContext(), self.reports.append, threading.Event())
-        self.worker.prepare(1)
+class InlineWorker:
+    """Carries out its commands when it is asked for messages, so that a search takes the same course every time."""
 
-    def work(self):
-        orders, self.orders = self.orders, []
-        for order in orders:
-            if not isinstance(order, Interrupt):
-                self.worker.obey(order)
-        reports = self.reports[:]
-        del self.reports[: len(reports)]
-        return reports
+    def __init__(self, reference, intercept):
+        self._intercept = intercept
+        self._commands, self._messages = [], []
+        self._worker = Worker(reference, DistributedContext(), self._messages.append, threading.Event())
+        self._worker.prepare(1)
+
+    def send(self, command):
+        if not isinstance(command, Interrupt):  # Whatever it could overtake runs to its end in one call.
+            self._commands.append(command)
+
+    def receive(self, seconds):
+        while self._commands:
+            self._worker.handle(self._commands.pop(0))
+        messages = self._messages[:]
+        del self._messages[: len(messages)]  # A checkpoint's thread may have added one since.
+        return self._intercept(messages)
+
+    def close(self):
+        pass
 
 
-def stage(dir, sweep, slots=1, each_turn=None, sources=None, accept_edits=False):
-    """Returns the conductor and the state. `each_turn(conductor, name)` returning true kills the driver there.
+class InlineBackend(LocalBackend):
+    """Its workers share torch's random stream, so use dropout with one worker only."""
 
-    Workers share torch's random stream here, so use dropout with one slot only.
+    def __init__(self, reference, resources, capacity, intercept):
+        super().__init__(reference, resources)
+        self._capacity, self._intercept = capacity, intercept
+
+    def preflight(self):
+        return self._capacity
+
+    def start_worker(self):
+        return InlineWorker(self._reference, self._intercept)
+
+    def discard_worker(self, worker):
+        worker.close()
+
+
+class DriverKilled(BaseException):
+    pass
+
+
+def kill_driver(run):
+    """For `intercept`: the run ends here, and what has not reached storage never will."""
+    run.journal.failure = "killed"
+    raise DriverKilled
+
+
+def search_locally(dir, sweep, workers=1, intercept=None, sources=None, accept_edits=False):
+    """Returns the run, with the `error` that a real one would raise.
+
+    `intercept(run, messages)` sees each delivery from a worker, and returns the messages that arrive in its place.
     """
-    reference, journal = locate_task(sweep.task, sweep.task_args, dir), Journal(Store(dir) / sweep.name)
-    try:
-        refuse_incomparable(journal.state, sweep)
-        retry = open_record(journal, sweep, reference, sources or {}, [], accept_edits)
-        remove_strays(journal.state)
-        planner = Planner(sweep, journal, retry)
-        controller = SearchController(sweep, journal, planner, Display(journal.state, quiet=True), lambda: None)
-        controller.capacity, live = slots, {}
-        for turn in range(20_000):
-            if controller.done:
-                break
-            if controller.wants_slot():
-                controller.join(str(turn))
-                live[str(turn)] = Slot(reference)
-            for name, slot in list(live.items()):
-                reports = slot.work()
-                if each_turn and each_turn(controller, name):
-                    journal.failure = "killed"  # What has not reached storage never will.
-                    return controller, journal.state
-                slot.orders = controller.exchange(name, reports)
-                if slot.orders is None:
-                    del live[name]
-        assert controller.done
-        controller.wind_up()
-        failed = controller.error or not any(trial.usable for trial in journal.state.trials.values())
-        journal.add("closed", status="failed" if failed else "finished", detail="", findings=None, paused={})
-        write_tables(journal.state)
-        return controller, journal.state
-    finally:
-        journal.close()
+    reference = locate_task(sweep.task, sweep.task_args, dir)
+    options = RunOptions(dir=dir, accept_edits=accept_edits, quiet=True)
+    # Signals that are never entered leave pytest's handlers alone.
+    with SearchRun(sweep, reference, sources or {}, options, Signals()) as run, suppress(DriverKilled):
+
+        def deliver(messages):
+            return intercept(run, messages) if intercept else messages
+
+        with closing(InlineBackend(reference, sweep.resources, workers, deliver)) as backend:
+            run.execute(backend)
+        run.error = run.finish()
+        if run.error and not isinstance(run.error, lb.InputError | SearchError):
+            raise run.error
+    return run
 
 
 def curve(trial):
-    return [(evaluation["epoch"], evaluation["metrics"]["val/loss"]) for evaluation in trial.evaluations]
+    return [(evaluation.epoch, evaluation.metrics["val/loss"]) for evaluation in trial.evaluations]

@@ -1,28 +1,70 @@
-"""Runs a conductor's orders on one worker in this process, without Ray."""
+"""Workers in this process, without Ray."""
 
+import itertools
 import os
 
 from latebloom.config.sweep import Resources
 from latebloom.errors import InputError, SearchError
 from latebloom.search.controller import SearchController
+from latebloom.worker.protocol import WorkerHandle
 from latebloom.worker.task_loading import TaskRef
 from latebloom.worker.thread_worker import ThreadWorker
 
+_WAITING_SECONDS = 0.01
+_BUSY_SECONDS = 0.25
 
-def run_here(controller: SearchController, reference: TaskRef, resources: Resources) -> None:
-    if resources.gpus:
-        import torch
 
-        if not torch.cuda.is_available():
-            raise InputError("resources.gpus asks for a GPU, and torch sees none. Add resources.gpus=0.")
-    runner = ThreadWorker(reference, min(max(int(resources.cpus), 1), os.cpu_count() or 1), bool(resources.gpus))
-    controller.join("here")
-    try:
+class LocalBackend:
+    """One worker on a thread, as threads share torch's random streams. A subclass can start other kinds, and more."""
+
+    def __init__(self, reference: TaskRef, resources: Resources) -> None:
+        self._reference = reference
+        self._resources = resources
+        self._workers: dict[str, WorkerHandle] = {}
+
+    def connect(self) -> None:
+        pass
+
+    def preflight(self) -> int:
+        if self._resources.gpus:
+            import torch
+
+            if not torch.cuda.is_available():
+                raise InputError("resources.gpus asks for a GPU, and torch sees none. Add resources.gpus=0.")
+        return 1
+
+    def run(self, controller: SearchController) -> None:
+        names = (f"local-{number}" for number in itertools.count(1))
         while not controller.done:
-            orders = controller.exchange("here", runner.receive(0.01 if controller.is_waiting("here") else 0.25))
-            if orders is None or controller.tick():
-                raise SearchError("the worker hung or died, and cannot be replaced inside this process.")
-            for order in orders:
-                runner.send(order)
-    finally:
-        runner.close()
+            if controller.wants_worker():
+                name = next(names)
+                controller.on_worker_added(name)
+                self._workers[name] = self.start_worker()
+            for name in list(self._workers):
+                self._exchange(controller, name)
+            for name in controller.poll():
+                self.discard_worker(self._workers.pop(name))
+
+    def close(self) -> None:
+        for worker in self._workers.values():
+            worker.close()
+        self._workers = {}
+
+    def start_worker(self) -> WorkerHandle:
+        cpus = min(self._resources.cpus, os.cpu_count() or 1)
+        return ThreadWorker(self._reference, cpus, use_gpu=bool(self._resources.gpus))
+
+    def discard_worker(self, worker: WorkerHandle) -> None:
+        """The controller has given it up, and will ask for another if it has work."""
+        worker.close()
+        raise SearchError("the worker hung or died, and cannot be replaced inside this process.")
+
+    def _exchange(self, controller: SearchController, name: str) -> None:
+        worker = self._workers[name]
+        messages = worker.receive(_WAITING_SECONDS if controller.is_waiting(name) else _BUSY_SECONDS)
+        commands = controller.on_messages(name, messages)
+        if commands is None:
+            self.discard_worker(self._workers.pop(name))
+            return
+        for command in commands:
+            worker.send(command)

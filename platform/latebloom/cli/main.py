@@ -1,12 +1,14 @@
 """The entry point: the list of commands, and how errors become an exit status."""
 
+import logging
 import sys
 from typing import Annotated
 
 import typer
 
 from latebloom import __version__
-from latebloom.cli import replay, results, scale, starter, sweeps, ui
+from latebloom.cli import replay, results, scale_fit, scale_workers, starter, sweeps, ui
+from latebloom.cli.options import Verbose
 from latebloom.errors import InputError, SearchError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -21,6 +23,7 @@ def _version(asked: bool) -> None:
 @app.callback()
 def _about(
     version: Annotated[bool, typer.Option("--version", callback=_version, help="Show the version.")] = False,
+    verbose: Verbose = False,
 ) -> None:
     """Hyperparameter search and scaling for PyTorch, on Ray and MLflow.
 
@@ -41,12 +44,17 @@ for _command in (
 ):
     app.command()(_command)
 app.command("eval")(results.evaluate)
-app.add_typer(scale.app, name="scale")
+
+_scale = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Measure how training scales.")
+_scale.command()(scale_fit.fit)
+_scale.command()(scale_workers.workers)
+app.add_typer(_scale, name="scale")
 
 
 def main() -> None:
     try:
         app(prog_name="latebloom")
     except (InputError, SearchError) as error:
+        logging.getLogger(__name__).debug("The command failed.", exc_info=True)
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from latebloom.logs import enable_verbose
+
 if TYPE_CHECKING:
     from latebloom.storage.state import SweepState
 
@@ -17,11 +19,28 @@ Address = Annotated[str | None, typer.Option(help="A Ray cluster. Default: RAY_A
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
+def _set_verbosity(verbose: bool) -> None:
+    if verbose:
+        enable_verbose()
+
+
+Verbose = Annotated[
+    bool,
+    typer.Option(
+        "--verbose", "-v", callback=_set_verbosity, help="Log each step, and let Ray Tune and Train log theirs."
+    ),
+]
+
+
 def command_for(verb: str, name: str, dir: str, tracking_uri: str | None = None) -> str:
     from latebloom.tracking.location import Tracker
 
-    tracking = ["--tracking-uri", Tracker(tracking_uri, None).shown] if tracking_uri else []
-    return shlex.join(["latebloom", verb, name, *(["--dir", dir] if dir != "runs" else []), *tracking])
+    words = ["latebloom", verb, name]
+    if dir != "runs":
+        words += ["--dir", dir]
+    if tracking_uri:
+        words += ["--tracking-uri", Tracker(tracking_uri, None).shown]
+    return shlex.join(words)
 
 
 def find_state(name: str, dir: str) -> "SweepState":
@@ -32,8 +51,5 @@ def find_state(name: str, dir: str) -> "SweepState":
 
     state = read_state(Store(dir), name)
     if state.status == "running" and not is_held(state.folder):
-        state.status = "interrupted"
-        for trial in state.trials.values():
-            if trial.state == "running":
-                trial.state, trial.reason, trial.detail = "ended", "interrupted", "its driver died."
+        state.mark_driver_dead()
     return state

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from latebloom.cli.options import Dir, Json, Name, Overrides, TrackingUri, find_state
+from latebloom.cli.options import Dir, Json, Name, Overrides, TrackingUri, Verbose, find_state
 from latebloom.errors import InputError, SearchError, nearest
 
 
@@ -14,31 +14,35 @@ def status(
     dir: Dir = "runs",
     every: Annotated[bool, typer.Option("--all", help="List every trial, not just the first 20.")] = False,
     as_json: Json = False,
+    verbose: Verbose = False,
 ) -> None:
     """Show a sweep's leaderboard, and why each trial is paused or ended."""
-    from latebloom.results.leaderboard import as_data, print_leaderboard, terminal
+    from latebloom.results.formatting import make_console
+    from latebloom.results.leaderboard import as_data, print_leaderboard
     from latebloom.results.selection import select_winner
 
     state = find_state(name, dir)
     if as_json:
         print(json.dumps(as_data(state, select_winner(state)), indent=1))
     else:
-        print_leaderboard(terminal(), state, select_winner(state), len(state.trials) if every else 20, explain=True)
+        print_leaderboard(make_console(), state, select_winner(state), len(state.trials) if every else 20, explain=True)
 
 
-def sync(name: Name, dir: Dir = "runs", tracking_uri: TrackingUri = None) -> None:
+def sync(name: Name, dir: Dir = "runs", tracking_uri: TrackingUri = None, verbose: Verbose = False) -> None:
     """Bring MLflow, the report and the Parquet tables up to date with a sweep's record."""
-    from latebloom.results.report.page import write_report
     from latebloom.storage.store import Store
     from latebloom.storage.tables import write_tables
     from latebloom.tracking.location import locate_tracker
     from latebloom.tracking.sync_process import SyncProcess
 
-    state, tracker = find_state(name, dir), locate_tracker(Store(dir), tracking_uri)
+    state = find_state(name, dir)
+    tracker = locate_tracker(Store(dir), tracking_uri)
     with SyncProcess(state.folder, tracker) as sync_process:
+        from latebloom.results.report.page import write_report  # matplotlib loads while that process loads MLflow.
+
         if problem := write_report(state):
             print(f"Warning: {problem}")
-        sync_process.follow()
+        sync_process.start()
         sync_process.finish(live=state.status == "running")
         try:
             write_tables(state)
@@ -62,9 +66,10 @@ def evaluate(
     trial: Annotated[str | None, typer.Option(help="Default: the winner.")] = None,
     checkpoint: Annotated[str, typer.Option(help="best, last, or a name such as epoch_4.")] = "best",
     as_json: Json = False,
+    verbose: Verbose = False,
 ) -> None:
     """Score a checkpoint on a split. Overrides of params, loop and task_args change how."""
-    from latebloom.results.leaderboard import finite
+    from latebloom.results.formatting import json_safe
     from latebloom.results.selection import select_winner
 
     state = find_state(name, dir)
@@ -77,6 +82,8 @@ def evaluate(
 
     metrics = score(state, chosen, checkpoint, split, overrides or ())
     if as_json:
-        print(json.dumps(finite({"trial": chosen.name, "checkpoint": checkpoint, "metrics": metrics}), indent=1))
+        print(json.dumps(json_safe({"trial": chosen.name, "checkpoint": checkpoint, "metrics": metrics}), indent=1))
     else:
-        print(f"{chosen.name}, checkpoint {checkpoint}:", *(f"{k} {v:.6g}" for k, v in metrics.items()), sep="\n  ")
+        print(f"{chosen.name}, checkpoint {checkpoint}:")
+        for metric, value in metrics.items():
+            print(f"  {metric} {value:.6g}")

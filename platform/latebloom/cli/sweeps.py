@@ -1,16 +1,12 @@
 """The commands that take a sweep file: run, train and check."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from latebloom.cli.options import Address, Dir, Overrides, SweepFile, TrackingUri, command_for
+from latebloom.cli.options import Address, Dir, Overrides, SweepFile, TrackingUri, Verbose, command_for
 from latebloom.errors import InputError, Interrupted, SearchError, SettingError
-
-if TYPE_CHECKING:
-    from latebloom.api import Options
-    from latebloom.config.sweep import Sweep
 
 AcceptEdits = Annotated[
     bool,
@@ -25,14 +21,10 @@ def run(
     tracking_uri: TrackingUri = None,
     address: Address = None,
     accept_edits: AcceptEdits = False,
+    verbose: Verbose = False,
 ) -> None:
     """Run a search. The same command resumes or extends it."""
-    from latebloom.config.sweep_file import read_sweep
-
-    read = read_sweep(sweep, overrides or ())
-    from latebloom.api import Options
-
-    _run(read, Options(dir, tracking_uri, address, accept_edits, arguments=[sweep, *(overrides or ())]))
+    _run(sweep, overrides or [], dir, tracking_uri, address, accept_edits, single=False)
 
 
 def train(
@@ -42,39 +34,60 @@ def train(
     tracking_uri: TrackingUri = None,
     address: Address = None,
     accept_edits: AcceptEdits = False,
+    verbose: Verbose = False,
 ) -> None:
     """Train one configuration, under <name>-train. A range that you do not set takes its middle."""
+    _run(sweep, overrides or [], dir, tracking_uri, address, accept_edits, single=True)
+
+
+def _run(
+    source: str,
+    overrides: list[str],
+    dir: str,
+    tracking_uri: str | None,
+    address: str | None,
+    accept_edits: bool,
+    single: bool,
+) -> None:
     from latebloom.config.sweep_file import one_configuration, read_sweep
 
-    read = one_configuration(read_sweep(sweep, overrides or ()))
-    from latebloom.api import Options
+    sweep = read_sweep(source, overrides)
+    if single:
+        sweep = one_configuration(sweep)
 
-    _run(read, Options(dir, tracking_uri, address, accept_edits, arguments=[sweep, *(overrides or ())], single=True))
-
-
-def _run(sweep: "Sweep", options: "Options") -> None:
+    # Only now, so that a bad file is refused quickly.
     from latebloom.api import run_sweep
-    from latebloom.results.leaderboard import print_leaderboard, terminal
+    from latebloom.results.formatting import make_console
+    from latebloom.results.leaderboard import print_leaderboard
+    from latebloom.search.run import RunOptions
 
+    options = RunOptions(
+        dir=dir,
+        tracking_uri=tracking_uri,
+        address=address,
+        accept_edits=accept_edits,
+        arguments=[source, *overrides],
+        single=single,
+    )
     try:
         result = run_sweep(sweep, options)
     except Interrupted as stop:
         print("Interrupted. Run the same command to resume.", file=sys.stderr)
         raise typer.Exit(128 + stop.signal) from None
-    console = terminal()
+    console = make_console()
     console.print()
-    print_leaderboard(console, result._state, result._judged, top=10)
+    print_leaderboard(console, result._state, result._selection, top=10)
     console.print(f"Report: {result.path}/report.html")
-    console.print(f"MLflow: {command_for('ui', sweep.name, str(options.dir), options.tracking_uri)}")
+    console.print(f"MLflow: {command_for('ui', sweep.name, dir, tracking_uri)}")
 
 
-def check(sweep: SweepFile, overrides: Overrides = None) -> None:
+def check(sweep: SweepFile, overrides: Overrides = None, verbose: Verbose = False) -> None:
     """Validate a sweep, try a few batches and estimate the cost. Writes nothing."""
     from latebloom.config.sweep_file import read_sweep
 
     read = read_sweep(sweep, overrides or ())
+    from latebloom.search.budget import trial_limit
     from latebloom.search.dry_run import dry_run
-    from latebloom.search.planner import trial_limit
     from latebloom.worker.task_loading import users_traceback
 
     try:
@@ -95,11 +108,14 @@ def check(sweep: SweepFile, overrides: Overrides = None) -> None:
     print(f"A whole trial is {tried.steps:,} steps, about {each} on one {tried.device} worker here.")
     budget = read.search.budget
     if read.search.trials or not (budget.time or budget.worker_hours):
-        count, pruned = trial_limit(read), ", and less with pruning" * (read.search.scheduler != "none")
+        count = trial_limit(read)
+        pruned = "" if read.search.scheduler == "none" else ", and less with pruning"
         print(f"{count:,} whole trials come to about {_duration(count * tried.trial_seconds)} of one worker{pruned}.")
 
 
 def _duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.2g} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
+    if seconds < 6000:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:,.1f} h"

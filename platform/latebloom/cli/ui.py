@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from latebloom.cli.options import Dir, Name, TrackingUri, find_state
+from latebloom.cli.options import Dir, Name, TrackingUri, Verbose, find_state
 from latebloom.errors import InputError, SearchError, nearest
 
 if TYPE_CHECKING:
@@ -15,11 +15,12 @@ if TYPE_CHECKING:
 _LISTED = 10
 
 
-def report(name: Name, dir: Dir = "runs") -> None:
+def report(name: Name, dir: Dir = "runs", verbose: Verbose = False) -> None:
     """Write a sweep's report.html: one file that works offline."""
-    from latebloom.results.report.page import FILE, write_report
-
     state = find_state(name, dir)
+    from latebloom.results.report import FILE
+    from latebloom.results.report.page import write_report
+
     if problem := write_report(state):
         raise SearchError(problem)
     print(f"{state.folder}/{FILE}")
@@ -30,6 +31,7 @@ def ui(
     dir: Dir = "runs",
     tracking_uri: TrackingUri = None,
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="Default: 5000, or any that is free.")] = None,
+    verbose: Verbose = False,
 ) -> None:
     """Serve MLflow on this machine, and print a link to a sweep's ranked trials and their curves."""
     from latebloom.storage.state import sweep_names
@@ -38,7 +40,8 @@ def ui(
     from latebloom.tracking.server import listen, serve
 
     root = Store(dir)
-    tracker, recorded = locate_tracker(root, tracking_uri), sweep_names(root)
+    tracker = locate_tracker(root, tracking_uri)
+    recorded = sweep_names(root)
     states = [find_state(each, dir) for each in recorded if name in (None, each)]
     if not states and tracker.database and not tracker.database.exists():
         raise _unknown(name, recorded, dir)
@@ -50,7 +53,8 @@ def ui(
     if not experiments:
         raise _unknown(name, [*recorded, *(each.name for each in _look(tracker, [], None)[1])], dir)
     if listener is None:
-        return _print_links(client, experiments, tracker.shown)
+        _print_links(client, experiments, tracker.shown)
+        return
 
     def ready(address: str) -> None:
         _print_links(client, experiments, address)

@@ -31,7 +31,8 @@ def interval(values: Sequence[float], level: float = LEVEL) -> Interval:
     """Student's t interval for a mean."""
     from scipy.special import stdtrit
 
-    mean, count = statistics.fmean(values), len(values)
+    mean = statistics.fmean(values)
+    count = len(values)
     margin = float(stdtrit(count - 1, (1 + level) / 2)) * statistics.stdev(values) / math.sqrt(count)
     return Interval(mean, mean - margin, mean + margin)
 
@@ -42,15 +43,15 @@ def compare(values: dict[str, list[float | None]], sign: int) -> list[Finalist]:
     order = sorted(values, key=lambda name: (-len(sound[name]), sign * statistics.fmean(sound[name] or [0])))
     # The leader is picked after looking, so any pair could have been the one compared: all share the 5%.
     level = 1 - (1 - LEVEL) / max(math.comb(len(order), 2), 1)
+    leader = order[0]
     compared = []
     for name in order:
-        pairs = zip(values[name], values[order[0]], strict=True)
+        pairs = zip(values[name], values[leader], strict=True)
         gaps = [sign * (own - lead) for own, lead in pairs if own is not None and lead is not None]
-        behind = interval(gaps, level) if len(gaps) > 1 and name != order[0] else None
-        tied = behind is not None and behind.low <= 0 and len(sound[name]) == len(sound[order[0]])
-        compared.append(
-            Finalist(name, values[name], interval(sound[name]) if len(sound[name]) > 1 else None, behind, tied)
-        )
+        behind = interval(gaps, level) if len(gaps) > 1 and name != leader else None
+        tied = behind is not None and behind.low <= 0 and len(sound[name]) == len(sound[leader])
+        own_interval = interval(sound[name]) if len(sound[name]) > 1 else None
+        compared.append(Finalist(name, values[name], own_interval, behind, tied))
     return compared
 
 
@@ -60,7 +61,7 @@ def confirmed(state: SweepState) -> list[Finalist]:
     for finalist in finalists(state):
         for repeat in range(1, state.sweep["search"]["confirm"]["seeds"] + 1):
             rerun = state.trials.get(rerun_name(finalist.name, repeat))
-            if rerun is None or rerun.state != "ended" or rerun.reason == "interrupted":
+            if rerun is None or not rerun.status.is_finished:
                 return []
             values.setdefault(finalist.name, []).append(rerun.best_value if rerun.usable else None)
     return compare(values, state.sign) if values else []

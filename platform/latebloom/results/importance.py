@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from latebloom.config.space import Choice, Dimension
-from latebloom.storage.state import FAILURES, TrialState
+from latebloom.storage.state import TrialState
 
 FEWEST = 8
 _TOP = 0.25
@@ -28,7 +28,7 @@ def position(dimension: Dimension, value: Any) -> float:
 
 def importances(ranking: Sequence[TrialState], dimensions: Sequence[Dimension]) -> dict[str, float]:
     """Shares that sum to 1, the largest first. Nothing if there are too few trials or values to compare."""
-    tried = [trial for trial in ranking if trial.evaluations or trial.reason in FAILURES]
+    tried = [trial for trial in ranking if trial.evaluations or trial.status.is_failed]
     if len(tried) < FEWEST or len(dimensions) < 2:
         return {}
     # Ties with the last of the top belong to it, or the order in which they happen to stand would look like an effect.

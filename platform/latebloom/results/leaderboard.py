@@ -1,50 +1,17 @@
-"""A sweep's standing, for a terminal and as data."""
+"""A sweep's ranked trials, for a terminal and as data."""
 
-import math
-from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
+from latebloom.results.confirmation import Finalist, Interval
+from latebloom.results.formatting import count_trials, json_safe, make_table
 from latebloom.results.selection import Selection, reproduce_command
 from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.status import TrialStatus
 from latebloom.storage.tables import trial_row
-
-
-def shown(value: Any) -> str:
-    text = f"{value:.4g}" if isinstance(value, float) else "" if value is None else str(value)
-    return text if len(text) <= 40 else text[:39] + "…"
-
-
-def standing(trial: TrialState) -> str:
-    return trial.reason or (trial.state if trial.log else "waiting")
-
-
-def tally(state: SweepState) -> str:
-    counts = Counter(standing(trial) for trial in state.trials.values() if not trial.confirms)
-    reruns = len(state.trials) - counts.total()
-    said = f"{counts.total()} trial{'s' * (counts.total() != 1)}"
-    said += ": " + ", ".join(f"{count} {name}" for name, count in counts.most_common()) if counts else ""
-    return said + f"; {reruns} reruns of finalists" * bool(reruns)
-
-
-def terminal(stderr: bool = False) -> Console:
-    """Prints users' text as it is. A log has no width to wrap to."""
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
-    console.width = console.width if console.is_terminal else 400
-    return console
-
-
-def table_of(headings: list[str], rows: list[list[Any]]) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for heading in headings:
-        table.add_column(Text(heading), overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(shown(cell)) for cell in row))
-    return table
 
 
 def print_leaderboard(
@@ -52,85 +19,95 @@ def print_leaderboard(
 ) -> None:
     """`explain` adds a sentence on each listed trial that is paused or ended early."""
     listed = selection.ranking[:top]
-    keys = list(dict.fromkeys(key for trial in listed for key in trial.point))
-    console.print(f"{state.name} ({state.status}). {tally(state)}.", style="bold")
-    rows = [
-        [place, t.name, t.best_value, t.best and t.best["epoch"], t.epochs, standing(t), *map(t.point.get, keys)]
-        for place, t in enumerate(listed, 1)
-    ]
-    headings = ["#", "trial", state.metric, "at", "epochs", "state", *(key.removeprefix("params.") for key in keys)]
-    console.print(table_of(headings, rows), soft_wrap=False)
+    console.print(f"{state.name} ({state.status}). {count_trials(state)}.", style="bold")
+    console.print(_trials_table(state, listed), soft_wrap=False)
     if len(selection.ranking) > top:
         console.print(f"and {len(selection.ranking) - top} more; `latebloom status --all` lists them.")
-    for trial in listed if explain else ():
-        if trial.detail and trial.reason != "max_epochs":
-            console.print(f"{trial.name} {standing(trial)}: {trial.detail}", style="dim")
+    if explain:
+        for trial in listed:
+            if trial.detail and trial.status is not TrialStatus.COMPLETED:
+                console.print(f"{trial.name} {trial.status_label}: {trial.detail}", style="dim")
     if selection.finalists:
         console.print()
-        console.print(_finalists(state, selection), soft_wrap=False)
+        console.print(_finalists_table(state, selection.finalists), soft_wrap=False)
     console.print()
-    console.print(selection.sentence, style="bold")
-    for line in _facts(state, selection):
+    console.print(selection.verdict, style="bold")
+    for line in _facts(state, selection.winner):
         console.print(line)
     for warning in selection.warnings:
         console.print(f"Warning: {warning}", style="yellow")
 
 
-def _finalists(state: SweepState, selection: Selection) -> Table:
+def _trials_table(state: SweepState, trials: list[TrialState]) -> Table:
+    keys = list(dict.fromkeys(key for trial in trials for key in trial.point))
+    headings = ["#", "trial", state.metric, "at", "epochs", "state", *(key.removeprefix("params.") for key in keys)]
     rows = []
-    for finalist in selection.finalists:
-        own, gap, failed = finalist.interval, finalist.behind, finalist.values.count(None)
-        call = f"failed on {failed} seeds" if failed else "tie" if finalist.tied else "behind" if gap else "leader"
-        spans = [span and f"{span.low:.4g} to {span.high:.4g}" for span in (own, gap)]
-        rows.append([finalist.trial, own and own.mean, *spans, call])
-    return table_of(["finalist", f"mean {state.metric}", "95% interval", "behind the leader by", ""], rows)
+    for place, trial in enumerate(trials, 1):
+        values = [trial.point.get(key) for key in keys]
+        rows.append([place, trial.name, trial.best_value, trial.best_epoch, trial.epochs, trial.status_label, *values])
+    return make_table(headings, rows)
 
 
-def _facts(state: SweepState, selection: Selection) -> list[str]:
-    winner = selection.winner
-    baselines = {k.split("/")[1]: v for k, v in (state.baselines or {}).items() if k.endswith("/" + state.metric)}
-    lines = [state.detail, state.findings or ""]
+def _finalists_table(state: SweepState, finalists: list[Finalist]) -> Table:
+    rows = []
+    for finalist in finalists:
+        mean = finalist.interval.mean if finalist.interval else None
+        rows.append([finalist.trial, mean, _span(finalist.interval), _span(finalist.behind), _comparison(finalist)])
+    return make_table(["finalist", f"mean {state.metric}", "95% interval", "behind the leader by", ""], rows)
+
+
+def _span(interval: Interval | None) -> str:
+    return f"{interval.low:.4g} to {interval.high:.4g}" if interval else ""
+
+
+def _comparison(finalist: Finalist) -> str:
+    if failed := finalist.values.count(None):
+        return f"failed on {failed} seeds"
+    if finalist.tied:
+        return "tie"
+    return "behind" if finalist.behind else "leader"
+
+
+def _facts(state: SweepState, winner: TrialState | None) -> list[str]:
+    lines = [text for text in (state.detail, state.findings) if text]
+    baselines = {
+        key.split("/")[1]: value for key, value in (state.baselines or {}).items() if key.endswith(f"/{state.metric}")
+    }
     if baselines:
-        lines.append(f"Baselines, {state.metric}: " + ", ".join(f"{name} {v:.4g}" for name, v in baselines.items()))
-    if winner and winner.best_value is not None:
-        if better := [name for name, v in baselines.items() if state.sign * v < state.sign * winner.best_value]:
-            lines.append(f"The baseline {' and '.join(better)} beats every trial.")
-        if winner.test and winner.test["metrics"]:
-            lines.append("Test split: " + ", ".join(f"{k} {v:.5g}" for k, v in winner.test["metrics"].items()))
-        if path := state.checkpoint_path(winner, winner.best_checkpoint):
-            lines.append(f"Checkpoint: {path}")
-        if path := state.model_path(winner):
-            lines.append(f"Model: {path}")
-    return [line for line in lines if line]
+        scores = ", ".join(f"{name} {value:.4g}" for name, value in baselines.items())
+        lines.append(f"Baselines, {state.metric}: {scores}")
+    if winner is None or winner.best_value is None:
+        return lines
+    if better := [name for name, value in baselines.items() if state.sign * value < state.sign * winner.best_value]:
+        lines.append(f"The baseline {' and '.join(better)} beats every trial.")
+    if winner.test_metrics:
+        lines.append("Test split: " + ", ".join(f"{name} {value:.5g}" for name, value in winner.test_metrics.items()))
+    if path := state.checkpoint_path(winner, winner.best_checkpoint):
+        lines.append(f"Checkpoint: {path}")
+    if path := state.model_path(winner):
+        lines.append(f"Model: {path}")
+    return lines
 
 
 def as_data(state: SweepState, selection: Selection) -> dict[str, Any]:
-    """For `status --json`. Numbers that are not finite become null."""
+    """For `status --json`."""
 
-    def described(trial: TrialState) -> dict[str, Any]:
-        return {**trial_row(state, trial), "params": trial.params, "test": trial.test and trial.test["metrics"]}
+    def describe(trial: TrialState) -> dict[str, Any]:
+        return {**trial_row(state, trial), "params": trial.params, "test": trial.test.metrics if trial.test else None}
 
-    winner, reruns = selection.winner, [trial for trial in state.trials.values() if trial.confirms]
+    winner = selection.winner
     data = {
         "name": state.name,
         "status": state.status,
         "metric": state.metric,
         "mode": state.sweep["mode"],
-        "verdict": selection.sentence,
+        "verdict": selection.verdict,
         "warnings": selection.warnings,
         "findings": state.findings,
-        "best": winner and {**described(winner), "reproduce": reproduce_command(state, winner)},
-        "model": winner and state.model_path(winner),
+        "best": {**describe(winner), "reproduce": reproduce_command(state, winner)} if winner else None,
+        "model": state.model_path(winner) if winner else None,
         "finalists": [asdict(finalist) for finalist in selection.finalists],
         "baselines": state.baselines or {},
-        "trials": [described(trial) for trial in [*selection.ranking, *reruns]],
+        "trials": [describe(trial) for trial in [*selection.ranking, *state.reruns]],
     }
-    return finite(data)
-
-
-def finite(data: Any) -> Any:
-    if isinstance(data, dict):
-        return {key: finite(value) for key, value in data.items()}
-    if isinstance(data, list):
-        return [finite(value) for value in data]
-    return None if isinstance(data, float) and not math.isfinite(data) else data
+    return json_safe(data)

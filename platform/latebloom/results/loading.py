@@ -28,20 +28,20 @@ from latebloom.worker.worker import score_checkpoint
 
 def recorded_task(state: SweepState) -> TaskRef:
     """The task where it was or, if it has been moved or edited since, a copy of its recorded source."""
-    task, sources = state.task, state.task["sources"]
-    if "" in sources or task["module"] == "__main__":
+    task = state.task
+    if "" in task.sources or task.module == "__main__":
         raise InputError(
-            f"{task['qualname']} was defined in a script or notebook, so it cannot be imported. "
-            f"Pass it: load_model(task={task['qualname']}())."
+            f"{task.qualname} was defined in a script or notebook, so it cannot be imported. "
+            f"Pass it: load_model(task={task.qualname}())."
         )
-    root = Path(task["root"])
-    if not all(_holds(root / name, text) for name, text in sources.items()):
+    root = Path(task.root)
+    if not all(_holds(root / name, text) for name, text in task.sources.items()):
         root = Path(tempfile.mkdtemp(prefix="latebloom-task-"))
         atexit.register(shutil.rmtree, root, ignore_errors=True)
-        for name, text in sources.items():
+        for name, text in task.sources.items():
             if (root / name).resolve().is_relative_to(root.resolve()):
                 Store(root).write(name, text.encode())
-    return TaskRef(task["module"], task["qualname"], str(root), task["home"], state.sweep["task_args"])
+    return TaskRef(task.module, task.qualname, str(root), task.home, state.sweep["task_args"])
 
 
 def _holds(path: Path, text: str) -> bool:
@@ -68,19 +68,20 @@ def find_checkpoint(state: SweepState, trial: TrialState, name: str) -> Store:
 def load_model(
     state: SweepState, trial: TrialState, name: str, task: Any, reference: TaskRef | None
 ) -> torch.nn.Module:
-    weights = load_checkpoint(find_checkpoint(state, trial, name), weights_only=True)[1]["model"]
-    with _at_home(state.task["home"]):
+    _, saved = load_checkpoint(find_checkpoint(state, trial, name), weights_only=True)
+    with _at_home(state.task.home):
         task = task or (reference or recorded_task(state)).build()
         model = Learner(
             task, trial.params, check(LoopSettings, {**trial.loop, "compile": False}), DistributedContext()
         ).model
-    load_weights(model, weights)
+    load_weights(model, saved["model"])
     return model.eval()
 
 
 def score(state: SweepState, trial: TrialState, name: str, split: str, overrides: Sequence[str]) -> dict[str, float]:
     """Overrides may change `params`, `loop` and `task_args`."""
-    checkpoint, reference = find_checkpoint(state, trial, name), recorded_task(state)
+    checkpoint = find_checkpoint(state, trial, name)
+    reference = recorded_task(state)
     document = Document(state.name, {"params": trial.params, "loop": trial.loop, "task_args": reference.args})
     for override in overrides:
         if not override.startswith(("params.", "loop.", "task_args.")):

@@ -7,15 +7,18 @@ def ranked(state: SweepState) -> list[TrialState]:
     """The search's trials by their best value, the sooner reached first. Those that failed or have none come last."""
 
     def merit(trial: TrialState) -> tuple[bool, bool, float, int]:
-        value, epoch = trial.best_value or 0.0, trial.best["epoch"] if trial.best else 0
-        return not trial.usable, trial.best is None, state.sign * value, epoch
+        return not trial.usable, trial.best is None, state.sign * (trial.best_value or 0.0), trial.best_epoch or 0
 
-    return sorted((trial for trial in state.trials.values() if not trial.confirms), key=merit)
+    return sorted(state.searched_trials, key=merit)
 
 
 def finalists(state: SweepState) -> list[TrialState]:
+    """The trials that `search.confirm` trains again on fresh seeds."""
     confirm = state.sweep["search"]["confirm"]
-    return [trial for trial in ranked(state) if trial.usable][: confirm["top"]] if confirm else []
+    if not confirm:
+        return []
+    usable = [trial for trial in ranked(state) if trial.usable]
+    return usable[: confirm["top"]]
 
 
 def rerun_name(finalist: str, repeat: int) -> str:

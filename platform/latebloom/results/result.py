@@ -17,17 +17,28 @@ class Trial:
     """One configuration and what became of it. `checkpoint` is the folder of its best one."""
 
     def __init__(self, state: SweepState, trial: TrialState, reference: TaskRef | None) -> None:
-        self._state, self._trial, self._reference = state, trial, reference
-        self.name, self.params, self.loop = trial.name, trial.params, trial.loop
-        self.state, self.reason, self.detail, self.epochs = trial.state, trial.reason, trial.detail, trial.epochs
-        self.best_value, self.best_epoch = trial.best_value, trial.best["epoch"] if trial.best else None
+        self._state = state
+        self._trial = trial
+        self._reference = reference
+        self.name = trial.name
+        self.params = trial.params
+        self.loop = trial.loop
+        self.state = trial.status.state
+        self.reason = trial.reason
+        self.detail = trial.detail
+        self.epochs = trial.epochs
+        self.best_value = trial.best_value
+        self.best_epoch = trial.best_epoch
         self.checkpoint = state.checkpoint_path(trial, trial.best_checkpoint)
-        self.test: dict[str, float] = trial.test["metrics"] if trial.test else {}
+        self.test = trial.test_metrics
 
     @property
     def history(self) -> list[dict[str, Any]]:
         """A row for each evaluation, as in metrics.parquet."""
-        return [{key: e[key] for key in ("epoch", "step", "seconds")} | e["metrics"] for e in self._trial.evaluations]
+        return [
+            {"epoch": evaluation.epoch, "step": evaluation.step, "seconds": evaluation.seconds, **evaluation.metrics}
+            for evaluation in self._trial.evaluations
+        ]
 
     def load_model(self, checkpoint: str = "best", task: Any = None) -> "nn.Module":
         """The model on the CPU, in eval mode. `checkpoint` is `best`, `last` or a name such as `epoch_4`.
@@ -46,18 +57,19 @@ class Result:
     """`trials` are ranked, the winner first. `verdict` is a sentence, and `finalists` holds the intervals behind it."""
 
     def __init__(self, state: SweepState, reference: TaskRef | None = None) -> None:
-        self._state, self._judged = state, select_winner(state)
-        self.name, self.path, self.baselines = state.name, str(state.folder), state.baselines or {}
-        self.trials = [Trial(state, trial, reference) for trial in self._judged.ranking]
-        self.verdict, self.warnings, self.finalists = (
-            self._judged.sentence,
-            self._judged.warnings,
-            self._judged.finalists,
-        )
+        self._state = state
+        self._selection = select_winner(state)
+        self.name = state.name
+        self.path = str(state.folder)
+        self.baselines = state.baselines or {}
+        self.trials = [Trial(state, trial, reference) for trial in self._selection.ranking]
+        self.verdict = self._selection.verdict
+        self.warnings = self._selection.warnings
+        self.finalists = self._selection.finalists
 
     @property
     def best(self) -> Trial:
-        if self._judged.winner is None:
+        if self._selection.winner is None:
             raise SearchError(self.verdict)
         return self.trials[0]
 

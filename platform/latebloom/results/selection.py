@@ -19,75 +19,94 @@ class Selection:
     ranking: list[TrialState]  # the winner first, if there is one
     winner: TrialState | None
     finalists: list[Finalist]  # empty until confirmation is complete
-    sentence: str
+    verdict: str  # a sentence on who won, and how surely
     warnings: list[str]
 
 
 def select_winner(state: SweepState) -> Selection:
-    ranking, finalists = ranked(state), confirmed(state)
+    finalists = confirmed(state)
     places = {finalist.trial: place for place, finalist in enumerate(finalists)}
-    ranking.sort(key=lambda trial: places.get(trial.name, len(places)))
+    ranking = sorted(ranked(state), key=lambda trial: places.get(trial.name, len(places)))
     if not ranking or not ranking[0].usable:
         return Selection(ranking, None, [], f"No trial has a usable {state.metric}.", [])
-    return Selection(ranking, ranking[0], finalists, _sentence(state, ranking, finalists), _warnings(state, ranking[0]))
-
-
-def _sentence(state: SweepState, ranking: list[TrialState], finalists: list[Finalist]) -> str:
     winner = ranking[0]
-    assert winner.best
+    return Selection(ranking, winner, finalists, _verdict(state, ranking, finalists), _edge_warnings(state, winner))
+
+
+def _verdict(state: SweepState, ranking: list[TrialState], finalists: list[Finalist]) -> str:
+    winner, *others = ranking
     verb = "wins" if state.status == "finished" else "leads"
-    if not finalists or finalists[0].interval is None:
-        equal = [t.name for t in ranking[1:] if t.usable and t.best_value == winner.best_value]
-        said = f"{winner.name} {verb} with {state.metric} {winner.best_value:.5g} at epoch {winner.best['epoch']}"
-        if finalists:
-            return f"{said}, but its reruns on fresh seeds failed."
-        tie = f" {_listed(equal)} reached the same value, no sooner." if equal else ""
-        return f"{said}, on one seed.{tie}"
-    lead, seeds = finalists[0].interval, sum(value is not None for value in finalists[0].values)
-    score = f"{state.metric} {lead.mean:.5g} (95% interval {lead.low:.5g} to {lead.high:.5g}) over {seeds} fresh seeds"
+    on_one_seed = f"{winner.name} {verb} with {state.metric} {winner.best_value:.5g} at epoch {winner.best_epoch}"
+    if not finalists:
+        equal = [trial.name for trial in others if trial.usable and trial.best_value == winner.best_value]
+        if equal:
+            return f"{on_one_seed}, on one seed. {_listed(equal)} reached the same value, no sooner."
+        return f"{on_one_seed}, on one seed."
+
+    interval = finalists[0].interval
+    if interval is None:
+        return f"{on_one_seed}, but its reruns on fresh seeds failed."
+    seeds = sum(value is not None for value in finalists[0].values)
+    score = (
+        f"{state.metric} {interval.mean:.5g} (95% interval {interval.low:.5g} to {interval.high:.5g}) "
+        f"over {seeds} fresh seeds"
+    )
     if tied := [finalist.trial for finalist in finalists if finalist.tied]:
         return f"A tie: {winner.name} has the best mean, {score}, but cannot be told from {_listed(tied)}."
-    return f"{winner.name} {verb} with {score}" + (", ahead of every other finalist." if finalists[1:] else ".")
+    if len(finalists) > 1:
+        return f"{winner.name} {verb} with {score}, ahead of every other finalist."
+    return f"{winner.name} {verb} with {score}."
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")
+    if len(names) > 4:
+        return f"{', '.join(names[:4])} and {len(names) - 4} more"
+    return ", ".join(names)
 
 
 def searched_dimensions(state: SweepState) -> tuple[Dimension, ...]:
     return read_space({"params": state.sweep["params"], "loop": state.sweep["loop"]}).dimensions
 
 
-def _warnings(state: SweepState, winner: TrialState) -> list[str]:
+def _edge_warnings(state: SweepState, winner: TrialState) -> list[str]:
     if len(state.trials) == 1:
         return []
-    edges = ((d, _edge(d, winner.point[d.key])) for d in searched_dimensions(state) if d.key in winner.point)
-    return [
-        f"The winner's {dimension.key} ({winner.point[dimension.key]:.4g}) is at the {edge} edge of its range; "
-        "better values may lie beyond it."
-        for dimension, edge in edges
-        if edge
-    ]
+    warnings = []
+    for dimension in searched_dimensions(state):
+        if dimension.key not in winner.point:
+            continue
+        value = winner.point[dimension.key]
+        if edge := _edge(dimension, value):
+            warnings.append(
+                f"The winner's {dimension.key} ({value:.4g}) is at the {edge} edge of its range; "
+                "better values may lie beyond it."
+            )
+    return warnings
 
 
 def _edge(dimension: Dimension, value: Any) -> str | None:
-    spread = dimension.distribution
-    if isinstance(spread, Choice):
-        ordered = spread.count > 2 and all(type(each) in (int, float) for each in spread.values)
+    distribution = dimension.distribution
+    if isinstance(distribution, Choice):
+        ordered = distribution.count > 2 and all(type(each) in (int, float) for each in distribution.values)
         if not ordered or dimension.key.endswith("seed"):
             return None
-        lowest = min(spread.values)
-        low, high = value == lowest, value == max(spread.values)
+        lowest = min(distribution.values)
+        at_bottom = value == lowest
+        at_top = value == max(distribution.values)
     else:
-        lowest = spread.low
-        low, high = spread.unit(value) <= _EDGE, spread.unit(value) >= 1 - _EDGE or value == spread.at(1)
-    # Nothing lies below a dropout or a decay of 0.
-    return "upper" if high else "lower" if low and lowest != 0 else None
+        lowest = distribution.low
+        at_bottom = distribution.unit(value) <= _EDGE
+        at_top = distribution.unit(value) >= 1 - _EDGE or value == distribution.at(1)
+    if at_top:
+        return "upper"
+    if at_bottom and lowest != 0:  # Nothing lies below a dropout or a decay of 0.
+        return "lower"
+    return None
 
 
 def reproduce_command(state: SweepState, trial: TrialState) -> str | None:
     """The command that trains this configuration alone; None for a sweep that was built in code."""
-    given = state.environment.get("arguments")
+    given = state.environment.arguments
     if not given:
         return None
     values = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in trial.point.items()]

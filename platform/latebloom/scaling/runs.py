@@ -14,7 +14,8 @@ import numpy as np
 from latebloom.errors import InputError, nearest
 from latebloom.scaling.spreadsheet import Sheet, caseless, parquet_records, read_sheet
 from latebloom.storage.record_files import FOLDER
-from latebloom.storage.state import FAILURES, read_state, sweep_names
+from latebloom.storage.state import read_state, sweep_names
+from latebloom.storage.status import FAILURES
 from latebloom.storage.store import Store, is_uri
 
 MAX_RUNS = 2000

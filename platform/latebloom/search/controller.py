@@ -1,292 +1,409 @@
-"""Turns workers' reports into the record, and the planner's work into orders. It knows nothing of Ray."""
+"""Turns workers' messages into events, and the planner's jobs into commands. It knows nothing of Ray."""
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from latebloom.config.sweep import Sweep
 from latebloom.errors import InputError, SearchError
+from latebloom.schedulers.base import Job
 from latebloom.search.display import Display
-from latebloom.search.failures import first_all_fail_alike
-from latebloom.search.planner import Planner, Work
+from latebloom.search.failures import first_all_fail_alike, storage_error
+from latebloom.search.planner import Assignment, FinalTest, Planner
 from latebloom.search.retention import superseded
+from latebloom.storage.events import (
+    BaselinesScored,
+    CheckpointSaved,
+    Evaluated,
+    ModelBuilt,
+    ModelExported,
+    PassSummary,
+    TrialEnded,
+    TrialPaused,
+    TrialStarted,
+    WinnerTested,
+    WorkerLost,
+)
 from latebloom.storage.journal import Journal
-from latebloom.storage.state import MODEL, TrialState
+from latebloom.storage.state import MODEL
 from latebloom.training.events import Ending
-from latebloom.worker.protocol import Advance, Close, Command, Interrupt, Message, Open, Test
+from latebloom.worker.protocol import (
+    Advance,
+    CheckpointsDamaged,
+    Close,
+    Closed,
+    Command,
+    Failed,
+    Heartbeat,
+    Interrupt,
+    Message,
+    Open,
+    Ready,
+    RunTest,
+    Waiting,
+    WorkerDied,
+)
 
-_IDLE_SECONDS = 30.0  # then a slot is let go, so that an autoscaler can have its machine back
+logger = logging.getLogger(__name__)
+
+_IDLE_SECONDS = 30.0  # then a worker is let go, so that an autoscaler can have its machine back
 _SAVE_SECONDS = 30.0  # for workers to save after an interruption
 _FAILED_STARTS = 5
 
 
 @dataclass
-class _Slot:
-    """A warm worker, or group of workers."""
+class _WorkerState:
+    """What the controller knows of one worker, which may be a group of ranks."""
 
     ready: bool = False
-    work: Work | None = None
-    sent: bool = False  # false while the work's trial is still being saved by another slot
-    closing: dict[str, Ending | None] = field(default_factory=dict)
+    job: Assignment | None = None
+    job_sent: bool = False  # false while another worker is still saving the job's trial
     interrupted: bool = False
-    heard: float = field(default_factory=time.monotonic)
+    closing: dict[str, Ending | None] = field(default_factory=dict)  # the trials that it was told to close
+    last_heard: float = field(default_factory=time.monotonic)
     idle_since: float | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return self.job_sent or bool(self.closing)
+
+    @property
+    def is_idle(self) -> bool:
+        return self.ready and self.job is None and not self.closing
+
+    def has_job_for(self, trial: str) -> bool:
+        return self.job is not None and self.job.trial == trial
+
+    def clear_job(self) -> None:
+        self.job = None
+        self.job_sent = False
+        self.interrupted = False
 
 
 class SearchController:
-    """An executor calls `join`, `exchange`, `lose` and `tick` from one thread until `done`."""
+    """A backend calls `on_worker_added`, `on_messages`, `on_worker_lost` and `poll` from one thread, until `done`."""
 
     def __init__(
-        self, sweep: Sweep, journal: Journal, planner: Planner, display: Display, chores: Callable[[], None]
+        self,
+        sweep: Sweep,
+        journal: Journal,
+        planner: Planner,
+        display: Display,
+        on_poll: Callable[[], None],
+        csv_log: bool = False,
     ) -> None:
-        self.capacity = 1  # slots that the cluster can hold
-        self.csv_log = False
+        self.capacity = 1  # workers that the backend can hold
         self.error: Exception | None = None
-        self._sweep, self._journal, self._state, self._planner = sweep, journal, journal.state, planner
-        self._display, self._chores = display, chores
-        self._slots: dict[str, _Slot] = {}
-        self._deadline: float | None = None  # set once the search is stopping
-        self._starved = self._finished = False
-        self._baselines_with: str | None = None
+        self._sweep = sweep
+        self._journal = journal
+        self._state = journal.state
+        self._planner = planner
+        self._display = display
+        self._on_poll = on_poll
+        self._csv_log = csv_log
+        self._workers: dict[str, _WorkerState] = {}
+        self._stop_deadline: float | None = None
+        self._out_of_jobs = False  # for now: the planner had none when it was last asked
+        self._finished = False
+        self._baselines_trial: str | None = None  # the trial whose worker was asked to score the baselines
         self._failed_starts = 0
 
     @property
     def done(self) -> bool:
-        if self._deadline is None:
+        if self._stop_deadline is None:
             return self._finished
-        return self._settled() or time.monotonic() >= self._deadline
+        return not self._any_busy() or time.monotonic() >= self._stop_deadline
+
+    @property
+    def _stopping(self) -> bool:
+        return self._stop_deadline is not None
 
     def stop(self, error: Exception | None = None) -> None:
-        """Have the workers save and leave off. Safe in a signal handler; a second call stops waiting for them."""
+        """Have the workers save and leave off. Safe in a signal handler; a second signal stops waiting for them."""
         self.error = self.error or error
-        if self._deadline is None or error is None:
-            self._deadline = time.monotonic() + (_SAVE_SECONDS if self._deadline is None else 0)
+        if not self._stopping:
+            self._stop_deadline = time.monotonic() + _SAVE_SECONDS
+        elif error is None:
+            self._stop_deadline = time.monotonic()
 
-    def _settled(self) -> bool:
-        return not any((slot.work and slot.sent) or slot.closing for slot in self._slots.values())
-
-    def wants_slot(self) -> bool:
-        if self._finished or self._deadline is not None or (self._starved and self._slots):
+    def wants_worker(self) -> bool:
+        if self._finished or self._stopping or (self._out_of_jobs and self._workers):
             return False
-        return len(self._slots) < min(self.capacity, self._planner.unfinished_count())
-
-    def join(self, name: str) -> None:
-        self._slots[name] = _Slot()
+        return len(self._workers) < min(self.capacity, self._planner.most_useful_workers())
 
     def is_waiting(self, name: str) -> bool:
-        """Whether the slot has nothing to do until it is told something."""
-        slot = self._slots[name]
-        return slot.ready and not slot.sent
+        """Whether the worker has nothing to do until it is told something."""
+        worker = self._workers[name]
+        return worker.ready and not worker.job_sent
 
-    def exchange(self, name: str, reports: list[Message]) -> list[Command] | None:
-        """Take a slot's reports and give its next orders; None lets it go."""
-        slot = self._slots.get(name)
-        if slot is None:
+    def on_worker_added(self, name: str) -> None:
+        logger.info("Starting worker %s.", name)
+        self._workers[name] = _WorkerState()
+
+    def on_messages(self, name: str, messages: list[Message]) -> list[Command] | None:
+        """Take a worker's messages, if any, and give its next commands. None lets it go."""
+        worker = self._workers.get(name)
+        if worker is None:
             return None
-        now, orders, held = time.monotonic(), [], None
-        slot.heard = now if reports or not slot.sent else slot.heard
-        for report in reports:
-            if report["kind"] == "broken":
-                self.lose(name, report["detail"])
+        if messages or not worker.job_sent:
+            worker.last_heard = time.monotonic()
+        waiting = None
+        for message in messages:
+            if not isinstance(message, Heartbeat):
+                logger.debug("From worker %s: %.300r", name, message)
+            if isinstance(message, WorkerDied):
+                self.on_worker_lost(name, message.detail)
                 return None
-            if report["kind"] == "waiting":
-                held = report
+            if isinstance(message, Waiting):
+                waiting = message
             else:
-                self._take(slot, report)
-            if report.get("spoilt"):
-                self.lose(name, "an earlier trial left its GPU unusable.")
+                self._handle(worker, message)
+            if isinstance(message, Failed) and message.device_failed:
+                self.on_worker_lost(name, "an earlier trial left its GPU unusable.")
                 return None
-        if held is not None:
-            orders += self._review(slot, held["trial"], held["epoch"])
-        if slot.sent and not slot.interrupted and (self._deadline is not None or self._planner.overrun()):
-            slot.interrupted = True
-            orders.append(Interrupt())
-        if self._deadline is None and slot.ready and not slot.sent:
-            orders += self._assign(slot, None)
-        slot.idle_since = None if slot.work or slot.closing or not slot.ready else slot.idle_since or now
-        if slot.idle_since and now - slot.idle_since > _IDLE_SECONDS and not self._finished:
-            del self._slots[name]
+
+        commands = self._next_commands(worker, waiting)
+        if self._idle_too_long(worker):
+            logger.info("Letting worker %s go, as it has had nothing to do for %g s.", name, _IDLE_SECONDS)
+            del self._workers[name]
             return None
-        return orders
+        for command in commands:
+            logger.debug("To worker %s: %.300r", name, command)
+        return commands
 
-    def _take(self, slot: _Slot, report: Message) -> None:
-        kind, trial = report["kind"], report.get("trial", "")
-        if kind == "ready":
-            slot.ready, self._failed_starts = True, 0
-        elif kind == "evaluated":
-            if self._state.is_new(report):
-                self._planner.observe(self._journal.add(**report))
-        elif kind == "saved":
-            self._journal.add(**report)
-            self._journal.remove_checkpoints(trial, superseded(self._state.trials[trial], report))
-        elif kind == "damaged":
-            self._display.say(
-                f"{trial}: the checkpoint {report['names'][0]} is damaged; going on from an earlier state."
-            )
-            self._journal.remove_checkpoints(trial, report["names"])
-        elif kind in ("built", "baselines", "tested"):
-            self._journal.add(**report)
-            if kind == "tested":
-                self._planner.end(trial)
-                self._release(slot, trial)
-        elif kind == "packaged":
-            self._journal.add(**report)
-            if report["problem"]:
-                self._display.say(f"Warning: the winner is not exported to MLflow: {report['problem']}")
-        elif kind == "closed":
-            self._closed(slot, trial, report)
-        elif kind == "failed":
-            self._failed(slot, report)
-
-    def _release(self, slot: _Slot, trial: str) -> bool:
-        """Returns whether the slot was still working on it, rather than closing it as told."""
-        if trial in slot.closing:
-            del slot.closing[trial]
-            return False
-        slot.work, slot.sent, slot.interrupted = None, False, False
-        return True
-
-    def _closed(self, slot: _Slot, trial: str, report: Message) -> None:
-        unasked = self._release(slot, trial)
-        if report["ending"]:
-            self._end(trial, **report["ending"], passes=report["passes"])
-        elif not unasked:
-            self._journal.add("paused", trial=trial, detail=self._planner.why_paused(trial))
-        elif self._deadline is not None:
-            self._interrupted(self._state.trials[trial], passes=report["passes"])
-        else:
-            self._planner.set_aside(trial)
-            self._journal.add("paused", trial=trial, detail="the budget is spent.", passes=report["passes"])
-
-    def _end(self, trial: str, **facts: object) -> None:
-        self._journal.add("ended", trial=trial, **facts)
-        self._planner.end(trial)
-        self._display.ended(self._state.trials[trial])
-        for slot in self._slots.values():  # It may have been chosen again while it was being saved.
-            if slot.work and slot.work.trial == trial and not slot.sent:
-                slot.work = None
-        if self._baselines_with == trial:
-            self._baselines_with = None
-
-    def _interrupted(self, trial: TrialState, **facts: object) -> None:
-        detail = f"the search was stopped after epoch {trial.epochs}; the same command continues it."
-        self._journal.add("ended", trial=trial.name, reason="interrupted", detail=detail, **facts)
-
-    def _failed(self, slot: _Slot, report: Message) -> None:
-        trial, detail = report["trial"], report["detail"]
-        testing = slot.work is not None and slot.work.trial == trial and slot.work.until is None
-        if trial is not None:
-            self._release(slot, trial)
-        if report["fatal"]:
-            if report["bad_input"]:
-                self.stop(InputError(detail))
-            elif trial is None:
-                self.stop(SearchError(f"the task could not be built.\n{report['traceback'] or detail}"))
-            else:
-                self.stop(SearchError(f"{detail}. Make room or mend the storage; the same command then resumes."))
-        elif testing:
-            self._planner.end(trial)
-            self._display.say(
-                f"Warning: the winner could not be scored on the test split.\n{report['traceback'] or detail}"
-            )
-        else:
-            self._end(
-                trial, reason="error", detail=detail, traceback=report["traceback"], bad_input=report["bad_input"]
-            )
-            if error := first_all_fail_alike(self._state):
-                self.stop(error)
-
-    def _review(self, slot: _Slot, trial: str, epoch: int) -> list[Command]:
-        if self._deadline is not None:
-            return [Close()]
-        verdict = self._planner.review(trial, epoch)
-        if isinstance(verdict, Work):
-            return self._continue(slot, verdict)
-        slot.work, slot.sent, slot.interrupted = None, False, False
-        slot.closing[trial] = verdict
-        orders = self._assign(slot, trial)
-        return [Close(verdict), *orders] if trial in slot.closing else orders
-
-    def _continue(self, slot: _Slot, work: Work) -> list[Command]:
-        slot.work, slot.sent, slot.interrupted = work, True, False
-        self._journal.add("started", trial=work.trial, until=work.until)
-        return [Advance(work.until)]
-
-    def _assign(self, slot: _Slot, still_open: str | None) -> list[Command]:
-        if slot.work is None:
-            settled = self._settled() and not any(other.work for other in self._slots.values())
-            self._planner.workers = max(sum(other.ready for other in self._slots.values()), 1)
-            slot.work = self._planner.next(settled)
-            self._starved = slot.work is None
-            self._finished = settled and slot.work is None
-        work = slot.work
-        if work and work.trial == still_open:  # Chosen again at once, it need not be saved and loaded.
-            del slot.closing[work.trial]
-            return self._continue(slot, work)
-        if work is None or any(work.trial in other.closing for other in self._slots.values()):
-            return []
-        trial = self._state.trials[work.trial]
-        given = self._sweep.configuration(trial.point)
-        params, loop = given["params"], {**given["loop"], "seed": trial.loop["seed"]}
-        if work.until is None:
-            slot.sent = True
-            best = str(self._state.checkpoint_path(trial, trial.best_checkpoint))
-            model = str(self._state.folder / MODEL) if self._sweep.tracking.model else None
-            return [Test(trial.name, params, loop, best, model)]
-        baselines = self._state.baselines is None and self._baselines_with in (None, trial.name)
-        self._baselines_with = trial.name if baselines else self._baselines_with
-        folder, resume = str(self._state.trial_folder(trial.name)), tuple(trial.resumable_from())
-        opening = Open(trial.name, params, loop, self._sweep.goal, folder, resume, None, baselines, self.csv_log)
-        return [opening, *self._continue(slot, work)]
-
-    def lose(self, name: str, why: str, hung: bool = False) -> None:
-        """The slot is gone. Its trial goes on from its last checkpoint, unless it hung or is out of retries."""
-        slot = self._slots.pop(name, None)
-        if slot is None:
+    def on_worker_lost(self, name: str, why: str, hung: bool = False) -> None:
+        """Its trial goes on from its last checkpoint, unless it hung or is out of retries."""
+        worker = self._workers.pop(name, None)
+        if worker is None:
             return
-        self._starved = False
-        for closing, ending in slot.closing.items():
-            self._closed(_Slot(closing={closing: ending}), closing, {"ending": ending and vars(ending), "passes": []})
-        self._failed_starts += not slot.ready
+        logger.info("Lost worker %s: %s", name, why)
+        self._out_of_jobs = False
+        for trial, ending in list(worker.closing.items()):
+            self._on_closed(worker, Closed(trial=trial, ending=ending))
+        if not worker.ready:
+            self._failed_starts += 1
         if self._failed_starts >= _FAILED_STARTS + self.capacity - 1:
             self.stop(
                 SearchError(f"{self._failed_starts} workers in a row died before they were ready. The last: {why}")
             )
-        if slot.work is None or self._deadline is not None:
+        if worker.job is None or self._stopping:
             return
-        trial, retries = self._state.trials[slot.work.trial], self._sweep.search.retries
-        if not slot.sent:
-            self._planner.put_back(slot.work)
-        elif not hung and trial.losses < retries:
-            self._journal.add("lost", trial=trial.name, detail=why)
-            self._display.say(f"{trial.name} lost its worker and goes on from its last checkpoint: {why}")
-            self._planner.put_back(slot.work)
-        elif slot.work.until is None:
-            self._planner.end(trial.name)
-            self._display.say(f"Warning: the winner could not be scored on the test split: {why}")
+        if worker.job_sent:
+            self._retry_or_fail(worker.job, why, hung)
         else:
-            self._end(trial.name, reason="error", detail=why if hung else f"lost its worker {retries + 1} times: {why}")
-            if error := first_all_fail_alike(self._state):
-                self.stop(error)
+            self._planner.put_back(worker.job)
 
-    def tick(self) -> list[str]:
-        """Call this often. Returns the slots that hang, which the executor must kill."""
+    def poll(self) -> list[str]:
+        """Call this often. Returns the workers that hang, which the backend must kill."""
         if self._journal.failure and not self.error:
-            self.stop(
-                SearchError(f"{self._journal.failure}. Make room or mend the storage; the same command then resumes.")
-            )
-        now, limit = time.monotonic(), self._sweep.search.timeout
-        hung = [name for name, slot in self._slots.items() if (slot.sent or slot.closing) and now - slot.heard > limit]
+            self.stop(storage_error(self._journal.failure))
+        timeout = self._sweep.search.timeout
+        silent_since = time.monotonic() - timeout
+        hung = [name for name, worker in self._workers.items() if worker.is_busy and worker.last_heard < silent_since]
         for name in hung:
-            self.lose(
-                name, f"hung: no batch finished in {limit:g} s. If that is normal, raise search.timeout.", hung=True
-            )
-        self._chores()
-        self._display.refresh(sum(slot.ready for slot in self._slots.values()))
+            why = f"hung: no batch finished in {timeout:g} s. If that is normal, raise search.timeout."
+            self.on_worker_lost(name, why, hung=True)
+        self._on_poll()
+        self._display.refresh(self._ready_count())
         return hung
 
-    def wind_up(self) -> None:
-        """Give the trials that no worker closed their ending."""
+    def interrupt_active_trials(self) -> None:
+        """Once the backend has returned: end the trials that no worker closed."""
         for trial in self._state.trials.values():
-            if trial.state == "running":
-                self._interrupted(trial)
+            if trial.status.is_active:
+                self._record_interruption(trial.name)
+
+    # From messages to events.
+
+    def _handle(self, worker: _WorkerState, message: Message) -> None:
+        match message:
+            case Evaluated():
+                if self._state.trials[message.trial].is_new(message):
+                    self._planner.observe(self._journal.append(message))
+            case CheckpointSaved():
+                self._journal.append(message)
+                self._journal.remove_checkpoints(message.trial, superseded(self._state.trials[message.trial], message))
+            case ModelBuilt() | BaselinesScored():
+                self._journal.append(message)
+            case Closed():
+                self._on_closed(worker, message)
+            case Failed():
+                self._on_failed(worker, message)
+            case Ready():
+                worker.ready = True
+                self._failed_starts = 0
+            case CheckpointsDamaged():
+                self._display.say(
+                    f"{message.trial}: the checkpoint {message.names[0]} is damaged; going on from an earlier state."
+                )
+                self._journal.remove_checkpoints(message.trial, message.names)
+            case ModelExported():
+                self._journal.append(message)
+                if message.problem:
+                    self._display.say(f"Warning: the winner is not exported to MLflow: {message.problem}")
+            case WinnerTested():
+                self._journal.append(message)
+                self._planner.end(message.trial)
+                self._release(worker, message.trial)
+
+    def _release(self, worker: _WorkerState, trial: str) -> None:
+        """The worker is done with this trial. It may have been given its next job already."""
+        if trial in worker.closing:
+            del worker.closing[trial]
+        elif worker.has_job_for(trial):
+            worker.clear_job()
+
+    def _on_closed(self, worker: _WorkerState, closed: Closed) -> None:
+        trial = closed.trial
+        was_told_to = trial in worker.closing
+        self._release(worker, trial)
+        if ending := closed.ending:
+            self._end(TrialEnded(trial=trial, reason=ending.reason, detail=ending.detail, passes=closed.passes))
+        elif was_told_to:
+            self._journal.append(TrialPaused(trial=trial, detail=self._planner.why_paused(trial)))
+        elif self._stopping:
+            self._record_interruption(trial, closed.passes)
+        else:
+            self._planner.set_aside(trial)
+            self._journal.append(TrialPaused(trial=trial, detail="the budget is spent.", passes=closed.passes))
+
+    def _on_failed(self, worker: _WorkerState, failed: Failed) -> None:
+        trial = failed.trial
+        was_testing = isinstance(worker.job, FinalTest) and worker.job.trial == trial
+        if trial is not None:
+            self._release(worker, trial)
+        if failed.fatal and failed.bad_input:
+            self.stop(InputError(failed.detail))
+        elif trial is None:
+            self.stop(SearchError(f"the task could not be built.\n{failed.traceback or failed.detail}"))
+        elif failed.fatal:
+            self.stop(storage_error(failed.detail))
+        elif was_testing:
+            self._planner.end(trial)
+            self._display.say(
+                f"Warning: the winner could not be scored on the test split.\n{failed.traceback or failed.detail}"
+            )
+        else:
+            self._end_in_error(trial, failed.detail, failed.traceback, failed.bad_input)
+
+    def _retry_or_fail(self, job: Assignment, why: str, hung: bool) -> None:
+        retries = self._sweep.search.retries
+        if not hung and self._state.trials[job.trial].worker_failures < retries:
+            self._journal.append(WorkerLost(trial=job.trial, detail=why))
+            self._display.say(f"{job.trial} lost its worker and goes on from its last checkpoint: {why}")
+            self._planner.put_back(job)
+        elif isinstance(job, FinalTest):
+            self._planner.end(job.trial)
+            self._display.say(f"Warning: the winner could not be scored on the test split: {why}")
+        elif hung:
+            self._end_in_error(job.trial, why)
+        else:
+            self._end_in_error(job.trial, f"lost its worker {retries + 1} times: {why}")
+
+    def _end_in_error(self, trial: str, detail: str, traceback: str | None = None, bad_input: bool = False) -> None:
+        self._end(TrialEnded(trial=trial, reason="error", detail=detail, traceback=traceback, bad_input=bad_input))
+        if error := first_all_fail_alike(self._state):
+            self.stop(error)
+
+    def _end(self, ended: TrialEnded) -> None:
+        self._journal.append(ended)
+        self._planner.end(ended.trial)
+        self._display.trial_ended(self._state.trials[ended.trial])
+        for worker in self._workers.values():  # It may have been chosen again while it was being saved.
+            if worker.has_job_for(ended.trial) and not worker.job_sent:
+                worker.clear_job()
+        if self._baselines_trial == ended.trial:
+            self._baselines_trial = None
+
+    def _record_interruption(self, trial: str, passes: tuple[PassSummary, ...] = ()) -> None:
+        epochs = self._state.trials[trial].epochs
+        detail = f"the search was stopped after epoch {epochs}; the same command continues it."
+        self._journal.append(TrialEnded(trial=trial, reason="interrupted", detail=detail, passes=passes))
+
+    # From jobs to commands.
+
+    def _next_commands(self, worker: _WorkerState, waiting: Waiting | None) -> list[Command]:
+        commands = self._review(worker, waiting) if waiting else []
+        if worker.job_sent and not worker.interrupted and (self._stopping or self._planner.is_over_budget()):
+            worker.interrupted = True
+            commands.append(Interrupt())
+        if worker.ready and not worker.job_sent and not self._stopping:
+            commands += self._assign(worker)
+        return commands
+
+    def _review(self, worker: _WorkerState, waiting: Waiting) -> list[Command]:
+        """The worker has done its job, and still has the trial open."""
+        if self._stopping:
+            return [Close()]
+        decision = self._planner.review(waiting.trial, waiting.epoch)
+        if isinstance(decision, Job):
+            return self._advance(worker, decision)
+        worker.clear_job()
+        worker.closing[waiting.trial] = decision
+        self._fetch_job(worker)
+        if isinstance(worker.job, Job) and worker.job.trial == waiting.trial:
+            del worker.closing[waiting.trial]  # Chosen again at once, it need not be saved and loaded.
+            return self._advance(worker, worker.job)
+        return [Close(decision), *self._send_job(worker)]
+
+    def _assign(self, worker: _WorkerState) -> list[Command]:
+        if worker.job is None:
+            self._fetch_job(worker)
+        return self._send_job(worker)
+
+    def _fetch_job(self, worker: _WorkerState) -> None:
+        all_idle = not any(other.job or other.closing for other in self._workers.values())
+        worker.job = self._planner.next_job(all_idle, workers=max(self._ready_count(), 1))
+        self._out_of_jobs = worker.job is None
+        self._finished = all_idle and worker.job is None
+
+    def _send_job(self, worker: _WorkerState) -> list[Command]:
+        job = worker.job
+        if job is None or any(job.trial in other.closing for other in self._workers.values()):
+            return []
+        trial = self._state.trials[job.trial]
+        configuration = self._sweep.configuration(trial.point)
+        params = configuration["params"]
+        loop = {**configuration["loop"], "seed": trial.loop["seed"]}
+        if isinstance(job, FinalTest):
+            worker.job_sent = True
+            best = str(self._state.checkpoint_path(trial, trial.best_checkpoint))
+            export_to = str(self._state.folder / MODEL) if self._sweep.tracking.model else None
+            return [RunTest(trial=trial.name, params=params, loop=loop, checkpoint=best, export_to=export_to)]
+
+        scores_baselines = self._state.baselines is None and self._baselines_trial in (None, trial.name)
+        if scores_baselines:
+            self._baselines_trial = trial.name
+        open_trial = Open(
+            trial=trial.name,
+            params=params,
+            loop=loop,
+            goal=self._sweep.goal,
+            folder=str(self._state.trial_folder(trial.name)),
+            resume=tuple(trial.resumable_from()),
+            baselines=scores_baselines,
+            csv_log=self._csv_log,
+        )
+        return [open_trial, *self._advance(worker, job)]
+
+    def _advance(self, worker: _WorkerState, job: Job) -> list[Command]:
+        self._journal.append(TrialStarted(trial=job.trial, until=job.until))
+        worker.job = job
+        worker.job_sent = True
+        worker.interrupted = False
+        return [Advance(job.until)]
+
+    def _idle_too_long(self, worker: _WorkerState) -> bool:
+        if not worker.is_idle:
+            worker.idle_since = None
+            return False
+        if worker.idle_since is None:
+            worker.idle_since = time.monotonic()
+        return time.monotonic() - worker.idle_since > _IDLE_SECONDS and not self._finished
+
+    def _any_busy(self) -> bool:
+        return any(worker.is_busy for worker in self._workers.values())
+
+    def _ready_count(self) -> int:
+        return sum(worker.ready for worker in self._workers.values())

@@ -1,31 +1,37 @@
 """A running search on standard error: a live table in a terminal, and plain lines in a log."""
 
 import time
-from typing import Self
+from typing import Any, Self
 
-from rich.console import Group
+from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from latebloom.results.leaderboard import shown, table_of, tally, terminal
+from latebloom.logs import is_verbose
+from latebloom.results.formatting import count_trials, format_value, make_console, make_table
 from latebloom.results.ranking import ranked
 from latebloom.search.failures import signature
 from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.status import TrialStatus
 
+_LIVE_SECONDS = 0.5
 _LOG_SECONDS = 10.0
 _ROWS = 8
 
 
 class Display:
     def __init__(self, state: SweepState, quiet: bool = False) -> None:
-        self._state, self._quiet, self._console = state, quiet, terminal(stderr=True)
+        self._state = state
+        self._quiet = quiet
+        self._console = make_console(stderr=True)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
+        self._use_live = self._console.is_terminal and not quiet and not is_verbose()  # It would erase log lines.
         self._begun = time.monotonic()
-        self._next = self._begun + (0 if self._console.is_terminal else _LOG_SECONDS)
+        self._next_refresh = self._begun if self._use_live else self._begun + _LOG_SECONDS
         self._first_to_fail: dict[tuple[str, ...], str] = {}
 
     def __enter__(self) -> Self:
-        if self._console.is_terminal and not self._quiet:
+        if self._use_live:
             self._live.start()
         return self
 
@@ -34,39 +40,59 @@ class Display:
             self._live.stop()
 
     def say(self, text: str) -> None:
+        """Shown even when quiet."""
         self._console.print(text)
 
     def note(self, text: str) -> None:
         if not self._quiet:
             self.say(text)
 
-    def ended(self, trial: TrialState) -> None:
-        if trial.reason != "error":
-            best = f"best {self._state.metric} {shown(trial.best_value)}" if trial.best else "no result"
-            why = "" if trial.reason == "max_epochs" else f": {trial.detail}"
-            self.note(f"{trial.name} ended at epoch {trial.epochs} with {best} ({trial.reason}){why}")
-        elif (first := self._first_to_fail.setdefault(signature(trial), trial.name)) != trial.name:
-            self.note(f"{trial.name} failed like {first}.")
-        else:
-            self.say(f"{trial.name} failed after epoch {trial.epochs}:\n{(trial.traceback or trial.detail).rstrip()}")
-
-    def refresh(self, workers: int) -> None:
-        now, state = time.monotonic(), self._state
-        if self._quiet or now < self._next:
+    def trial_ended(self, trial: TrialState) -> None:
+        if trial.status is TrialStatus.ERROR:
+            self._trial_failed(trial)
             return
-        running = [trial for trial in state.trials.values() if trial.state == "running" and trial.log]
-        leader = next((trial for trial in ranked(state) if trial.usable), None)
-        line = f"[{now - self._begun:.0f} s] {tally(state)}."
-        line += f" Best {state.metric} {shown(leader.best_value)} ({leader.name})." if leader else ""
-        line += "" if workers else " Waiting for a worker."
-        if self._live.is_started:
-            rows = [[t.name, f"{t.epochs}/{state.sweep['loop']['epochs']}", *self._latest(t)] for t in running[:_ROWS]]
-            table = table_of(["training", "epoch", state.metric, "train/loss"], rows)
-            self._live.update(Group(*([table] if rows else []), Text(line, style="bold")), refresh=True)
-        else:
-            self.say(line + "".join(f" {trial.name} at epoch {trial.epochs}." for trial in running[:3]))
-        self._next = now + (0.5 if self._live.is_started else max(_LOG_SECONDS, (now - self._begun) / 50))
+        best = f"best {self._state.metric} {format_value(trial.best_value)}" if trial.best else "no result"
+        why = "" if trial.status is TrialStatus.COMPLETED else f": {trial.detail}"
+        self.note(f"{trial.name} ended at epoch {trial.epochs} with {best} ({trial.reason}){why}")
 
-    def _latest(self, trial: TrialState) -> list[float | None]:
-        metrics = trial.evaluations[-1]["metrics"] if trial.evaluations else {}
-        return [metrics.get(self._state.metric), metrics.get("train/loss")]
+    def _trial_failed(self, trial: TrialState) -> None:
+        first = self._first_to_fail.setdefault(signature(trial), trial.name)
+        if first == trial.name:
+            self.say(f"{trial.name} failed after epoch {trial.epochs}:\n{(trial.traceback or trial.detail).rstrip()}")
+        else:
+            self.note(f"{trial.name} failed like {first}.")
+
+    def refresh(self, ready_workers: int) -> None:
+        now = time.monotonic()
+        if self._quiet or now < self._next_refresh:
+            return
+        elapsed = now - self._begun
+        running = [trial for trial in self._state.trials.values() if trial.status is TrialStatus.RUNNING]
+        summary = self._summary(elapsed, ready_workers)
+        if self._live.is_started:
+            self._live.update(self._live_view(running, summary), refresh=True)
+            self._next_refresh = now + _LIVE_SECONDS
+        else:
+            self.say(summary + "".join(f" {trial.name} at epoch {trial.epochs}." for trial in running[:3]))
+            self._next_refresh = now + max(_LOG_SECONDS, elapsed / 50)
+
+    def _summary(self, elapsed: float, ready_workers: int) -> str:
+        text = f"[{elapsed:.0f} s] {count_trials(self._state)}."
+        leader = next((trial for trial in ranked(self._state) if trial.usable), None)
+        if leader:
+            text += f" Best {self._state.metric} {format_value(leader.best_value)} ({leader.name})."
+        if not ready_workers:
+            text += " Waiting for a worker."
+        return text
+
+    def _live_view(self, running: list[TrialState], summary: str) -> RenderableType:
+        summary_line = Text(summary, style="bold")
+        if not running:
+            return summary_line
+        headings = ["training", "epoch", self._state.metric, "train/loss"]
+        return Group(make_table(headings, [self._row(trial) for trial in running[:_ROWS]]), summary_line)
+
+    def _row(self, trial: TrialState) -> list[Any]:
+        latest = trial.evaluations[-1].metrics if trial.evaluations else {}
+        progress = f"{trial.epochs}/{self._state.sweep['loop']['epochs']}"
+        return [trial.name, progress, latest.get(self._state.metric), latest.get("train/loss")]

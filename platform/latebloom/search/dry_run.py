@@ -54,26 +54,24 @@ def dry_run(sweep: Sweep) -> DryRun:
     short = {**given["loop"], "steps_per_epoch": _BATCHES, "max_batches": caps, "eval_at_start": False}
     torch.set_num_threads(max(int(sweep.resources.cpus), 1))
     context = DistributedContext("cuda" if sweep.resources.gpus and torch.cuda.is_available() else "cpu")
-    learner, watch = (
-        Learner(reference.build(), given["params"], check(LoopSettings, short, "loop"), context),
-        _Stopwatch(),
-    )
-    loop = Trainer(learner, sweep.goal, [watch])
-    evaluations = [event for event in loop.run(1) if event]
+    learner = Learner(reference.build(), given["params"], check(LoopSettings, short, "loop"), context)
+    stopwatch = _Stopwatch()
+    evaluations = [evaluation for evaluation in Trainer(learner, sweep.goal, [stopwatch]).run(1) if evaluation]
     loaders = {split: loader for split in ("train", "val", "test") if (loader := learner.loader(split)) is not None}
+
     steps = whole.epochs * (whole.steps_per_epoch or len(loaders["train"]))
-    seconds = steps * watch.fastest["train"]
+    seconds = steps * stopwatch.fastest["train"]
     for phase, split in (("val", "val"), ("full_train", "train")):
-        if phase in watch.fastest:
+        if phase in stopwatch.fastest:
             batches = len(loaders[split].resized(whole.eval_batch_size))
             batches = min(batches, getattr(whole.max_batches, phase) or batches)
-            seconds += len(scheduled_evaluations(whole)) * batches * watch.fastest[phase]
-    share = min((whole.max_steps or steps) / steps, 1)
+            seconds += len(scheduled_evaluations(whole)) * batches * stopwatch.fastest[phase]
+    fraction = min((whole.max_steps or steps) / steps, 1)
     return DryRun(
-        context.device.type,
-        sum(parameter.numel() for parameter in learner.model.parameters()),
-        {split: len(loader.dataset) for split, loader in loaders.items()},
-        evaluations[-1].metrics if evaluations else {},
-        round(steps * share),
-        min(seconds * share, whole.max_seconds or seconds),
+        device=context.device.type,
+        parameters=sum(parameter.numel() for parameter in learner.model.parameters()),
+        samples={split: len(loader.dataset) for split, loader in loaders.items()},
+        metrics=evaluations[-1].metrics if evaluations else {},
+        steps=round(steps * fraction),
+        trial_seconds=min(seconds * fraction, whole.max_seconds or seconds),
     )

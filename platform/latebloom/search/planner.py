@@ -1,48 +1,38 @@
-"""The next piece of work: the search under its budget, then the finalists' reruns, then the winner's test."""
+"""The next job: the search under its budget, then the finalists' reruns, then the winner's test."""
 
 import hashlib
-import time
+import logging
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Literal
 
-from latebloom.config.space import Point
-from latebloom.config.sweep import DEFAULT_TRIALS, MAX_TRIALS, Sweep
+from latebloom.config.sweep import MAX_TRIALS, Sweep
 from latebloom.results.ranking import finalists, rerun_name
 from latebloom.results.selection import select_winner
 from latebloom.samplers.base import TrialHistory
-from latebloom.samplers.grid import grid_cells
 from latebloom.samplers.registry import make_sampler
-from latebloom.schedulers.base import Job, Prune, RemainingBudget
+from latebloom.schedulers.base import Job, NewTrial, Prune, RemainingBudget
 from latebloom.schedulers.registry import make_scheduler
+from latebloom.search.budget import affordable_epochs, cells_after_first, fraction_spent, trial_limit
+from latebloom.storage.events import Evaluated, TrialEnded, TrialEvent, TrialPaused, TrialSampled
 from latebloom.storage.journal import Journal
-from latebloom.storage.record_files import Event
-from latebloom.storage.state import FAILURES, TrialState
+from latebloom.storage.state import TrialState
+from latebloom.storage.status import TrialStatus
 from latebloom.training.events import Ending
 
-_OVERRUN = 1.1  # pieces under way may finish until this share of the budget is spent
+logger = logging.getLogger(__name__)
+
+_OVERRUN = 1.1  # jobs under way may finish until this fraction of the budget is spent
 
 
 @dataclass(frozen=True)
-class Work:
-    """Train a trial up to an epoch or, with None, score its best checkpoint on the test split."""
+class FinalTest:
+    """Score the winner's best checkpoint on the test split, and export its model."""
 
     trial: str
-    until: int | None
 
 
-def _untried_cells(sweep: Sweep) -> list[Point]:
-    """The grid, less the cells that `search.first` covers."""
-    return [cell for cell in grid_cells(sweep.enumerated) if cell not in sweep.first_points]
-
-
-def trial_limit(sweep: Sweep) -> int:
-    search = sweep.search
-    whole_grid = len(_untried_cells(sweep)) + len(search.first)
-    if len(sweep.enumerated) == len(sweep.space.dimensions):  # Nothing is sampled: more trials would be repeats.
-        return min(search.trials or whole_grid, whole_grid)
-    if search.trials or search.budget.time or search.budget.worker_hours:
-        return search.trials or MAX_TRIALS
-    return whole_grid if sweep.enumerated else DEFAULT_TRIALS
+Assignment = Job | FinalTest
 
 
 class Planner:
@@ -50,182 +40,238 @@ class Planner:
 
     def __init__(self, sweep: Sweep, journal: Journal, retry_errors: bool = False) -> None:
         search = sweep.search
-        self._sweep, self._journal, self._state = sweep, journal, journal.state
+        self._sweep = sweep
+        self._journal = journal
+        self._state = journal.state
         self._scheduler = make_scheduler(search.scheduler, sweep.epochs, search.grace, search.factor)
         self._sampler = make_sampler(search.sampler, sweep.space, search.seed)
-        self._cells = _untried_cells(sweep) or [{}]
-        self._queue: deque[Work] = deque()
-        self._out: dict[str, Work] = {}
-        self._stage = "search"
-        self._tried: dict[str, TrialHistory] = {}
-        self._drawn = 0
-        self._first = list(sweep.first_points)
-        self.limit = trial_limit(sweep)
-        self.workers = 1
-        self._recall(retry_errors)
+        self._trial_limit = trial_limit(sweep)
+        self._cells = cells_after_first(sweep) or [{}]
+        self._first_points = list(sweep.first_points)  # those of `search.first` that are still to be tried
+        self._points_drawn = 0
+        self._histories: dict[str, TrialHistory] = {}  # of the searched trials, without reruns
+        self._stage: Literal["search", "confirm", "test"] = "search"
+        self._queue: deque[Assignment] = deque()
+        self._assigned: dict[str, Assignment] = {}
+        self._restore(retry_errors)
 
-    def _recall(self, retry_errors: bool) -> None:
-        trials = [trial for trial in self._state.trials.values() if not trial.confirms]
-        for trial in trials:
-            self._enrol(trial)
-        unfinished = {trial.name for trial in trials if self._unfinished(trial, retry_errors)}
-        over = [trial.log[-1] for trial in trials if trial.name not in unfinished]
-        for event in sorted([*(e for trial in trials for e in trial.evaluations), *over], key=lambda e: e["time"]):
-            if event["kind"] == "evaluated":
-                self.observe(event)
-            else:
-                self.end(event["trial"])
-        for trial in trials:
-            if trial.name not in unfinished:
-                continue
-            if trial.reason == "max_epochs":
-                self._journal.add("paused", trial=trial.name, detail=f"the horizon rose past epoch {trial.epochs}.")
-            if trial.state == "paused" and 0 < trial.epochs < self._sweep.epochs:
-                self._reconsider(trial)
-            else:
-                self._queue.append(Work(trial.name, max(trial.until, trial.epochs, 1)))
+    def next_job(self, all_idle: bool, workers: int = 1) -> Assignment | None:
+        """`all_idle` says that no worker has a job, so that a stage with nothing more to give is over."""
+        stage_can_end = all_idle and not self._assigned
+        if self._stage == "search":
+            if job := self._next_search_job(workers):
+                self._assigned[job.trial] = job
+                return job
+            if not stage_can_end:
+                return None
+            self._begin_confirmation()
+        if self._stage == "confirm" and stage_can_end and not self._queue:
+            self._begin_test()
+        if not self._queue:
+            return None
+        job = self._queue.popleft()
+        self._assigned[job.trial] = job
+        return job
 
-    def _unfinished(self, trial: TrialState, retry_errors: bool = False) -> bool:
-        outgrown = trial.reason == "max_epochs" and trial.epochs < self._sweep.epochs
-        return trial.state != "ended" or outgrown or trial.reason in ("interrupted", *["error"] * retry_errors)
+    def has_work(self) -> bool:
+        job = self.next_job(all_idle=True)
+        if job:
+            self.put_back(job)
+        return job is not None
 
-    def _reconsider(self, trial: TrialState) -> None:
-        verdict = self.review(trial.name, trial.epochs)
-        if isinstance(verdict, Work):
-            self.put_back(verdict)
-        elif verdict is not None:
-            self._journal.add("ended", trial=trial.name, reason=verdict.reason, detail=verdict.detail)
+    def most_useful_workers(self) -> int:
+        """At most how many workers could have a job."""
+        most = max(len(self._queue) + len(self._assigned), 1)
+        if self._stage != "search":
+            return most
+        unended = sum(trial.status.state != "ended" for trial in self._state.trials.values())
+        return max(most, self._trial_limit - len(self._histories) + unended)
 
-    def _enrol(self, trial: TrialState) -> None:
-        self._tried[trial.name] = TrialHistory(trial.point, [], [])
-        self._drawn += trial.origin == "sampler"
-        if trial.origin == "first":
-            done = [given for given in self._first if all(trial.point.get(k, v) == v for k, v in given.items())]
-            if done:
-                self._first.remove(done[0])
-
-    def observe(self, evaluated: Event) -> None:
-        metrics, metric, sign = evaluated["metrics"], self._sweep.metric, self._state.sign
-        tried = self._tried.get(evaluated["trial"])
-        if tried is None or metric not in metrics:
+    def observe(self, evaluation: Evaluated) -> None:
+        metric = self._sweep.metric
+        history = self._histories.get(evaluation.trial)
+        if history is None or metric not in evaluation.metrics:
             return
-        phase, _, name = metric.partition("/")
-        twin = metrics.get(f"full_train/{name}", metrics.get(f"train/{name}")) if phase == "val" else None
-        tried.epochs.append(evaluated["epoch"])
-        tried.values.append(sign * metrics[metric])
-        self._scheduler.observe(evaluated["trial"], evaluated["epoch"], tried.values[-1], twin and sign * twin)
+        value = self._state.sign * evaluation.metrics[metric]
+        history.add(evaluation.epoch, value)
+        self._scheduler.observe(evaluation.trial, evaluation.epoch, value, self._training_value(evaluation))
+
+    def review(self, trial: str, epoch: int) -> Job | Ending | None:
+        """The trial has done its job: go on, end it, or (None) pause it."""
+        self._assigned.pop(trial, None)
+        decision = self._scheduler.review(trial, epoch)
+        if decision is None:
+            return None
+        if isinstance(decision, Prune):
+            self._scheduler.end(trial)
+            return Ending("pruned", decision.why)
+        self._assigned[trial] = decision
+        return decision
 
     def end(self, trial: str) -> None:
         """It will train no more, or its test is done."""
-        work = self._out.pop(trial, None)
-        if trial in self._tried and not (work and work.until is None):
+        job = self._assigned.pop(trial, None)
+        if trial in self._histories and not isinstance(job, FinalTest):
             self._scheduler.end(trial)
-            self._tried[trial] = replace(self._tried[trial], failed=self._state.trials[trial].reason in FAILURES)
+            self._histories[trial].failed = self._state.trials[trial].status.is_failed
 
-    def review(self, trial: str, epoch: int) -> Work | Ending | None:
-        """It has done its piece: go on, end it, or (None) pause it."""
-        self._out.pop(trial, None)
-        verdict = self._scheduler.review(trial, epoch)
-        if isinstance(verdict, Prune):
-            self._scheduler.end(trial)
-            return Ending("pruned", verdict.why)
-        return self._hand_out(Work(trial, verdict.until)) if verdict else None
-
-    def put_back(self, work: Work) -> None:
-        self._out.pop(work.trial, None)
-        self._queue.appendleft(work)
+    def put_back(self, job: Assignment) -> None:
+        self._assigned.pop(job.trial, None)
+        self._queue.appendleft(job)
 
     def set_aside(self, trial: str) -> None:
-        """Its piece was cut short, and it stays paused for this run."""
-        self._out.pop(trial, None)
+        """Its job was cut short, and it stays paused for this run."""
+        self._assigned.pop(trial, None)
+
+    def is_over_budget(self) -> bool:
+        """Whether even the jobs under way must stop."""
+        return self._stage == "search" and self._spent() >= _OVERRUN
 
     def why_paused(self, trial: str) -> str:
-        spent = "the budget is spent; " * (self._spent() >= 1)
-        return spent + self._scheduler.why_paused(trial)
+        why = self._scheduler.why_paused(trial)
+        return f"the budget is spent; {why}" if self._spent() >= 1 else why
 
     def findings(self) -> str | None:
         return self._scheduler.findings()
 
-    def _hand_out(self, work: Work) -> Work:
-        self._out[work.trial] = work
-        return work
+    # Resuming.
 
-    def has_work(self) -> bool:
-        work = self.next(settled=True)
-        if work:
-            self.put_back(work)
-        return work is not None
+    def _restore(self, retry_errors: bool) -> None:
+        """Show the scheduler and the sampler the record, and queue the trials that are still to be finished."""
+        unfinished = []
+        history: list[TrialEvent] = []
+        endings: list[TrialEvent] = []
+        for trial in self._state.searched_trials:
+            self._register(trial)
+            history += trial.evaluations
+            if self._needs_training(trial) or (retry_errors and trial.status is TrialStatus.ERROR):
+                unfinished.append(trial)
+            else:
+                endings.append(trial.log[-1])
+        for event in sorted([*history, *endings], key=lambda event: event.time):
+            if isinstance(event, Evaluated):
+                self.observe(event)
+            else:
+                self.end(event.trial)
+        for trial in unfinished:
+            self._requeue(trial)
 
-    def unfinished_count(self) -> int:
-        """At most how many workers could be of use."""
-        searching = self.limit - len(self._tried) + sum(t.state != "ended" for t in self._state.trials.values())
-        return max(len(self._queue) + len(self._out), searching if self._stage == "search" else 0, 1)
+    def _needs_training(self, trial: TrialState) -> bool:
+        if trial.status is TrialStatus.COMPLETED:
+            return trial.epochs < self._sweep.epochs
+        return not trial.status.is_finished
 
-    def next(self, settled: bool) -> Work | None:
-        """`settled` says that no worker is busy, so that a stage with nothing more to give is over."""
-        if self._stage == "search":
-            work = None if self._spent() >= 1 else self._queue.popleft() if self._queue else self._choose()
-            if work or not settled or self._out:
-                return work and self._hand_out(work)
-            for unserved in self._queue:
-                self._journal.add("paused", trial=unserved.trial, detail="the budget is spent.")
-            self._stage, self._queue = "confirm", deque(self._reruns())
-        if self._stage == "confirm" and not self._queue and settled and not self._out:
-            self._stage, winner = "test", select_winner(self._state).winner
-            if winner and winner.best_checkpoint:
-                tested = (winner.test or {}).get("checkpoint") == winner.best_checkpoint
-                if not tested or (self._sweep.tracking.model and not self._state.was_packaged(winner)):
-                    self._queue.append(Work(winner.name, None))
-        return self._hand_out(self._queue.popleft()) if self._queue else None
+    def _requeue(self, trial: TrialState) -> None:
+        if trial.status is TrialStatus.COMPLETED:
+            self._journal.append(TrialPaused(trial=trial.name, detail=f"the horizon rose past epoch {trial.epochs}."))
+        if trial.status is not TrialStatus.PAUSED or not 0 < trial.epochs < self._sweep.epochs:
+            self._queue.append(Job(trial.name, max(trial.until, trial.epochs, 1)))
+            return
+        decision = self.review(trial.name, trial.epochs)
+        if isinstance(decision, Job):
+            self.put_back(decision)
+        elif decision is not None:
+            self._journal.append(TrialEnded(trial=trial.name, reason=decision.reason, detail=decision.detail))
 
-    def _choose(self) -> Work | None:
-        job: Job | None = self._scheduler.choose(
-            RemainingBudget(max(self.limit - len(self._tried), 0), self._epochs_left(), self.workers)
-        )
-        return Work(job.trial or self._sample(), job.until) if job else None
+    # The search.
 
-    def _sample(self) -> str:
-        count, tried = len(self._tried), list(self._tried.values())
-        if self._first:
-            origin, point = "first", self._sampler.sample(MAX_TRIALS + count, self._first[0], tried)
+    def _next_search_job(self, workers: int) -> Assignment | None:
+        if self._spent() >= 1:
+            return None
+        if self._queue:
+            return self._queue.popleft()
+        trials_left = max(self._trial_limit - len(self._histories), 0)
+        choice = self._scheduler.choose(RemainingBudget(trials_left, self._epochs_left(), workers))
+        if isinstance(choice, NewTrial):
+            return Job(self._sample_trial(), choice.until)
+        return choice
+
+    def _sample_trial(self) -> str:
+        histories = list(self._histories.values())
+        origin: Literal["first", "sampler"]
+        if self._first_points:
+            origin = "first"
+            point = self._sampler.sample(MAX_TRIALS + len(histories), self._first_points[0], histories)
         else:
-            cell = self._cells[self._drawn % len(self._cells)]
-            origin, point = "sampler", self._sampler.sample(self._drawn, cell, tried)
-        name = f"t{count + 1:04d}"
-        self._journal.add(
-            "sampled", trial=name, point=point, origin=origin, confirms=None, **self._sweep.configuration(point)
-        )
-        self._enrol(self._state.trials[name])
+            origin = "sampler"
+            cell = self._cells[self._points_drawn % len(self._cells)]
+            point = self._sampler.sample(self._points_drawn, cell, histories)
+        name = f"t{len(histories) + 1:04d}"
+        configuration = self._sweep.configuration(point)
+        self._journal.append(TrialSampled(trial=name, point=point, origin=origin, rerun_of=None, **configuration))
+        self._register(self._state.trials[name])
         return name
 
-    def _reruns(self) -> list[Work]:
-        search, work = self._sweep.search, []
-        for repeat in range(1, search.confirm.seeds + 1) if search.confirm else ():
-            seed = int.from_bytes(hashlib.blake2b(f"confirm/{search.seed}/{repeat}".encode(), digest_size=4).digest())
-            for finalist in finalists(self._state):
-                name, given = rerun_name(finalist.name, repeat), self._sweep.configuration(finalist.point)
-                if name not in self._state.trials:
-                    given["loop"]["seed"] = seed
-                    self._journal.add(
-                        "sampled", trial=name, point=finalist.point, origin="confirm", confirms=finalist.name, **given
-                    )
-                if self._unfinished(self._state.trials[name]):
-                    work.append(Work(name, self._sweep.epochs))
-        return work
+    def _register(self, trial: TrialState) -> None:
+        self._histories[trial.name] = TrialHistory(trial.point)
+        if trial.origin == "sampler":
+            self._points_drawn += 1
+        elif trial.origin == "first":
+            for given in self._first_points:
+                if all(trial.point.get(key, value) == value for key, value in given.items()):
+                    self._first_points.remove(given)
+                    break
+
+    def _training_value(self, evaluation: Evaluated) -> float | None:
+        """The signed value of a validation metric on the training set, if the task reports it there."""
+        phase, _, name = self._sweep.metric.partition("/")
+        if phase == "val":
+            for training_metric in (f"full_train/{name}", f"train/{name}"):
+                if training_metric in evaluation.metrics:
+                    return self._state.sign * evaluation.metrics[training_metric]
+        return None
 
     def _spent(self) -> float:
-        """The share of the tighter budget that is used."""
-        budget, state = self._sweep.search.budget, self._state
-        by_time = state.seconds_searched(time.time()) / budget.time if budget.time else 0.0
-        return max(by_time, state.worker_seconds / 3600 / budget.worker_hours if budget.worker_hours else 0.0)
-
-    def overrun(self) -> bool:
-        return self._stage == "search" and self._spent() >= _OVERRUN
+        return fraction_spent(self._sweep.search.budget, self._state)
 
     def _epochs_left(self) -> float | None:
-        """What the rest of the budget buys at the pace so far, overheads included, less what is promised."""
-        spent, trained = self._spent(), self._state.epochs_trained
-        if not spent or not trained:
+        """What the budget still buys, less what the jobs under way will take."""
+        affordable = affordable_epochs(self._sweep.search.budget, self._state)
+        if affordable is None:
             return None
-        promised = sum(max((work.until or 0) - self._state.trials[name].epochs, 0) for name, work in self._out.items())
-        return max(trained * (1 - spent) / spent - promised, 0.0)
+        jobs = [job for job in self._assigned.values() if isinstance(job, Job)]
+        promised = sum(max(job.until - self._state.trials[job.trial].epochs, 0) for job in jobs)
+        return max(affordable - promised, 0.0)
+
+    # After the search.
+
+    def _begin_confirmation(self) -> None:
+        for unserved in self._queue:
+            # A failed trial that never got its retry stays failed, or it could win.
+            if not self._state.trials[unserved.trial].status.is_failed:
+                self._journal.append(TrialPaused(trial=unserved.trial, detail="the budget is spent."))
+        self._stage = "confirm"
+        self._queue = deque(self._rerun_jobs())
+        logger.info("The search is over, with %d reruns of finalists to train.", len(self._queue))
+
+    def _rerun_jobs(self) -> list[Job]:
+        search = self._sweep.search
+        if search.confirm is None:
+            return []
+        jobs = []
+        for repeat in range(1, search.confirm.seeds + 1):
+            seed = int.from_bytes(hashlib.blake2b(f"confirm/{search.seed}/{repeat}".encode(), digest_size=4).digest())
+            for finalist in finalists(self._state):
+                name = rerun_name(finalist.name, repeat)
+                if name not in self._state.trials:
+                    self._add_rerun(name, finalist, seed)
+                if self._needs_training(self._state.trials[name]):
+                    jobs.append(Job(name, self._sweep.epochs))
+        return jobs
+
+    def _add_rerun(self, name: str, finalist: TrialState, seed: int) -> None:
+        configuration = self._sweep.configuration(finalist.point)
+        configuration["loop"]["seed"] = seed
+        self._journal.append(
+            TrialSampled(trial=name, point=finalist.point, origin="confirm", rerun_of=finalist.name, **configuration)
+        )
+
+    def _begin_test(self) -> None:
+        self._stage = "test"
+        winner = select_winner(self._state).winner
+        if winner is None or winner.best_checkpoint is None:
+            return
+        tested = winner.test is not None and winner.test.checkpoint == winner.best_checkpoint
+        needs_export = self._sweep.tracking.model and not self._state.was_exported(winner)
+        if not tested or needs_export:
+            self._queue.append(FinalTest(winner.name))

@@ -10,8 +10,9 @@ from latebloom.config.differences import differences
 from latebloom.config.loop_settings import CHANGEABLE, LoopSettings
 from latebloom.config.sweep import Sweep
 from latebloom.errors import InputError
+from latebloom.storage.events import RecordedTask, SweepOpened
 from latebloom.storage.journal import Journal
-from latebloom.storage.provenance import provenance
+from latebloom.storage.provenance import describe_environment
 from latebloom.storage.record_files import FOLDER
 from latebloom.storage.state import SweepState
 from latebloom.worker.task_loading import TaskRef
@@ -39,9 +40,12 @@ def _fingerprint(source: str) -> str:
 
 
 def _edited(state: SweepState, sources: Mapping[str, str]) -> list[str]:
-    before = state.task["sources"]
-    changed = [name for name in before.keys() & sources.keys() if before[name] != sources[name]]
-    return sorted(n or "the task's class" for n in changed if _fingerprint(before[n]) != _fingerprint(sources[n]))
+    before = state.task.sources
+    edited = []
+    for name in before.keys() & sources.keys():
+        if before[name] != sources[name] and _fingerprint(before[name]) != _fingerprint(sources[name]):
+            edited.append(name or "the task's class")
+    return sorted(edited)
 
 
 def _has_results(state: SweepState) -> bool:
@@ -51,8 +55,8 @@ def _has_results(state: SweepState) -> bool:
 def refuse_incomparable(state: SweepState, sweep: Sweep) -> None:
     if not _has_results(state):
         return
-    now, remedy = sweep.recorded(), "Undo that, or start another sweep with name=NEW_NAME or another --dir."
-    if changed := differences(_comparable(state.sweep), _comparable(now), CHANGEABLE):
+    remedy = "Undo that, or start another sweep with name=NEW_NAME or another --dir."
+    if changed := differences(_comparable(state.sweep), _comparable(sweep.recorded()), CHANGEABLE):
         raise InputError(f"{state.folder} holds results that would not be comparable: {'; '.join(changed)}. {remedy}")
     if sweep.epochs < state.sweep["loop"]["epochs"]:
         raise InputError(
@@ -68,25 +72,31 @@ def open_record(
     sources: Mapping[str, str],
     arguments: Sequence[str],
     accept_edits: bool,
-) -> bool:
-    """Returns whether trials that ended in an error deserve another try."""
-    state, recorded = journal.state, sweep.recorded()
+) -> None:
+    state = journal.state
+    recorded = sweep.recorded()
     if not state.folder.names(FOLDER) and state.folder.names("trials"):
         raise InputError(f"{state.folder} has a trials folder but no record. Move it away, or use another name.")
-    edited = _edited(state, sources) if state.id else []
-    same = bool(state.id) and not edited and not differences(_comparable(state.sweep), _comparable(recorded))
+    edited = _edited(state, sources)
+    unchanged = bool(state.id) and not edited and not differences(_comparable(state.sweep), _comparable(recorded))
     # Without a single result there is nothing to lose, and the user has presumably just corrected something.
-    keep = _has_results(state) or same
-    if keep and edited and not accept_edits:
+    keep_trials = _has_results(state) or unchanged
+    if keep_trials and edited and not accept_edits:
         raise InputError(
             f"{', '.join(edited)} changed since the results in {state.folder} were made. Start another sweep with "
             "name=NEW_NAME or, if they still hold, keep them with --accept-edits, which also retries failed trials."
         )
-    task = {key: getattr(reference, key) for key in ("module", "qualname", "root", "home")}
-    task |= {"sources": dict(sources), "hashes": {name: _fingerprint(text) for name, text in sources.items()}}
-    environment = {"arguments": list(arguments), **provenance(reference.root)}
-    journal.add("opened", id=state.id if keep else uuid.uuid4().hex, sweep=recorded, task=task, environment=environment)
+    task = RecordedTask(
+        module=reference.module,
+        qualname=reference.qualname,
+        root=reference.root,
+        home=reference.home,
+        sources=dict(sources),
+        hashes={name: _fingerprint(text) for name, text in sources.items()},
+    )
+    sweep_id = state.id if keep_trials else uuid.uuid4().hex
+    environment = describe_environment(reference.root, arguments)
+    journal.append(SweepOpened(id=sweep_id, sweep=recorded, task=task, environment=environment))
     journal.flush()
     if journal.failure:
         raise InputError(f"{journal.failure}. Make room, or choose another --dir.")
-    return accept_edits or not any(trial.usable for trial in state.trials.values())

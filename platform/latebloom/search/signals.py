@@ -7,8 +7,6 @@ from typing import Any, Self
 
 from latebloom.errors import Interrupted
 
-_HANDLED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
 
 class Signals:
     def __init__(self) -> None:
@@ -18,8 +16,9 @@ class Signals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            # A hang-up that is ignored means nohup.
-            handled = [n for n in _HANDLED if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+            handled = [signal.SIGINT, signal.SIGTERM]
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # A hang-up that is ignored means nohup.
+                handled.append(signal.SIGHUP)
             self._before = {number: signal.signal(number, self._handle) for number in handled}
         return self
 

@@ -1,7 +1,6 @@
 """One writer at a time for a folder. A dead owner never blocks the next."""
 
 import errno
-import fcntl
 import json
 import os
 import socket
@@ -10,8 +9,9 @@ import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 
+import filelock
 import psutil
 
 from latebloom.errors import InputError
@@ -22,6 +22,7 @@ _BEAT_SECONDS = 3.0
 _SILENT_BEATS = 4
 _SETTLE_SECONDS = 0.5  # for the note of another that started at the same moment to land
 _NOTE_BYTES = 512  # always, as a reader asks for a note's size and then for that much of whichever is there
+_PROBE_SECONDS = 0.25  # to wait for the lock, which `is_held` takes for an instant
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
@@ -38,16 +39,21 @@ class Lease:
 
     def __init__(self, folder: Store) -> None:
         self._folder = folder
-        self._file: IO[str] | None = None
+        self._file_lock: filelock.BaseFileLock | None = None
         self._released = threading.Event()
         self._beating = threading.Thread(target=self._beat, daemon=True)
-        self._me = {"host": socket.gethostname(), "pid": os.getpid(), "started": psutil.Process().create_time()}
-        self._me |= {"machine": _machine(), "id": uuid.uuid4().hex}
+        self._note = {
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "started": psutil.Process().create_time(),
+            "machine": _machine(),
+            "id": uuid.uuid4().hex,
+        }
         self.lost = False
 
     def __enter__(self) -> Self:
         try:
-            if not (self._folder.path and self._lock()):
+            if not (self._folder.path and self._lock(self._folder.path)):
                 self._claim()
         except OSError as error:
             raise InputError(
@@ -56,9 +62,8 @@ class Lease:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._file:
-            fcntl.flock(self._file, fcntl.LOCK_UN)  # Closing would not do while a forked loader shares the file.
-            self._file.close()
+        if self._file_lock:
+            self._file_lock.release()
             return
         self._released.set()
         self._beating.join(30)
@@ -67,37 +72,34 @@ class Lease:
                 self._folder.remove(_NAME)
 
     def _is_taken(self) -> bool:
-        return (_owner(self._folder) or self._me).get("id") != self._me["id"]
+        owner = _owner(self._folder) or self._note
+        return owner.get("id") != self._note["id"]
 
     def _refusal(self) -> Held:
         owner = _owner(self._folder) or {}
         who = f"process {owner['pid']} on {owner['host']}" if owner else "another process"
         return Held(f"{self._folder} is already in use by {who}. Wait for it or stop it, or use another name or dir.")
 
-    def _lock(self) -> bool:
+    def _lock(self, path: Path) -> bool:
         """Returns whether the filesystem has locks."""
-        assert self._folder.path
-        self._folder.path.mkdir(parents=True, exist_ok=True)
-        file = (self._folder.path / _NAME).open("a")
-        for _ in range(5):  # `is_held` takes the lock for an instant.
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                time.sleep(0.05)
-            except OSError as error:
-                file.close()
-                if error.errno in _NO_LOCKS:
-                    return False
-                raise
-        else:
-            file.close()
-            raise self._refusal()
-        self._file = file
-        with suppress(OSError):  # The name is a courtesy, and a full disk should be reported by the record.
-            file.truncate(0)
-            os.write(file.fileno(), json.dumps(self._me).encode())
+        path.mkdir(parents=True, exist_ok=True)
+        # filelock's own fallback would outlive an owner that died on another machine.
+        lock = filelock.FileLock(path / _NAME, thread_local=False, fallback_to_soft=False, on_acquired=self._sign)
+        try:
+            lock.acquire(timeout=_PROBE_SECONDS)
+        except filelock.Timeout:
+            raise self._refusal() from None
+        except OSError as error:
+            if error.errno in _NO_LOCKS:
+                return False
+            raise
+        self._file_lock = lock
         return True
+
+    def _sign(self, descriptor: int) -> None:
+        with suppress(OSError):  # The name is a courtesy, and a full disk should be reported by the record.
+            os.ftruncate(descriptor, 0)
+            os.write(descriptor, json.dumps(self._note).encode())
 
     def _claim(self) -> None:
         owner = _owner(self._folder)
@@ -116,7 +118,7 @@ class Lease:
         self._beating.start()
 
     def _write(self) -> None:
-        self._folder.write(_NAME, json.dumps({**self._me, "time": time.time()}).encode().ljust(_NOTE_BYTES))
+        self._folder.write(_NAME, json.dumps({**self._note, "time": time.time()}).encode().ljust(_NOTE_BYTES))
 
     def _beat(self) -> None:
         while not self.lost and not self._released.wait(_BEAT_SECONDS):
@@ -151,15 +153,19 @@ def _lives_here(owner: dict[str, Any]) -> bool:
 def is_held(folder: Store) -> bool:
     """Whether a live process is writing there, as far as can be told at once."""
     if folder.path:
+        path = folder.path / _NAME
         try:
-            with (folder.path / _NAME).open() as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            # By descriptor, so that looking creates no file and, but on NFS, needs no right to write.
+            with path.open("rb+" if os.access(path, os.W_OK) else "rb") as file:
+                return not filelock.lock_descriptor(file.fileno(), blocking=False)
         except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                return isinstance(error, BlockingIOError)
-        else:
-            return False
+            if error.errno not in (*_NO_LOCKS, errno.EBADF):
+                return False
     owner = _owner(folder)
-    if owner and owner.get("machine") == _machine():
+    if owner is None:
+        return False
+    if owner.get("machine") == _machine():
         return _lives_here(owner)
-    return owner is not None and time.time() - owner.get("time", 0) < _SILENT_BEATS * _BEAT_SECONDS
+    if "time" not in owner:  # It took a lock that cannot be tried from here, so nothing shows that it has died.
+        return True
+    return time.time() - owner["time"] < _SILENT_BEATS * _BEAT_SECONDS

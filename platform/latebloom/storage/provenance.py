@@ -2,14 +2,16 @@
 
 import platform
 import subprocess
+from collections.abc import Sequence
 from importlib import metadata
-from typing import Any
+
+from latebloom.storage.events import Environment
 
 _PACKAGES = ("latebloom", "torch", "ray", "mlflow", "numpy", "optuna")
 
 
-def provenance(folder: str) -> dict[str, Any]:
-    return {"git": _git_commit(folder), "versions": _versions()}
+def describe_environment(task_folder: str, arguments: Sequence[str] = ()) -> Environment:
+    return Environment(arguments=list(arguments), git=_git_commit(task_folder), versions=_versions())
 
 
 def _versions() -> dict[str, str]:

@@ -1,62 +1,159 @@
-"""What is known about a sweep: its events, folded."""
+"""What is known about a sweep and its trials: the record's events, applied in order."""
 
 import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from latebloom.config.best import Best
 from latebloom.errors import InputError, nearest
-from latebloom.storage.record_files import FOLDER, Event, Reader
+from latebloom.storage.events import (
+    BaselinesScored,
+    CheckpointSaved,
+    CheckpointsRemoved,
+    Environment,
+    Evaluated,
+    Event,
+    FindingsUpdated,
+    ModelBuilt,
+    ModelExported,
+    Outcome,
+    RecordedTask,
+    SweepClosed,
+    SweepOpened,
+    TrialEnded,
+    TrialEvent,
+    TrialPaused,
+    TrialSampled,
+    TrialStarted,
+    WinnerTested,
+    WorkerLost,
+)
+from latebloom.storage.record_files import FOLDER, RecordReader
+from latebloom.storage.status import TrialStatus, status_after
 from latebloom.storage.store import Store
 
-FAILURES = ("error", "diverged")
-MODEL = "model"  # the folder of the winner's MLflow model
+MODEL = "model"  # the folder of the winner's exported model
+
+LogEvent = TrialStarted | TrialPaused | TrialEnded | WorkerLost
 
 
 @dataclass
 class TrialState:
+    """The one owner of a trial's status and of its best value. Only events change them."""
+
     name: str
     point: dict[str, Any]  # the searched values, by dotted key
     params: dict[str, Any]
     loop: dict[str, Any]
-    origin: str  # sampler, first or confirm
-    confirms: str | None  # the finalist that this reruns on a fresh seed
+    origin: str
+    rerun_of: str | None  # the finalist that this trains again on a fresh seed
     created: float
     updated: float
-    state: Literal["running", "paused", "ended"] = "running"
-    reason: str | None = None
+    status: TrialStatus = TrialStatus.WAITING
+    reason: str | None = None  # for ending
     detail: str = ""  # why it ended, or why it is paused
     traceback: str | None = None
-    until: int = 0  # the end of its latest piece
-    losses: int = 0  # of its worker or node, since its last checkpoint
+    bad_input: bool = False  # whether its error was the user's input
+    until: int = 0  # the epoch that its latest job trains to
+    worker_failures: int = 0  # since its last checkpoint
     parameters: int | None = None  # of its model
-    evaluations: list[Event] = field(default_factory=list)
-    best: Event | None = None  # the first evaluation with the best finite value
+    evaluations: list[Evaluated] = field(default_factory=list)
+    improvements: list[Evaluated] = field(default_factory=list)  # each evaluation that was a new best
     best_value: float | None = None
-    checkpoints: dict[str, Event] = field(default_factory=dict)
+    checkpoints: dict[str, CheckpointSaved] = field(default_factory=dict)
     last_checkpoint: str | None = None
-    marked_best: str | None = None  # the worker's word on it
-    test: Event | None = None
-    log: list[Event] = field(default_factory=list)  # everything but evaluations and checkpoints
+    marked_best: str | None = None  # the checkpoint that its worker took for the best
+    test: WinnerTested | None = None
+    log: list[LogEvent] = field(default_factory=list)
+    _best: Best = field(default_factory=Best)
 
     @property
     def epochs(self) -> int:
-        return self.evaluations[-1]["epoch"] if self.evaluations else 0
+        return self.evaluations[-1].epoch if self.evaluations else 0
+
+    @property
+    def status_label(self) -> str:
+        """One word for people: the reason for ending, or else the status."""
+        return self.reason or self.status.value
+
+    @property
+    def best(self) -> Evaluated | None:
+        return self.improvements[-1] if self.improvements else None
+
+    @property
+    def best_epoch(self) -> int | None:
+        return self._best.at
 
     @property
     def usable(self) -> bool:
-        return self.best is not None and self.reason not in FAILURES
+        """Whether it can win."""
+        return self.best is not None and not self.status.is_failed
+
+    @property
+    def test_metrics(self) -> dict[str, float]:
+        return self.test.metrics if self.test else {}
 
     @property
     def best_checkpoint(self) -> str | None:
         for name, saved in self.checkpoints.items():
-            if self.best and saved["step"] == self.best["step"] and not name.endswith("_partial"):
+            if self.best and saved.step == self.best.step and not name.endswith("_partial"):
                 return name
         # A retry on other hardware can find another best than the evaluation that was recorded first.
         return self.marked_best if self.marked_best in self.checkpoints else None
 
     def resumable_from(self) -> list[str]:
         """Checkpoints, the most advanced first."""
-        return sorted(self.checkpoints, key=lambda name: (self.checkpoints[name]["step"], "partial" not in name))[::-1]
+        in_order = sorted(self.checkpoints, key=lambda name: (self.checkpoints[name].step, "partial" not in name))
+        return in_order[::-1]
+
+    def is_new(self, evaluation: Evaluated) -> bool:
+        """Of an evaluation that a retry repeats, the first recorded stands."""
+        return not self.evaluations or evaluation.epoch > self.epochs
+
+    def add_evaluation(self, evaluation: Evaluated, metric: str, sign: int) -> None:
+        self.evaluations.append(evaluation)
+        value = evaluation.metrics.get(metric, math.nan)
+        if self._best.update(sign * value, evaluation.epoch):
+            self.improvements.append(evaluation)
+            self.best_value = value
+
+    def apply(self, event: TrialEvent) -> None:
+        if status := status_after(event):
+            self.status = status
+            self.updated = event.time
+        if isinstance(event, LogEvent):
+            self.log.append(event)
+        match event:
+            case TrialStarted():
+                self.until = event.until
+                self.reason = None
+                self.detail = ""
+                self.traceback = None
+            case TrialPaused():
+                self.reason = None
+                self.detail = event.detail
+            case TrialEnded():
+                self.reason = event.reason
+                self.detail = event.detail
+                self.traceback = event.traceback
+                self.bad_input = event.bad_input
+            case WorkerLost():
+                self.worker_failures += 1
+            case ModelBuilt():
+                self.parameters = event.parameters
+                self.params = event.params
+            case CheckpointSaved():
+                self.checkpoints[event.name] = event
+                self.last_checkpoint = event.last
+                self.marked_best = event.best
+                self.worker_failures = 0
+            case CheckpointsRemoved():
+                for name in event.names:
+                    self.checkpoints.pop(name, None)
+                if self.last_checkpoint not in self.checkpoints:
+                    self.last_checkpoint = None
+            case WinnerTested():
+                self.test = event
 
 
 @dataclass
@@ -64,17 +161,17 @@ class SweepState:
     folder: Store
     id: str = ""  # changes when a sweep without a usable result starts over
     retired: list[str] = field(default_factory=list)  # earlier ids
-    sweep: dict[str, Any] = field(default_factory=dict)  # as last run
-    task: dict[str, Any] = field(default_factory=dict)  # how to import it, and its source
-    environment: dict[str, Any] = field(default_factory=dict)
-    status: str = "new"  # running, finished, interrupted or failed
+    sweep: dict[str, Any] = field(default_factory=dict)  # its keys, as last run
+    task: RecordedTask = field(default_factory=RecordedTask)
+    environment: Environment = field(default_factory=Environment)
+    status: Literal["new", "running"] | Outcome = "new"
     detail: str = ""
     findings: str | None = None
     created: float = 0.0
     updated: float = 0.0
     trials: dict[str, TrialState] = field(default_factory=dict)
     baselines: dict[str, float] | None = None
-    packaged: Event | None = None  # the last export of a winner, with its `problem` if it failed
+    last_export: ModelExported | None = None
     search_seconds: float = 0.0  # of wall time from each run's first trial on, without confirmation
     worker_seconds: float = 0.0
     epochs_trained: int = 0
@@ -93,108 +190,129 @@ class SweepState:
         """Multiplies the metric so that lower is better."""
         return 1 if self.sweep["mode"] == "min" else -1
 
+    @property
+    def searched_trials(self) -> list[TrialState]:
+        return [trial for trial in self.trials.values() if not trial.rerun_of]
+
+    @property
+    def reruns(self) -> list[TrialState]:
+        return [trial for trial in self.trials.values() if trial.rerun_of]
+
     def trial_folder(self, trial: str) -> Store:
         return self.folder / f"trials/{trial}"
 
     def checkpoint_path(self, trial: TrialState, name: str | None) -> str | None:
         if name is None:
             return None
-        # A user's own Tuner keeps checkpoints where it likes.
-        return trial.checkpoints[name].get("path") or f"{self.folder}/trials/{trial.name}/{name}"
+        return trial.checkpoints[name].path or f"{self.folder}/trials/{trial.name}/{name}"
 
-    def was_packaged(self, trial: TrialState) -> bool:
+    def was_exported(self, trial: TrialState) -> bool:
         """Whether the last export, successful or not, was of this trial's best checkpoint."""
-        last = self.packaged
-        return last is not None and (last["trial"], last["checkpoint"]) == (trial.name, trial.best_checkpoint)
+        export = self.last_export
+        return export is not None and export.trial == trial.name and export.checkpoint == trial.best_checkpoint
 
     def model_path(self, trial: TrialState) -> str | None:
-        whole = self.packaged and not self.packaged["problem"] and self.was_packaged(trial)
-        return f"{self.folder}/{MODEL}" if whole and self.sweep["tracking"]["model"] else None
+        if self.last_export is None or self.last_export.problem or not self.was_exported(trial):
+            return None
+        return f"{self.folder}/{MODEL}" if self.sweep["tracking"]["model"] else None
 
     def seconds_searched(self, now: float) -> float:
-        return self.search_seconds + (0 if self._searching_since is None else max(now - self._searching_since, 0))
+        if self._searching_since is None:
+            return self.search_seconds
+        return self.search_seconds + max(now - self._searching_since, 0)
+
+    def mark_driver_dead(self) -> None:
+        """Show a sweep whose record says running as interrupted. The record itself stays as it is."""
+        self.status = "interrupted"
+        for trial in self.trials.values():
+            if trial.status.is_active:
+                trial.apply(
+                    TrialEnded(time=trial.updated, trial=trial.name, reason="interrupted", detail="its driver died.")
+                )
 
     def apply(self, event: Event) -> None:
-        kind, self.updated = event["kind"], event["time"]
-        if kind == "opened":
-            self._open(event)
-        elif kind == "closed":
-            self.status, self.detail, self.findings = event["status"], event["detail"], event["findings"]
-            for name, why in event["paused"].items():
-                self.trials[name].detail = why
-        elif kind == "learnt":
-            self.findings = event["findings"]
-        elif kind == "baselines":
-            self.baselines = {**(self.baselines or {}), **event["metrics"]}
-        elif kind == "packaged":
-            self.packaged = event
-        elif kind == "sampled":
-            facts = (event[key] for key in ("trial", "point", "params", "loop", "origin", "confirms", "time", "time"))
-            self.trials[event["trial"]] = TrialState(*facts)
-        else:
-            self._advance(self.trials[event["trial"]], event)
+        """Takes any stored event as it is. The journal checks status changes before they are stored."""
+        self.updated = event.time
+        match event:
+            case Evaluated():
+                self._add_evaluation(self.trials[event.trial], event)
+            case SweepOpened():
+                self._open(event)
+            case SweepClosed():
+                self._close(event)
+            case FindingsUpdated():
+                self.findings = event.findings
+            case BaselinesScored():
+                self.baselines = {**(self.baselines or {}), **event.metrics}
+            case ModelExported():
+                self.last_export = event
+            case TrialSampled():
+                self._add_trial(event)
+            case TrialStarted():
+                self._count_search_time(self.trials[event.trial], event.time)
+                self.trials[event.trial].apply(event)
+            case TrialEvent():
+                self.trials[event.trial].apply(event)
 
-    def _open(self, event: Event) -> None:
-        if event["id"] != self.id:
-            self.retired += [self.id] * bool(self.id)
-            self.id, self.created, self.trials, self.baselines = event["id"], event["time"], {}, None
-            self.search_seconds = self.worker_seconds = self.epochs_trained = 0
-            self.packaged = None
-        self.sweep, self.task, self.environment = event["sweep"], event["task"], event["environment"]
-        self.status, self.detail, self._searching_since = "running", "", None
+    def _open(self, event: SweepOpened) -> None:
+        if event.id != self.id:
+            self._start_over(event)
+        self.sweep = event.sweep
+        self.task = event.task
+        self.environment = event.environment
+        self.status = "running"
+        self.detail = ""
+        self._searching_since = None
 
-    def _advance(self, trial: TrialState, event: Event) -> None:
-        kind = event["kind"]
-        if kind in ("started", "evaluated") and not trial.confirms:
-            self.search_seconds, self._searching_since = self.seconds_searched(event["time"]), event["time"]
-        if kind in ("started", "evaluated", "paused", "ended"):
-            trial.updated = event["time"]
-        if kind == "evaluated":
-            self._evaluated(trial, event)
-        elif kind == "saved":
-            trial.checkpoints[event["name"]] = event
-            trial.last_checkpoint, trial.marked_best, trial.losses = event["last"], event["best"], 0
-        elif kind == "removed":
-            for name in event["names"]:
-                trial.checkpoints.pop(name, None)
-            if trial.last_checkpoint not in trial.checkpoints:
-                trial.last_checkpoint = None
-        elif kind == "built":
-            trial.parameters, trial.params = event["parameters"], event["params"]
-        elif kind == "tested":
-            trial.test = event
-        else:
-            trial.log.append(event)
-            if kind == "started":
-                trial.state, trial.reason, trial.detail, trial.until = "running", None, "", event["until"]
-                trial.traceback = None
-            elif kind == "paused":
-                trial.state, trial.reason, trial.detail = "paused", None, event["detail"]
-            elif kind == "ended":
-                trial.state, trial.reason, trial.detail = "ended", event["reason"], event["detail"]
-                trial.traceback = event.get("traceback")
-            elif kind == "lost":
-                trial.losses += 1
+    def _start_over(self, event: SweepOpened) -> None:
+        if self.id:
+            self.retired.append(self.id)
+        self.id = event.id
+        self.created = event.time
+        self.trials = {}
+        self.baselines = None
+        self.last_export = None
+        self.search_seconds = 0.0
+        self.worker_seconds = 0.0
+        self.epochs_trained = 0
 
-    def is_new(self, evaluated: Event) -> bool:
-        """Of an evaluation that a retry repeats, the first recorded stands."""
-        trial = self.trials[evaluated["trial"]]
-        return not trial.evaluations or evaluated["epoch"] > trial.epochs
+    def _close(self, event: SweepClosed) -> None:
+        self.status = event.status
+        self.detail = event.detail
+        self.findings = event.findings
+        for name, why in event.paused.items():
+            self.trials[name].detail = why
 
-    def _evaluated(self, trial: TrialState, event: Event) -> None:
-        if not self.is_new(event):
+    def _add_trial(self, event: TrialSampled) -> None:
+        self.trials[event.trial] = TrialState(
+            name=event.trial,
+            point=event.point,
+            params=event.params,
+            loop=event.loop,
+            origin=event.origin,
+            rerun_of=event.rerun_of,
+            created=event.time,
+            updated=event.time,
+        )
+
+    def _count_search_time(self, trial: TrialState, now: float) -> None:
+        if not trial.rerun_of:
+            self.search_seconds = self.seconds_searched(now)
+            self._searching_since = now
+
+    def _add_evaluation(self, trial: TrialState, event: Evaluated) -> None:
+        self._count_search_time(trial, event.time)
+        trial.updated = event.time
+        if not trial.is_new(event):
             return
-        if not trial.confirms:
-            self.worker_seconds += event["seconds"] * self.sweep["resources"]["workers"]
-            self.epochs_trained += event["epoch"] - trial.epochs
-        trial.evaluations.append(event)
-        value = event["metrics"].get(self.metric, math.nan)
-        if math.isfinite(value) and (trial.best_value is None or self.sign * value < self.sign * trial.best_value):
-            trial.best, trial.best_value = event, value
+        if not trial.rerun_of:
+            self.worker_seconds += event.seconds * self.sweep["resources"]["workers"]
+            self.epochs_trained += event.epoch - trial.epochs
+        trial.add_evaluation(event, self.metric, self.sign)
 
 
-def fold(reader: Reader, state: SweepState | None = None) -> SweepState:
-    """Apply what the reader has not yet returned."""
+def fold(reader: RecordReader, state: SweepState | None = None) -> SweepState:
+    """Apply the events that the reader has not yet returned."""
     state = state or SweepState(reader.folder)
     for event in reader.read():
         state.apply(event)
@@ -207,7 +325,7 @@ def sweep_names(root: Store) -> list[str]:
 
 def read_state(root: Store, name: str) -> SweepState:
     """The sweep of that name in a results folder."""
-    state = fold(Reader(root / name))
+    state = fold(RecordReader(root / name))
     if not state.id:
         known = sweep_names(root)
         hint = nearest(name, known) if known else "Give --dir the folder that it was run with."

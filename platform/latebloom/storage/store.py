@@ -73,7 +73,9 @@ class Store:
     def names(self, folder: str = "") -> list[str]:
         """What is directly inside; nothing if there is no such folder."""
         if self.path:
-            return sorted(os.listdir(self.path / folder)) if (self.path / folder).is_dir() else []
+            if not (self.path / folder).is_dir():
+                return []
+            return sorted(os.listdir(self.path / folder))
         from pyarrow.fs import FileSelector
 
         system, path = self._remote(folder)
@@ -91,8 +93,10 @@ class Store:
 
         system, path = self._remote(name)
         kind = system.get_file_info(path).type
-        if kind != FileType.NotFound:
-            (system.delete_dir if kind == FileType.Directory else system.delete_file)(path)
+        if kind == FileType.Directory:
+            system.delete_dir(path)
+        elif kind != FileType.NotFound:
+            system.delete_file(path)
 
 
 @cache

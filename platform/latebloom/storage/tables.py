@@ -1,11 +1,11 @@
-"""The files derived from the record for people and their tools: two Parquet tables and a log for each trial."""
+"""The two Parquet tables that are derived from the record: a row for each trial, and for each evaluation."""
 
 import json
-import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from latebloom.config.differences import flattened
+from latebloom.storage.events import Evaluated
 from latebloom.storage.state import SweepState, TrialState
 
 FORMAT = 1
@@ -31,37 +31,45 @@ _METRIC_COLUMNS = {"trial": "string", "epoch": "int64", "step": "int64", "sample
 def trial_row(state: SweepState, trial: TrialState) -> dict[str, Any]:
     return {
         "trial": trial.name,
-        "state": trial.state,
+        "state": trial.status.state,
         "reason": trial.reason,
         "detail": trial.detail,
         "epochs": trial.epochs,
-        "best_epoch": trial.best["epoch"] if trial.best else None,
+        "best_epoch": trial.best_epoch,
         "best_value": trial.best_value,
         "checkpoint": state.checkpoint_path(trial, trial.best_checkpoint),
         "last_checkpoint": state.checkpoint_path(trial, trial.last_checkpoint),
-        "confirms": trial.confirms,
+        "confirms": trial.rerun_of,
         "seed": trial.loop.get("seed"),
         "parameters": trial.parameters,
-        "samples": trial.evaluations[-1]["samples"] if trial.evaluations else 0,
-        "seconds": sum(evaluation["seconds"] for evaluation in trial.evaluations),
+        "samples": trial.evaluations[-1].samples if trial.evaluations else 0,
+        "seconds": sum(evaluation.seconds for evaluation in trial.evaluations),
     }
 
 
-def _settings(trial: TrialState) -> dict[str, Any]:
-    searched = {f"loop/{key[5:]}": value for key, value in trial.point.items() if key.startswith("loop.")}
-    return flattened(trial.params, "params/") | searched | (trial.test["metrics"] if trial.test else {})
+def _params_and_test_scores(trial: TrialState) -> dict[str, Any]:
+    searched = {key.replace(".", "/", 1): value for key, value in trial.point.items() if key.startswith("loop.")}
+    return flattened(trial.params, "params/") | searched | trial.test_metrics
 
 
 def write_tables(state: SweepState) -> None:
     trials = list(state.trials.values())
-    _write(state, "trials", _TRIAL_COLUMNS, [trial_row(state, trial) | _settings(trial) for trial in trials])
-    evaluations = [evaluation for trial in trials for evaluation in trial.evaluations]
     _write(
-        state,
-        "metrics",
-        _METRIC_COLUMNS,
-        [e["metrics"] | {key: e[key] for key in _METRIC_COLUMNS} for e in evaluations],
+        state, "trials", _TRIAL_COLUMNS, [trial_row(state, trial) | _params_and_test_scores(trial) for trial in trials]
     )
+    rows = [_metric_row(evaluation) for trial in trials for evaluation in trial.evaluations]
+    _write(state, "metrics", _METRIC_COLUMNS, rows)
+
+
+def _metric_row(evaluation: Evaluated) -> dict[str, Any]:
+    return {
+        **evaluation.metrics,
+        "trial": evaluation.trial,
+        "epoch": evaluation.epoch,
+        "step": evaluation.step,
+        "samples": evaluation.samples,
+        "seconds": evaluation.seconds,
+    }
 
 
 def _write(state: SweepState, name: str, typed: Mapping[str, str], rows: Sequence[Mapping[str, Any]]) -> None:
@@ -83,28 +91,7 @@ def _uniform(values: list[Any]) -> list[Any]:
     if kinds in ({str}, {bool}, {float}, set()):
         return values
     if kinds <= {int, float}:
-        exact = kinds == {int} and all(abs(value or 0) < 2**63 for value in values)
-        return values if exact else [None if value is None else float(value) for value in values]
-    return [v if v is None or isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values]
-
-
-def write_logs(state: SweepState, trials: Iterable[TrialState]) -> None:
-    for trial in trials:
-        events = sorted([*trial.log, *trial.evaluations], key=lambda event: event["time"])
-        lines = [line for event in events for line in _lines(state, event)]
-        state.trial_folder(trial.name).write("log.txt", "".join(lines).encode(errors="replace"))
-
-
-def _lines(state: SweepState, event: Mapping[str, Any]) -> Iterable[str]:
-    said = []
-    for phase, first, last, steps, reason in event.get("passes", ()):
-        epochs = f"epoch {first}" if first == last else f"each of epochs {first} to {last}"
-        said.append(f"{epochs}: {phase} pass of {steps} steps, {reason}")
-    if event["kind"] == "evaluated":
-        said.append(f"epoch {event['epoch']}: {state.metric} {event['metrics'].get(state.metric)}")
-    elif event["kind"] == "started":
-        said.append(f"training up to epoch {event['until']}")
-    else:
-        said.append(": ".join(event[key] for key in ("kind", "reason", "detail", "traceback") if event.get(key)))
-    stamp = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(event["time"]))
-    return (f"{stamp} {line}\n" for line in said)
+        if kinds == {int} and all(abs(value or 0) < 2**63 for value in values):
+            return values
+        return [None if value is None else float(value) for value in values]
+    return [value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False) for value in values]

@@ -18,14 +18,17 @@ FOLDER = "checkpoints"
 def wanted(state: SweepState, trial: TrialState) -> dict[str, str]:
     """Artifact name to the checkpoint's folder. Best and last wait until the trial rests, as they keep changing."""
     names = {name: name for name in trial.checkpoints if name.startswith("epoch_")}
-    if trial.state != "running":
-        names |= {role: n for role, n in (("best", trial.best_checkpoint), ("last", trial.last_checkpoint)) if n}
+    if not trial.status.is_active:
+        roles = {"best": trial.best_checkpoint, "last": trial.last_checkpoint}
+        names |= {role: name for role, name in roles.items() if name}
     return {role: str(state.checkpoint_path(trial, name)) for role, name in names.items()}
 
 
 def local_folder(artifact_uri: str) -> Path | None:
     parsed = urlparse(artifact_uri)
-    return Path(url2pathname(parsed.path)) if parsed.scheme == "file" else None if parsed.scheme else Path(artifact_uri)
+    if parsed.scheme == "file":
+        return Path(url2pathname(parsed.path))
+    return None if parsed.scheme else Path(artifact_uri)
 
 
 def put_text(client: Any, run: Any, name: str, text: str) -> None:
@@ -44,18 +47,20 @@ def publish(client: Any, run: Any, checkpoints: dict[str, str], upload: str | No
     if upload in checkpoints:
         source = Store(checkpoints[str(upload)])
         with tempfile.TemporaryDirectory(prefix="latebloom-") as copy:
-            for name in () if source.path else source.names():
-                Path(copy, name).write_bytes(source.read(name))
+            if source.path is None:
+                for name in source.names():
+                    Path(copy, name).write_bytes(source.read(name))
             client.log_artifacts(run.id, str(source.path or copy), f"{FOLDER}/{upload}")
 
 
 def _link(folder: Path, checkpoints: dict[str, str]) -> bool:
     """Links to checkpoints that have been removed go too, or they would keep the disk full."""
-    for present in folder.iterdir() if folder.is_dir() else ():
+    for present in folder.glob("*"):
         if present.name not in checkpoints and present.is_dir():
             shutil.rmtree(present)
     for role, location in checkpoints.items():
-        source, target = Store(location).path, folder / role
+        source = Store(location).path
+        target = folder / role
         if source is None:
             return False
         try:

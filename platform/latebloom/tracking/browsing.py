@@ -11,11 +11,11 @@ from latebloom.tracking.sync_lock import SyncLock
 
 
 def catch_up(tracker: Tracker, states: Sequence[SweepState]) -> list[str]:
-    """Returns warnings. A sweep that another process is mirroring is left to it."""
+    """Returns warnings. A sweep that another process is syncing is left to it."""
     warnings = []
     for state in states:
         with SyncLock(state.folder, tracker) as lock:
-            if lock.take():
+            if lock.try_acquire():
                 sync = MlflowSync(tracker)
                 sync.update(state, live=state.status == "running")
                 warnings += sync.warnings

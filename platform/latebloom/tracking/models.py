@@ -58,10 +58,12 @@ def register(client: Any, model: Any, name: str) -> str:
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
-    known = [each for each in client.search_model_versions(f"run_id = '{model.source_run_id}'") if each.name == name]
     winner = model.tags[_WINNER]
+    for version in client.search_model_versions(f"run_id = '{model.source_run_id}'"):
+        if version.name == name and version.tags.get(_WINNER) == winner:
+            return f"models:/{name}/{version.version}"
     # By its location: given a models:/ URI, MLflow would look for it in the process's default database.
-    version = next((each for each in known if each.tags.get(_WINNER) == winner), None) or client.create_model_version(
+    version = client.create_model_version(
         name, model.artifact_location, model.source_run_id, {_WINNER: winner}, model_id=model.model_id
     )
     return f"models:/{name}/{version.version}"

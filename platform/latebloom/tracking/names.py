@@ -7,7 +7,12 @@ import re
 from functools import lru_cache
 from typing import Any
 
-SWEEP, KEY, EPOCH, DIGEST = "latebloom.sweep", "latebloom.key", "latebloom.epoch", "latebloom.digest"  # our own tags
+# Our own tags.
+SWEEP = "latebloom.sweep"
+KEY = "latebloom.key"
+EPOCH = "latebloom.epoch"
+DIGEST = "latebloom.digest"
+
 _KEY_LIMIT = 250
 _VALUE_LIMIT = 6000
 

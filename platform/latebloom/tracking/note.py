@@ -2,7 +2,7 @@
 
 import re
 
-from latebloom.results.leaderboard import tally
+from latebloom.results.formatting import count_trials
 from latebloom.results.selection import Selection, reproduce_command
 from latebloom.storage.state import SweepState
 
@@ -17,9 +17,9 @@ def _plain(text: str) -> str:
 
 def note(state: SweepState, selection: Selection, model: str) -> str:
     """MLflow shows only the start until it is expanded, so the verdict comes first."""
-    said = [selection.sentence, *selection.warnings, state.detail[:500], state.findings or "", f"{tally(state)}."]
+    said = [selection.verdict, *selection.warnings, state.detail[:500], state.findings or "", f"{count_trials(state)}."]
     parts = [_plain(text) for text in said if text]
-    command = selection.winner and reproduce_command(state, selection.winner)
+    command = reproduce_command(state, selection.winner) if selection.winner else None
     for lead, code in (("To train the winner alone:", command), ("Its model:", model)):
         if code and len(code) < 2000:
             parts += [lead, "\n".join(f"    {line}" for line in code.splitlines())]

@@ -21,9 +21,14 @@ class Run:
 
     @classmethod
     def of(cls, found: Any) -> Self:
-        info, tags = found.info, found.data.tags
-        epoch, params = int(tags.get(EPOCH, -1)), set(found.data.params)
-        return cls(info.run_id, info.artifact_uri, info.status, epoch, tags.get(DIGEST, ""), params)
+        return cls(
+            id=found.info.run_id,
+            artifact_uri=found.info.artifact_uri,
+            status=found.info.status,
+            epoch=int(found.data.tags.get(EPOCH, -1)),
+            digest=found.data.tags.get(DIGEST, ""),
+            params=set(found.data.params),
+        )
 
     def set_status(self, client: Any, status: str, end: float) -> None:
         if status == self.status:
@@ -48,11 +53,13 @@ class Run:
         marks = [RunTag(key, safe_value(value)) for key, value in tags.items()]
         while len(metrics) > 800 or len(listed) > 80:  # A batch holds 1,000 entries, 100 of them params.
             client.log_batch(self.id, metrics[:800], listed[:80], synchronous=True)
-            metrics, listed = metrics[800:], listed[80:]
+            metrics = metrics[800:]
+            listed = listed[80:]
             progress()
         client.log_batch(self.id, metrics, listed, marks, synchronous=True)
         self.params |= fresh.keys()
-        self.epoch, self.digest = int(tags.get(EPOCH, -1)), tags[DIGEST]
+        self.epoch = int(tags.get(EPOCH, -1))
+        self.digest = tags[DIGEST]
         progress()
 
 

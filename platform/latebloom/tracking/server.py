@@ -9,7 +9,8 @@ from collections.abc import Callable
 from latebloom.errors import InputError
 from latebloom.tracking.location import QUIET, Tracker
 
-_HOST, _USUAL_PORT = "127.0.0.1", 5000
+_HOST = "127.0.0.1"
+_USUAL_PORT = 5000
 
 
 def listen(port: int | None) -> socket.socket:

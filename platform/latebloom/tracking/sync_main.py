@@ -1,73 +1,100 @@
-"""The process behind a Follower: it reads new segments of the record and mirrors them, until told to finish."""
+"""The program behind a SyncProcess: it reads the record as it grows and syncs MLflow, until told to finish."""
 
 import json
+import logging
 import os
 import queue
 import signal
+import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
-from latebloom.storage.record_files import Reader
+from latebloom.logs import enable_verbose
+from latebloom.storage.record_files import RecordReader
 from latebloom.storage.state import SweepState, fold
 from latebloom.storage.store import Store
 from latebloom.tracking.location import Tracker
 from latebloom.tracking.sync_lock import SyncLock
+from latebloom.tracking.sync_process import FINISH_LIVE, SYNC_NOW
+
+logger = logging.getLogger("latebloom.tracking.sync_main")
 
 _PACE_SECONDS = 3.0
 _ORPHAN_SECONDS = 20  # to close the runs of a driver that was killed
+_DRIVER_GONE = ""
 
 
-def _listen(commands: "queue.SimpleQueue[str]") -> None:
+def _listen(lines: queue.SimpleQueue[str]) -> None:
     for line in open(0, closefd=False):  # noqa: SIM115
-        commands.put(line.strip())
+        lines.put(line.strip())
     signal.alarm(_ORPHAN_SECONDS)
-    commands.put("")
+    lines.put(_DRIVER_GONE)
+
+
+def _keep_syncing(lines: queue.SimpleQueue[str], progress: Callable[[], None]) -> dict[str, Any] | None:
+    """Returns the answer for the driver; None if it never named a sweep."""
+    from latebloom.tracking.mlflow_sync import MlflowSync
+
+    first = lines.get()
+    if first == _DRIVER_GONE:
+        return None
+    location, uri, artifacts = json.loads(first)
+    reader = RecordReader(Store(location))
+    tracker = Tracker(uri, artifacts)
+    state = SweepState(reader.folder)
+    sync = MlflowSync(tracker, progress=progress)
+    finish: str | None = None  # the line that asked for the last pass
+    problem = None
+    pause = 0.0
+    with SyncLock(reader.folder, tracker) as lock:
+        while True:
+            with suppress(queue.Empty):
+                line = lines.get(timeout=pause)
+                while line == SYNC_NOW:  # A later line may already ask for the last pass.
+                    line = lines.get_nowait()
+                if finish is None:
+                    finish = line
+            if not lock.try_acquire():  # The sweep's own process is at work, or that of a killed driver is finishing.
+                if finish == FINISH_LIVE:
+                    break
+                pause = 0.2
+                continue
+            begun = time.monotonic()
+            problem = None
+            try:
+                sync.update(fold(reader, state), live=finish in (None, FINISH_LIVE))
+            except Exception as error:
+                logger.info("MLflow at %s could not be updated.", tracker.shown, exc_info=True)
+                problem = " ".join(str(error).split())[:300] or type(error).__name__
+            if finish is not None:
+                break
+            # Fewer, larger batches when it is busy, which leaves more of the machine to training.
+            pause = min(max(_PACE_SECONDS, 4 * (time.monotonic() - begun)), 30)
+    return {"problem": problem, "warnings": sync.warnings, "model": sync.model}
 
 
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # `ray job stop` signals us too, with runs still to close.
         signal.signal(number, signal.SIG_IGN)
+    if "--verbose" in sys.argv:
+        enable_verbose()
     answers = os.dup(1)
     os.dup2(2, 1)  # Whatever MLflow prints must not be taken for an answer.
     os.set_blocking(answers, False)
-    commands: queue.SimpleQueue[str] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(commands,), daemon=True).start()
-    from latebloom.tracking.mlflow_sync import MlflowSync
+    lines: queue.SimpleQueue[str] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(lines,), daemon=True).start()
 
     def progress() -> None:
         with suppress(OSError):
             os.write(answers, b".")
 
-    if not (first := commands.get()):
-        return
-    location, uri, artifacts = json.loads(first)
-    reader, tracker = Reader(Store(location)), Tracker(uri, artifacts)
-    sync, lock = MlflowSync(tracker, progress=progress), SyncLock(reader.folder, tracker)
-    state, command, pause, problem = SweepState(reader.folder), None, 0.0, None
-    while True:
-        with suppress(queue.Empty):
-            told = commands.get(timeout=pause)
-            command = told if command is None else command
-        if not lock.take():  # The sweep's own follower is at work, or that of a killed driver is closing its runs.
-            if command == "live":
-                break
-            pause = 0.2
-            continue
-        begun, problem = time.monotonic(), None
-        try:
-            fold(reader, state)
-            sync.update(state, live=command in (None, "live"))
-        except Exception as error:
-            problem = " ".join(str(error).split())[:300] or type(error).__name__
-        if command is not None:
-            break
-        # Fewer, larger batches when it is busy, which leaves more of the machine to training.
-        pause = min(max(_PACE_SECONDS, 4 * (time.monotonic() - begun)), 30)
-    os.set_blocking(answers, True)
-    answer = {"problem": problem, "warnings": sync.warnings, "model": sync.model}
-    with suppress(OSError):
-        os.write(answers, json.dumps(answer).encode() + b"\n")
+    if answer := _keep_syncing(lines, progress):
+        os.set_blocking(answers, True)
+        with suppress(OSError):
+            os.write(answers, json.dumps(answer).encode() + b"\n")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ Without one, MLflow shows a single collapsed row. Its format is undocumented, so
 """
 
 import json
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,7 +13,8 @@ from latebloom.storage.state import SweepState
 from latebloom.tracking.names import SWEEP, safe_key
 
 _PREFIX = "mlflow.sharedViewState."
-_COLUMNS, _CHARTS = 12, 4
+_COLUMNS = 12
+_CHARTS = 4
 
 
 def _tag(sweep_id: str) -> str:
@@ -27,7 +29,8 @@ def saved_view(state: SweepState) -> tuple[str, str] | None:
     # A user's own Tuner does not say what it searches.
     keys = dict.fromkeys(key for trial in trials for key in trial.point or flattened(trial.params))
     params = [safe_key(key.removeprefix("params.")) for key in keys][:_COLUMNS]
-    best, reported = safe_key(f"best/{state.metric}"), trials[0].evaluations[0]["metrics"]
+    best = safe_key(f"best/{state.metric}")
+    reported = trials[0].evaluations[0].metrics
     twin = state.metric.partition("/")[2]
     wanted = [f"full_train/{twin}" if f"full_train/{twin}" in reported else f"train/{twin}"]
     wanted += [name for name in reported if name.startswith("val/")]
@@ -72,8 +75,8 @@ def _curve(state: SweepState, metric: str) -> dict[str, Any]:
 
 def _values(state: SweepState, metric: str) -> Iterable[float]:
     """Each trial's latest, unless it is NaN."""
-    latest = (trial.evaluations[-1]["metrics"].get(metric, 1) for trial in state.trials.values() if trial.evaluations)
-    return (value for value in latest if value == value)
+    latest = (trial.evaluations[-1].metrics.get(metric, 1) for trial in state.trials.values() if trial.evaluations)
+    return (value for value in latest if not math.isnan(value))
 
 
 def latest_parent(client: Any, experiment_id: str) -> Any:
@@ -84,12 +87,15 @@ def latest_parent(client: Any, experiment_id: str) -> Any:
 
 def links(client: Any, experiment: Any, address: str) -> dict[str, str]:
     """By what they show, the main one first."""
-    home, kind = f"{address.rstrip('/')}/#/experiments/{experiment.experiment_id}/runs", "workflowType=machine_learning"
+    home = f"{address.rstrip('/')}/#/experiments/{experiment.experiment_id}/runs"
+    kind = "workflowType=machine_learning"
     parent = latest_parent(client, experiment.experiment_id)
     if parent is None:
         return {"runs": f"{home}?{kind}"}
     tag = _tag(parent.data.tags[SWEEP])
-    table = f"{home}?{kind}" + f"&viewStateShareKey={tag.removeprefix(_PREFIX)}" * (tag in experiment.tags)
+    table = f"{home}?{kind}"
+    if tag in experiment.tags:
+        table += f"&viewStateShareKey={tag.removeprefix(_PREFIX)}"
     return {
         "curves": f"{table}&compareRunsMode=CHART",
         "table": table,

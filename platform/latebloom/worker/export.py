@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from latebloom.config.loop_settings import LoopSettings
 from latebloom.config.validation import check
+from latebloom.storage.events import ModelExported
 from latebloom.storage.store import Store
 from latebloom.training import trees
 from latebloom.training.checkpoints import load_checkpoint
@@ -20,7 +22,9 @@ from latebloom.training.learner import Learner, load_weights
 from latebloom.training.parallel import DistributedContext
 from latebloom.worker.model_folder import Packed, Spec, write_model
 from latebloom.worker.pickling import pickled
-from latebloom.worker.protocol import Test
+from latebloom.worker.protocol import RunTest
+
+logger = logging.getLogger(__name__)
 
 _ROWS = 3
 
@@ -40,20 +44,22 @@ class _Call:
             return model(*args, **kwargs)
 
 
-def package(task: Any, order: Test, folder: Store) -> dict[str, Any]:
-    """Write the model, and return the facts of a `packaged` event. Never raises: a search is worth more."""
-    name, problem = order.checkpoint.rpartition("/")[2], None
+def export_model(task: Any, command: RunTest, folder: Store) -> ModelExported:
+    """Never raises: a search is worth more."""
+    checkpoint = command.checkpoint.rpartition("/")[2]
+    problem = None
     try:
         folder.remove("")
-        learner = Learner(
-            task, order.params, check(LoopSettings, {**order.loop, "compile": False}), DistributedContext()
-        )
-        manifest, state = load_checkpoint(Store(order.checkpoint), weights_only=True)
-        load_weights(learner.model, state["model"])
-        write_model(folder, _packed(learner), {"trial": order.trial, "checkpoint": name, "epoch": manifest["epoch"]})
+        settings = check(LoopSettings, {**command.loop, "compile": False})
+        learner = Learner(task, command.params, settings, DistributedContext())
+        manifest, saved = load_checkpoint(Store(command.checkpoint), weights_only=True)
+        load_weights(learner.model, saved["model"])
+        facts = {"trial": command.trial, "checkpoint": checkpoint, "epoch": manifest["epoch"]}
+        write_model(folder, _packed(learner), facts)
     except Exception as error:
+        logger.debug("The export failed.", exc_info=True)
         problem = " ".join(str(error).split())[:600] or type(error).__name__
-    return {"checkpoint": name, "problem": problem}
+    return ModelExported(trial=command.trial, checkpoint=checkpoint, problem=problem)
 
 
 def _packed(learner: Learner) -> Packed:
@@ -84,7 +90,10 @@ def _example(learner: Learner, model: nn.Module) -> _Call | None:
         loader = learner.loader("val") or learner.required_loader("train")
         batch = next(iter(loader.resized(_ROWS).batches())).parts[0][1]
         with torch.no_grad():
-            task.forward_stream(model, batch, None) if loader.ordered else task.forward(model, batch)
+            if loader.ordered:
+                task.forward_stream(model, batch, None)
+            else:
+                task.forward(model, batch)
         args, kwargs = seen[0] if seen else ((batch[0],), {})
         bound = inspect.signature(model.forward).bind(*args, **kwargs)
         named = {name: value for name, value in bound.arguments.items() if value is not None}
@@ -120,7 +129,8 @@ def _as_graph(model: nn.Module, call: _Call | None) -> Packed:
 
 
 def _require_same(call: _Call, copy: Any, model: nn.Module) -> None:
-    found, expected = _tensors(call.on(copy)), _tensors(call.on(model))
+    found = _tensors(call.on(copy))
+    expected = _tensors(call.on(model))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5, equal_nan=True, msg="the copy's output differs")
 
 
@@ -134,7 +144,8 @@ def _signature(model: Any, call: _Call | None) -> tuple[list[Spec], Spec | None]
     """MLflow refuses any other size than the signature's, so an axis is fixed only if the model needs it to be."""
     if call is None or not call.named:
         return [], None
-    calls, outputs = [call], [call.on(model)]
+    calls = [call]
+    outputs = [call.on(model)]
     for shorter in _shortened(call):
         with suppress(Exception):
             outputs.append(shorter.on(model))

@@ -32,7 +32,8 @@ class Packed:
 
 def write_model(folder: Store, packed: Packed, facts: Mapping[str, Any]) -> None:
     """The description goes last, so a folder that has one is whole. It is JSON, which is also YAML."""
-    python, pins = platform.python_version(), _pins([*_ALWAYS, *sorted(packed.modules)])
+    python = platform.python_version()
+    pins = _pins([*_ALWAYS, *sorted(packed.modules)])
     files = {
         "requirements.txt": "\n".join(pins) + "\n",
         "python_env.yaml": _text(
@@ -63,7 +64,7 @@ def write_model(folder: Store, packed: Packed, facts: Mapping[str, Any]) -> None
         "model_size_bytes": len(packed.content),
     }
     if packed.inputs:
-        outputs = packed.output and _schema([packed.output])
+        outputs = _schema([packed.output]) if packed.output else None
         description["signature"] = {"inputs": _schema(packed.inputs), "outputs": outputs, "params": None}
     weights = "data/model.pth" if packed.format == "pickle" else "data/model.pt2"
     description["metadata"]["files"] = [weights, *files]

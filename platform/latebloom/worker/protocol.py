@@ -1,22 +1,23 @@
-"""What a driver tells a worker, and what it hears back. Imports no torch.
+"""The commands that a worker takes, and the messages that it sends back. Imports no torch."""
 
-A report is a dict with a `kind`. These pass into the record as they are: `built`, `baselines`, `evaluated`,
-`saved`, `packaged`, `tested`. These steer: `ready`, `pulse`, `damaged`, `waiting`, `closed`, `exported`, `failed`,
-and from a group of workers `broken`.
-"""
-
-from dataclasses import dataclass
 from typing import Any, Protocol
 
+from pydantic.dataclasses import dataclass
+
 from latebloom.config.loop_settings import Goal
+from latebloom.storage.events import (
+    BaselinesScored,
+    CheckpointSaved,
+    Evaluated,
+    ModelBuilt,
+    ModelExported,
+    PassSummary,
+    WinnerTested,
+)
 from latebloom.training.events import Ending
 
-Message = dict[str, Any]
-PROMPT = frozenset({"ready", "waiting", "closed", "tested", "exported", "failed", "broken"})
-"""The reports that someone is waiting on. The others can travel in bulk."""
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Open:
     """Build a trial, from the first sound checkpoint in `resume` or else from `files`."""
 
@@ -33,48 +34,121 @@ class Open:
 
 @dataclass(frozen=True)
 class Advance:
-    """Train to `until`, or with None to the next evaluation. Answered by `waiting` or `closed`."""
+    """Train to `until`, or with None to the next evaluation. Answered by `Waiting` or `Closed`."""
 
     until: int | None
 
 
 @dataclass(frozen=True)
 class Close:
-    """Save the open trial and let it go: paused, or ended by the driver. Answered by `closed`."""
+    """Save the open trial and let it go: paused, or ended by the controller. Answered by `Closed`."""
 
     ending: Ending | None = None
 
 
 @dataclass(frozen=True)
-class Export:
-    """Answered by `exported`, with the files of a checkpoint of the open trial."""
+class GetCheckpoint:
+    """Answered by `CheckpointFiles`, for a caller that stores the open trial's checkpoints itself."""
 
 
-@dataclass(frozen=True)
-class Test:
-    """Score a checkpoint on the test split, if there is one. Answered by `tested`."""
+@dataclass(frozen=True, kw_only=True)
+class RunTest:
+    """Score a checkpoint on the test split, if there is one. Answered by `WinnerTested`."""
 
     trial: str
     params: dict[str, Any]
     loop: dict[str, Any]
     checkpoint: str
-    model: str | None = None  # a folder to export it to as well, which `packaged` reports
+    export_to: str | None = None  # a folder for the model, which `ModelExported` reports
 
 
 @dataclass(frozen=True)
 class Interrupt:
-    """Overtakes other orders: the open trial stops after its step and is closed."""
+    """Overtakes other commands: the open trial stops after its step and is closed."""
 
 
-Command = Open | Advance | Close | Export | Test | Interrupt
+Command = Open | Advance | Close | GetCheckpoint | RunTest | Interrupt
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The task is built, and the worker takes commands."""
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """A sign of life from a worker that is training."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointsDamaged:
+    """The trial could not resume from these, and goes on from an earlier state."""
+
+    trial: str
+    names: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Waiting:
+    """The trial has trained as far as it was told to, and stays open for the next command."""
+
+    trial: str
+    epoch: int
+    ending: Ending | None
+    # For `Advance(None)`, where the trial ended before any new evaluation: metrics, epoch, step, samples and seconds.
+    last_result: dict[str, int | float] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Closed:
+    """The trial is saved. Without an `ending` it can go on later."""
+
+    trial: str
+    ending: Ending | None
+    passes: tuple[PassSummary, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointFiles:
+    files: dict[str, bytes]  # empty if training has diverged
+    epoch: int
+    step: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failed:
+    """An exception ended the trial or, if `trial` is None, kept the task from being built."""
+
+    trial: str | None
+    detail: str
+    traceback: str | None = None
+    bad_input: bool = False
+    fatal: bool = False  # No other trial could do better, so the search stops.
+    out_of_memory: bool = False
+    device_failed: bool = False  # Every later CUDA call in that process would fail too.
+    lost_peer: bool = False  # The error came from a collective with another rank.
+
+
+@dataclass(frozen=True)
+class WorkerDied:
+    """The worker is beyond use. Its handle sends this in its place."""
+
+    detail: str
+
+
+# These messages are events, and go into the record as they are.
+RecordedMessage = ModelBuilt | BaselinesScored | Evaluated | CheckpointSaved | ModelExported | WinnerTested
+# Someone waits for these. The others can travel in bulk.
+UrgentMessage = Ready | Waiting | Closed | CheckpointFiles | WinnerTested | Failed | WorkerDied
+Message = RecordedMessage | UrgentMessage | Heartbeat | CheckpointsDamaged
 
 
 class WorkerHandle(Protocol):
-    """One worker, or a group of them that acts as one."""
+    """One worker, or a group of ranks that acts as one."""
 
-    def send(self, order: Command) -> None: ...
+    def send(self, command: Command) -> None: ...
 
     def receive(self, seconds: float) -> list[Message]:
-        """All reports so far, as soon as there is a prompt one or the time is up."""
+        """All messages so far, once there is an urgent one, and after `seconds` at the latest."""
 
     def close(self) -> None: ...

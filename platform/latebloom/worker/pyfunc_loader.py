@@ -18,7 +18,8 @@ def _each(change: Callable[[Any], Any], kind: type, tree: Any) -> Any:
 
 class _Predictor:
     def __init__(self, model: Any, device: Any) -> None:
-        self._model, self._device = model, device
+        self._model = model
+        self._device = device
 
     def get_raw_model(self) -> Any:
         return self._model
@@ -31,8 +32,10 @@ class _Predictor:
         with torch.no_grad():
             if isinstance(given, dict):
                 output = self._model(**given)
+            elif isinstance(given, list):
+                output = self._model(*given)
             else:
-                output = self._model(*given) if isinstance(given, list) else self._model(given)
+                output = self._model(given)
         return _each(lambda tensor: tensor.cpu().numpy(), torch.Tensor, output)
 
 

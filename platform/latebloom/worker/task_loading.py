@@ -21,6 +21,8 @@ _PACKAGE = str(Path(__file__).parents[1])
 
 @dataclass(frozen=True)
 class TaskRef:
+    """Pickled Tuners hold its fields' names."""
+
     module: str  # a module's name, or a .py file relative to `root`
     qualname: str
     root: str  # goes on the import path

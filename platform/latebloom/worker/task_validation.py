@@ -31,7 +31,8 @@ def validate_task(reference: TaskRef, examples: Sequence[dict[str, Any]]) -> dic
             return {"": inspect.cleandoc("\n" + inspect.getsource(task_class))}
         except (OSError, TypeError):
             return {}
-    root, sources = Path(reference.root).absolute(), {}
+    root = Path(reference.root).absolute()
+    sources = {}
     installed = tuple(sysconfig.get_paths()[name] for name in ("purelib", "platlib", "stdlib"))
     for name in sorted((sys.modules.keys() - before) | {task_class.__module__}):
         file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
@@ -47,8 +48,8 @@ def validate_task(reference: TaskRef, examples: Sequence[dict[str, Any]]) -> dic
     return sources
 
 
-class TaskValidation:
-    """Starts `vet` elsewhere at once; `sources` waits for it."""
+class ValidationProcess:
+    """Starts `validate_task` elsewhere at once; `sources` waits for it."""
 
     def __init__(self, reference: TaskRef, examples: Sequence[dict[str, Any]]) -> None:
         self._file = tempfile.NamedTemporaryFile(prefix="latebloom-")  # noqa: SIM115

@@ -1,14 +1,16 @@
-"""One rank of a warm worker: it keeps the task alive and carries out orders, trial after trial."""
+"""One rank of a warm worker: it keeps the task alive and carries out commands, trial after trial."""
 
 import gc
 import json
+import logging
 import math
 import os
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,40 +18,80 @@ import torch
 from latebloom.config.loop_settings import LoopSettings
 from latebloom.config.validation import check
 from latebloom.errors import InputError, UnreportedMetric
+from latebloom.storage.events import (
+    BaselinesScored,
+    CheckpointSaved,
+    Evaluated,
+    ModelBuilt,
+    PassSummary,
+    WinnerTested,
+)
 from latebloom.storage.store import Store
 from latebloom.training.callbacks.csv_log import CsvLog
-from latebloom.training.checkpoints import Checkpointer, StorageFailed, deserialize, load_checkpoint, serialize
-from latebloom.training.evaluation import Evaluator, evaluate_split, score_baselines
-from latebloom.training.events import Ending, Start
+from latebloom.training.checkpoints import (
+    Checkpointer,
+    StorageFailed,
+    Written,
+    deserialize,
+    load_checkpoint,
+    serialize,
+)
+from latebloom.training.evaluation import score_baselines, score_split
+from latebloom.training.events import Ending, Evaluation, Start
 from latebloom.training.learner import Learner, load_weights
 from latebloom.training.parallel import DistributedContext
 from latebloom.training.trainer import Trainer
-from latebloom.worker.export import package
-from latebloom.worker.protocol import Advance, Close, Command, Export, Message, Open, Test
+from latebloom.worker.export import export_model
+from latebloom.worker.protocol import (
+    Advance,
+    CheckpointFiles,
+    CheckpointsDamaged,
+    Close,
+    Closed,
+    Command,
+    Failed,
+    GetCheckpoint,
+    Heartbeat,
+    Message,
+    Open,
+    Ready,
+    RunTest,
+    Waiting,
+)
 from latebloom.worker.task_loading import TaskRef, users_traceback
 
-_PULSE_SECONDS = 0.5
+logger = logging.getLogger(__name__)
+
+_HEARTBEAT_SECONDS = 0.5
+
+
+@dataclass
+class _OpenTrial:
+    name: str
+    trainer: Trainer
+    checkpointer: Checkpointer | None = None  # None where the caller stores the checkpoints
 
 
 class Worker:
-    """Every rank gets every order. Rank 0 reports; any rank reports its own failure."""
+    """Every rank gets every command. Rank 0 reports; any rank reports its own failure."""
 
     def __init__(
-        self, reference: TaskRef, context: DistributedContext, emit: Callable[[Message], None], stop: threading.Event
+        self, reference: TaskRef, context: DistributedContext, send: Callable[[Message], None], stop: threading.Event
     ) -> None:
-        self._reference, self._context, self._emit, self._stop = reference, context, emit, stop
+        self._reference = reference
+        self._context = context
+        self._send = send
+        self._stop = stop
         self._task: Any = None
-        self._trial: str | None = None
-        self._loop: Trainer | None = None
-        self._checkpointer: Checkpointer | None = None
-        self._next_pulse = 0.0
+        self._last_trial: str | None = None  # the one that an error is charged to
+        self._trial: _OpenTrial | None = None
+        self._next_heartbeat = 0.0
 
-    def prepare(self, threads: int | None, storage_problem: Callable[[], str | None] | None = None) -> None:
+    def prepare(self, cpus: float, storage_problem: Callable[[], str | None] | None = None) -> None:
         try:
             if storage_problem and (problem := storage_problem()):
                 raise InputError(problem)
-            if threads:
-                torch.set_num_threads(threads)
+            torch.set_num_threads(max(int(cpus), 1))
             if os.path.isdir(self._reference.home):
                 os.chdir(self._reference.home)
             self._task = self._reference.build()
@@ -59,169 +101,214 @@ class Worker:
         except (Exception, SystemExit) as error:
             self._fail(error, fatal=True)
         else:
-            self._emit({"kind": "ready"})
+            logger.info("Rank %d built %s on %s.", self._context.rank, self._reference.qualname, self._context.device)
+            self._send(Ready())
 
-    def obey(self, order: Command) -> None:
+    def handle(self, command: Command) -> None:
         try:
-            if isinstance(order, Open):
-                self._open(order)
-            elif isinstance(order, Test):
-                self._test(order)
-            elif self._loop is None:
-                return  # The trial failed before this order arrived.
-            elif isinstance(order, Advance):
-                self._advance(self._loop, order.until)
-            elif isinstance(order, Close):
-                self._close(self._loop, order.ending)
-            elif isinstance(order, Export):
-                self._export(self._loop)
+            if isinstance(command, Open):
+                self._open(command)
+            elif isinstance(command, RunTest):
+                self._test(command)
+            elif self._trial is None:
+                return  # The trial failed before this command arrived.
+            elif isinstance(command, Advance):
+                self._advance(self._trial, command.until)
+            elif isinstance(command, Close):
+                self._close(self._trial, command.ending)
+            elif isinstance(command, GetCheckpoint):
+                self._send_checkpoint(self._trial.trainer)
         except (Exception, SystemExit) as error:
             self._fail(error, fatal=isinstance(error, UnreportedMetric | StorageFailed))
 
-    def _report(self, kind: str, trial: str | None = None, **facts: Any) -> None:
-        if not self._context.rank:
-            self._emit({"kind": kind, "trial": trial or self._trial, **facts})
+    def _report(self, message: Message) -> None:
+        if self._context.rank == 0:
+            self._send(message)
 
-    def _interrupted(self) -> bool:
-        """The loop asks this at every batch, which makes it the sign of life too."""
-        if (now := time.monotonic()) >= self._next_pulse:
-            self._next_pulse = now + _PULSE_SECONDS
-            self._report("pulse")
+    def _beat(self) -> bool:
+        """Sends a heartbeat if one is due. Returns False, so that it can stand in for `_is_interrupted`."""
+        now = time.monotonic()
+        if now >= self._next_heartbeat:
+            self._next_heartbeat = now + _HEARTBEAT_SECONDS
+            self._report(Heartbeat())
+        return False
+
+    def _is_interrupted(self) -> bool:
+        """The trainer asks this at every batch, which makes it the sign of life too."""
+        self._beat()
         return self._stop.is_set()
 
-    def _open(self, order: Open) -> None:
-        self._trial, self._loop, self._checkpointer = order.trial, None, None
+    def _build_learner(self, command: Open | RunTest) -> Learner:
+        self._last_trial = command.trial
+        self._trial = None
         if self._context.device.type == "cuda":
             gc.collect()  # A reference cycle could keep the last trial's model on the GPU.
-        learner = Learner(self._task, order.params, check(LoopSettings, order.loop, "loop"), self._context)
-        loop = Trainer(learner, order.goal, [CsvLog()] if order.csv_log else [])
-        folder = None if order.folder is None else Store(order.folder)
+        return Learner(self._task, command.params, check(LoopSettings, command.loop, "loop"), self._context)
+
+    def _open(self, command: Open) -> None:
+        learner = self._build_learner(command)
+        trainer = Trainer(learner, command.goal, [CsvLog()] if command.csv_log else [])
+        trial = _OpenTrial(command.trial, trainer)
+        folder = None if command.folder is None else Store(command.folder)
         if folder:
-            facts = {"trial": order.trial, "params": order.params, "loop": order.loop}
-            self._checkpointer = Checkpointer(
-                loop, folder, facts, lambda done: self._report("saved", order.trial, **asdict(done))
-            )
-            if damaged := self._checkpointer.restore(order.resume):
-                self._report("damaged", names=damaged)
-        elif order.files:
-            loop.load_state_dict(
-                {**deserialize(order.files["state.pt"]), "model": deserialize(order.files["model.pt"])}
-            )
-        if not order.resume:
-            hp = learner.hp
-            params = dict.copy(hp) if isinstance(hp, dict) else hp.model_dump(mode="json")
-            size = sum(parameter.numel() for parameter in learner.model.parameters())
-            self._report("built", parameters=size, params=json.loads(json.dumps(params, default=str)))
-        if order.baselines:
-            self._report("baselines", metrics=score_baselines(learner, "val"))
-        self._loop, at = loop, loop.state
-        local = folder.path if folder else None
-        start = Start(at.epoch, at.step, learner.settings.epochs, loop.metric, self._context.rank, local)
-        loop.callback_list.call("on_fit_start", start)
+            facts = {"trial": trial.name, "params": command.params, "loop": command.loop}
+            trial.checkpointer = Checkpointer(trainer, folder, facts, partial(self._report_saved, trial.name))
+            if damaged := trial.checkpointer.restore(command.resume):
+                self._report(CheckpointsDamaged(trial=trial.name, names=damaged))
+        elif command.files:
+            saved = deserialize(command.files["state.pt"])
+            trainer.load_state_dict({**saved, "model": deserialize(command.files["model.pt"])})
+        if not command.resume:
+            self._report(_describe_model(trial.name, learner))
+        if command.baselines:
+            self._report(BaselinesScored(trial=trial.name, metrics=score_baselines(learner, "val")))
+        self._trial = trial
+        start = Start(
+            epoch=trainer.state.epoch,
+            step=trainer.state.step,
+            epochs=learner.settings.epochs,
+            metric=trainer.metric,
+            rank=self._context.rank,
+            folder=folder.path if folder else None,
+        )
+        trainer.callback_list.call("on_fit_start", start)
 
-    def _advance(self, loop: Trainer, until: int | None) -> None:
-        before = loop.state.evaluated_epoch
-        for event in loop.run(until or loop.learner.settings.epochs, self._interrupted):
-            if event is not None:
-                facts = {key: getattr(event, key) for key in ("epoch", "step", "samples", "seconds", "metrics")}
-                self._report("evaluated", **facts, passes=_passes(loop))
-            if self._checkpointer:
-                self._checkpointer.after(event)
-            if until is None and event is not None:
+    def _report_saved(self, trial: str, written: Written) -> None:
+        self._report(CheckpointSaved(trial=trial, **asdict(written)))
+
+    def _advance(self, trial: _OpenTrial, until: int | None) -> None:
+        trainer = trial.trainer
+        evaluated_before = trainer.state.evaluated_epoch
+        for evaluation in trainer.run(until or trainer.learner.settings.epochs, self._is_interrupted):
+            if evaluation is not None:
+                self._report(_evaluated(trial, evaluation))
+            if trial.checkpointer:
+                trial.checkpointer.after(evaluation)
+            if until is None and evaluation is not None:
                 break
-        if self._checkpointer and (loop.ending or (until and loop.state.epoch < until)):
-            self._close(loop, None)
-        else:
-            standing = _standing(loop) if until is None and loop.state.evaluated_epoch == before else None
-            self._report(
-                "waiting", epoch=loop.state.epoch, ending=loop.ending and asdict(loop.ending), standing=standing
-            )
+        interrupted = until is not None and trainer.state.epoch < until
+        if trial.checkpointer and (trainer.ending or interrupted):
+            self._close(trial, None)
+            return
+        last_result = None
+        if until is None and trainer.state.evaluated_epoch == evaluated_before:
+            last_result = _last_result(trainer)
+        self._report(
+            Waiting(trial=trial.name, epoch=trainer.state.epoch, ending=trainer.ending, last_result=last_result)
+        )
 
-    def _close(self, loop: Trainer, ending: Ending | None) -> None:
-        ending = loop.ending or ending
-        if self._checkpointer:
-            self._checkpointer.save()
-            self._checkpointer.flush()
-        self._loop = self._checkpointer = None
-        loop.callback_list.call("on_fit_end", ending)
-        self._report("closed", ending=ending and asdict(ending), passes=_passes(loop))
+    def _close(self, trial: _OpenTrial, ending: Ending | None) -> None:
+        ending = trial.trainer.ending or ending
+        if trial.checkpointer:
+            trial.checkpointer.save()
+            trial.checkpointer.flush()
+        self._trial = None
+        trial.trainer.callback_list.call("on_fit_end", ending)
+        self._report(Closed(trial=trial.name, ending=ending, passes=_take_passes(trial.trainer)))
 
-    def _export(self, loop: Trainer) -> None:
-        state, files = loop.state_dict(), None
-        if state is not None:
-            files = {"model.pt": bytes(serialize(state.pop("model"))), "state.pt": bytes(serialize(state))}
-        self._report("exported", files=files, epoch=loop.state.epoch, step=loop.state.step)
+    def _send_checkpoint(self, trainer: Trainer) -> None:
+        files = {}
+        if (saved := trainer.state_dict()) is not None:
+            files["model.pt"] = bytes(serialize(saved.pop("model")))
+            files["state.pt"] = bytes(serialize(saved))
+        self._report(CheckpointFiles(files=files, epoch=trainer.state.epoch, step=trainer.state.step))
 
-    def _test(self, order: Test) -> None:
-        self._trial, self._loop, self._checkpointer = order.trial, None, None
-        learner = Learner(self._task, order.params, check(LoopSettings, order.loop, "loop"), self._context)
+    def _test(self, command: RunTest) -> None:
+        learner = self._build_learner(command)
         metrics = {}
         try:
             if learner.loader("test") is not None:
-                checkpoint = Store(order.checkpoint)
-                metrics = score_checkpoint(learner, checkpoint, "test", lambda: self._interrupted() and False)
-                self._report("baselines", metrics=score_baselines(learner, "test"))
+                metrics = score_checkpoint(learner, Store(command.checkpoint), "test", self._beat)
+                self._report(BaselinesScored(trial=command.trial, metrics=score_baselines(learner, "test")))
         finally:  # Last, as unpickling a copy of the model rebinds its class's methods.
-            if order.model and not self._context.rank:
-                self._report("packaged", **package(self._task, order, Store(order.model)))
-        self._report("tested", checkpoint=order.checkpoint.rpartition("/")[2], metrics=metrics)
+            if command.export_to and self._context.rank == 0:
+                self._report(export_model(self._task, command, Store(command.export_to)))
+        checkpoint = command.checkpoint.rpartition("/")[2]
+        self._report(WinnerTested(trial=command.trial, checkpoint=checkpoint, metrics=metrics))
 
     def _fail(self, error: BaseException, fatal: bool) -> None:
-        loop, checkpointer, self._loop, self._checkpointer = self._loop, self._checkpointer, None, None
-        explained = isinstance(error, InputError | StorageFailed)
-        out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-        detail = str(error) if explained else f"{type(error).__name__}: {error}"
-        detail = ("out of memory. " * out_of_memory + detail)[:2000]
-        with suppress(Exception):
-            if checkpointer:
-                checkpointer.flush()
-        with suppress(Exception):
-            if loop:
-                loop.callback_list.call("on_fit_end", Ending("error", detail))
-        self._emit(
-            {
-                "kind": "failed",
-                "trial": self._trial,
-                "detail": detail,
-                "traceback": None if explained else users_traceback(error)[-20_000:],
-                "bad_input": isinstance(error, InputError),
-                "fatal": fatal,
-                "out_of_memory": out_of_memory,
-                "spoilt": isinstance(error, torch.AcceleratorError),  # Every later CUDA call here would fail too.
-                "lost_peer": isinstance(error, torch.distributed.DistError) or "/gloo/" in str(error),
-            }
-        )
+        logger.debug("Rank %d failed in %s.", self._context.rank, self._last_trial, exc_info=error)
+        failed = _describe_failure(self._last_trial, error, fatal)
+        trial, self._trial = self._trial, None
+        if trial:
+            with suppress(Exception):
+                if trial.checkpointer:
+                    trial.checkpointer.flush()
+            with suppress(Exception):
+                trial.trainer.callback_list.call("on_fit_end", Ending("error", failed.detail))
+        self._send(failed)
 
 
 def score_checkpoint(
     learner: Learner, checkpoint: Store, split: str, interrupted: Callable[[], bool] = lambda: False
 ) -> dict[str, float]:
-    manifest, state = load_checkpoint(checkpoint, weights_only=True)
-    load_weights(learner.model, state["model"])
+    manifest, saved = load_checkpoint(checkpoint, weights_only=True)
+    load_weights(learner.model, saved["model"])
     learner.required_loader(split)
-    return evaluate_split(Evaluator(learner, manifest["epoch"], manifest["step"], interrupted=interrupted), split, [])
+    return score_split(learner, split, manifest["epoch"], manifest["step"], interrupted=interrupted)
 
 
-def _standing(loop: Trainer) -> dict[str, float]:
+def _describe_model(trial: str, learner: Learner) -> ModelBuilt:
+    hp = learner.hp
+    params = dict.copy(hp) if isinstance(hp, dict) else hp.model_dump(mode="json")
+    size = sum(parameter.numel() for parameter in learner.model.parameters())
+    return ModelBuilt(trial=trial, parameters=size, params=json.loads(json.dumps(params, default=str)))
+
+
+def _describe_failure(trial: str | None, error: BaseException, fatal: bool) -> Failed:
+    explained = isinstance(error, InputError | StorageFailed)
+    out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    detail = str(error) if explained else f"{type(error).__name__}: {error}"
+    if out_of_memory:
+        detail = f"out of memory. {detail}"
+    return Failed(
+        trial=trial,
+        detail=detail[:2000],
+        traceback=None if explained else users_traceback(error)[-20_000:],
+        bad_input=isinstance(error, InputError),
+        fatal=fatal,
+        out_of_memory=out_of_memory,
+        device_failed=isinstance(error, torch.AcceleratorError),
+        lost_peer=isinstance(error, torch.distributed.DistError) or "/gloo/" in str(error),
+    )
+
+
+def _evaluated(trial: _OpenTrial, evaluation: Evaluation) -> Evaluated:
+    return Evaluated(
+        trial=trial.name,
+        epoch=evaluation.epoch,
+        step=evaluation.step,
+        samples=evaluation.samples,
+        seconds=evaluation.seconds,
+        metrics=evaluation.metrics,
+        passes=_take_passes(trial.trainer),
+    )
+
+
+def _last_result(trainer: Trainer) -> dict[str, float]:
     """A result for a trial that ended between evaluations: the last one's, or all NaN if it diverged."""
-    at, learner = loop.state, loop.learner
-    diverged, metrics = loop.ending is not None and loop.ending.reason == "diverged", dict(at.metrics)
+    state = trainer.state
+    metrics = dict(state.metrics)
     if not metrics:
         metrics = {"train/loss": math.nan}
         for split in ("val", "train"):
-            if learner.loader(split) is not None:
-                metrics |= evaluate_split(Evaluator(learner), split, [])
-    place = {"epoch": at.epoch + diverged, "step": at.step, "samples": at.samples, "seconds": 0.0}
-    return (dict.fromkeys(metrics, math.nan) if diverged else metrics) | place
+            if trainer.learner.loader(split) is not None:
+                metrics |= score_split(trainer.learner, split)
+    epoch = state.epoch
+    if trainer.ending is not None and trainer.ending.reason == "diverged":
+        metrics = dict.fromkeys(metrics, math.nan)
+        epoch += 1
+    return {**metrics, "epoch": epoch, "step": state.step, "samples": state.samples, "seconds": 0.0}
 
 
-def _passes(loop: Trainer) -> list[list[Any]]:
-    """The passes since the last report, as [phase, first epoch, last epoch, steps, reason], alike ones merged."""
-    merged: list[list[Any]] = []
-    for done in loop.passes:
-        if merged and merged[-1][0] == done.phase and merged[-1][3:] == [done.steps, done.reason]:
-            merged[-1][2] = done.epoch
+def _take_passes(trainer: Trainer) -> tuple[PassSummary, ...]:
+    """The passes since the last message, with alike ones in a row merged."""
+    merged: list[PassSummary] = []
+    for done in trainer.passes:
+        last = merged[-1] if merged else None
+        if last and (last.phase, last.steps, last.reason) == (done.phase, done.steps, done.reason):
+            merged[-1] = last._replace(last_epoch=done.epoch)
         else:
-            merged.append([done.phase, done.epoch, done.epoch, done.steps, done.reason])
-    loop.passes.clear()
-    return merged
+            merged.append(PassSummary(done.phase, done.epoch, done.epoch, done.steps, done.reason))
+    trainer.passes.clear()
+    return tuple(merged)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from latebloom.storage.record_files import Reader
+from latebloom.storage.record_files import RecordReader
 from latebloom.storage.state import fold
 from latebloom.storage.store import Store
 
@@ -32,7 +32,7 @@ class Project:
         (self._witness / "crawl").unlink()
 
     def state(self):
-        return fold(Reader(Store(self.dir) / "line"))
+        return fold(RecordReader(Store(self.dir) / "line"))
 
     def crawling(self):
         """How many trials have five evaluations and the checkpoint of epoch 4 on record."""

@@ -12,7 +12,7 @@ from ray.autoscaler._private import commands, util
 from ray.autoscaler._private.aws import config as aws
 
 from latebloom.backends.ray.autoscaling import limits_in
-from latebloom.backends.ray.preflight import slots_among
+from latebloom.backends.ray.preflight import capacity_of
 from latebloom.config.sweep import Resources
 
 ROOT = Path(__file__).parents[3]
@@ -60,4 +60,4 @@ def test_it_ships_all_that_installing_the_package_needs(config):
 
 def test_a_sweep_counts_on_its_gpu_workers_while_only_the_head_is_up(config):
     head = [(config["available_node_types"]["head"]["resources"], 1)]
-    assert slots_among(head, limits_in(config), Resources(gpus=1)) == config["max_workers"]
+    assert capacity_of(head, limits_in(config), Resources(gpus=1)) == config["max_workers"]

@@ -10,7 +10,7 @@ import latebloom as lb
 from latebloom.storage.store import Store
 from latebloom.tracking.location import locate_tracker
 from support.commands import SUPPORT, run
-from support.searches import stage, sweep_of
+from support.searches import search_locally, sweep_of
 
 FORMATS = {"Branching": "pickle", "Recurrent": "pickle", "Pair": "pickle", "Locked": "pt2", "Importing": "pt2"}
 LOAD = """
@@ -48,7 +48,7 @@ def project(tmp_path, monkeypatch):
 def odd(project, kind, **tracking):
     task, params = f"{project}/odd_tasks.py:Odd", {"kind": kind, "lr": 0.05, "batch_size": 16}
     sweep = lb.Sweep(name=kind, task=task, params=params, loop={"epochs": 2}, tracking=tracking)
-    return stage(project.parent / "runs", sweep)[1]
+    return search_locally(project.parent / "runs", sweep).state
 
 
 def synced(state, dir):
@@ -95,7 +95,9 @@ def test_the_shipped_models_predict_through_pyfunc(name, tmp_path):
         "downscaling": ({"width": 4, "patch": 4}, {}),
     }[name]
     loop = {"epochs": 1, "steps_per_epoch": 2}
-    stage(tmp_path, lb.Sweep(name="s", task=name, task_args=args, params={**params, "batch_size": 7}, loop=loop))
+    search_locally(
+        tmp_path, lb.Sweep(name="s", task=name, task_args=args, params={**params, "batch_size": 7}, loop=loop)
+    )
     model, pyfunc = lb.load("s", tmp_path).best.load_model(), mlflow.pyfunc.load_model(tmp_path / "s/model")
     x = torch.randint(5, (5, 2 if name == "grokking" else 23))  # of other sizes than it was trained on
     if name == "downscaling":
@@ -109,7 +111,7 @@ def test_a_model_that_cannot_be_exported_costs_one_warning(project, capsys):
         assert state.status == "finished" and state.model_path(state.trials["t0001"]) is None
     said = capsys.readouterr()
     assert (said.out + said.err).count("Warning: the winner is not exported") == 1
-    assert "cannot pickle" in state.packaged["problem"] and not (state.folder.path / "model").exists()
+    assert "cannot pickle" in state.last_export.problem and not (state.folder.path / "model").exists()
 
 
 def test_the_model_can_be_turned_off_and_asked_for_later(project):
@@ -123,7 +125,7 @@ def test_the_model_can_be_turned_off_and_asked_for_later(project):
 def test_each_winner_is_logged_and_registered_once_and_a_bad_name_is_a_warning(tmp_path):
     def search(epochs, name="line"):
         sweep = sweep_of({"lr": 0.01}, epochs, tracking={"register_as": name})
-        return synced(stage(tmp_path, sweep)[1], tmp_path)
+        return synced(search_locally(tmp_path, sweep).state, tmp_path)
 
     assert [search(epochs).model for epochs in (2, 2, 3)] == ["models:/line/1", "models:/line/1", "models:/line/2"]
     sync = search(3, "a/b")

@@ -1,4 +1,4 @@
-"""The record, mirrored into a real MLflow database, and read back as a user would."""
+"""The record, synced into a real MLflow database, and read back as a user would."""
 
 import json
 import math
@@ -13,6 +13,7 @@ import latebloom as lb
 from latebloom.config.sweep import Keep
 from latebloom.results.report.page import write_report
 from latebloom.search.retention import surplus
+from latebloom.storage.events import Environment, Evaluated, RecordedTask, SweepOpened, TrialSampled, TrialStarted
 from latebloom.storage.journal import Journal
 from latebloom.storage.state import read_state
 from latebloom.storage.store import Store
@@ -23,7 +24,7 @@ from latebloom.tracking.mlflow_sync import MlflowSync
 from latebloom.tracking.sync_lock import SyncLock
 from support.checks import assert_whole, mlflow_runs
 from support.commands import SUPPORT, run
-from support.searches import stage, sweep_of
+from support.searches import search_locally, sweep_of
 
 pytestmark = pytest.mark.slow
 
@@ -50,11 +51,11 @@ def invent(dir, name="s", params=None, metrics=({"val/loss": 1.0},)):
     """A record of one trial that is still running."""
     journal = Journal(Store(dir) / name)
     sweep = lb.Sweep(name=name, task="t.py:T", loop={"epochs": 5000}).recorded()
-    journal.add("opened", id="abc", sweep=sweep, task={}, environment={})
-    journal.add("sampled", trial="t0001", point={}, params=params or {}, loop={}, origin="sampler", confirms=None)
-    journal.add("started", trial="t0001", until=5000)
+    journal.append(SweepOpened(id="abc", sweep=sweep, task=RecordedTask(), environment=Environment()))
+    journal.append(TrialSampled(trial="t0001", point={}, params=params or {}, loop={}, origin="sampler", rerun_of=None))
+    journal.append(TrialStarted(trial="t0001", until=5000))
     for epoch, values in enumerate(metrics, 1):
-        journal.add("evaluated", trial="t0001", epoch=epoch, step=epoch, samples=epoch, seconds=0.1, metrics=values)
+        journal.append(Evaluated(trial="t0001", epoch=epoch, step=epoch, samples=epoch, seconds=0.1, metrics=values))
     journal.close()
     return journal.state
 
@@ -62,11 +63,14 @@ def invent(dir, name="s", params=None, metrics=({"val/loss": 1.0},)):
 def test_a_search_followed_live_and_then_again_has_one_run_a_trial_and_each_evaluation_once(dir):
     sync, seen = sync_of(dir), set()
 
-    def follow(controller, _):
-        sync.update(controller._state, live=True)
+    def follow(run, messages):
+        sync.update(run.state, live=True)
         seen.add(sync.parent.status)
+        return messages
 
-    state = stage(dir, sweep_of(search={"trials": 4, "confirm": {"top": 1, "seeds": 2}}), each_turn=follow)[1]
+    state = search_locally(
+        dir, sweep_of(search={"trials": 4, "confirm": {"top": 1, "seeds": 2}}), intercept=follow
+    ).state
     for each in (sync, sync, sync_of(dir)):
         each.update(state, live=False)
         assert_whole(dir, "s", trials=4)
@@ -75,7 +79,7 @@ def test_a_search_followed_live_and_then_again_has_one_run_a_trial_and_each_eval
 
 @pytest.mark.parametrize("method", ["create_run", "log_batch", "set_terminated"])
 def test_a_crash_just_after_a_call_took_effect_repeats_nothing(dir, method, monkeypatch):
-    state, sync = stage(dir, sweep_of(search={"trials": 3}, epochs=3))[1], sync_of(dir)
+    state, sync = search_locally(dir, sweep_of(search={"trials": 3}, epochs=3)).state, sync_of(dir)
     sync.client = open_client(locate_tracker(Store(dir), None))
     real, calls = getattr(sync.client, method), []
 
@@ -113,19 +117,19 @@ def test_sync_closes_the_runs_of_a_driver_that_was_killed(dir):
     assert "report.html" in [file.path for file in client.list_artifacts(parent.info.run_id)]
 
 
-def test_sync_leaves_a_running_sweep_to_its_own_follower(dir):
+def test_sync_leaves_a_running_sweep_to_its_own_sync_process(dir):
     from latebloom.storage.lease import Lease
 
     state, begun = invent(dir), time.monotonic()
     with Lease(state.folder), SyncLock(state.folder, locate_tracker(Store(dir), None)) as lock:
-        assert lock.take()
+        assert lock.try_acquire()
         assert run("sync", "s", "--dir", dir, cwd=dir)[0] == 0
     assert time.monotonic() - begun < 85
     assert open_client(locate_tracker(Store(dir), None)).get_experiment_by_name("s") is None
 
 
 def test_checkpoints_are_hard_links_that_go_when_the_checkpoints_do(dir):
-    state, sync = stage(dir, sweep_of(search={"trials": 2, "scheduler": "none"}, epochs=5))[1], sync_of(dir)
+    state, sync = search_locally(dir, sweep_of(search={"trials": 2, "scheduler": "none"}, epochs=5)).state, sync_of(dir)
     sync.update(state, live=False)
     winner, loser = lb.load("s", dir).trials
     folders = {n: local_folder(r.info.artifact_uri) / "checkpoints" for n, r in mlflow_runs(dir, "s")[2].items()}
@@ -160,12 +164,12 @@ def test_awkward_names_and_values_neither_fail_nor_collide(dir):
 def test_runs_carry_the_seed_commit_versions_and_configuration_and_the_note_leads_with_the_verdict(dir):
     import torch
 
-    shutil.copy(SUPPORT / "tasks.py", dir / "mirrored_tasks.py")
+    shutil.copy(SUPPORT / "tasks.py", dir / "synced_tasks.py")
     git = ["git", "-C", dir, "-c", "user.name=a", "-c", "user.email=a@example.com"]
-    for command in (["init", "-q"], ["add", "mirrored_tasks.py"], ["commit", "-qm", "task"], ["rev-parse", "HEAD"]):
+    for command in (["init", "-q"], ["add", "synced_tasks.py"], ["commit", "-qm", "task"], ["rev-parse", "HEAD"]):
         commit = subprocess.run([*git, *command], check=True, capture_output=True, text=True).stdout.strip()
-    search, task = {"trials": 2, "seed": 7}, f"{dir}/mirrored_tasks.py:Line"
-    state = stage(dir, sweep_of(task=task, search=search, task_args={"val_size": 9}, epochs=2))[1]
+    search, task = {"trials": 2, "seed": 7}, f"{dir}/synced_tasks.py:Line"
+    state = search_locally(dir, sweep_of(task=task, search=search, task_args={"val_size": 9}, epochs=2)).state
     write_report(state)
     sync_of(dir).update(state, live=False)
     _, parent, children = mlflow_runs(dir, "s")
@@ -185,7 +189,7 @@ def test_a_results_path_may_hold_spaces_and_the_marks_of_a_uri(tmp_path):
     import mlflow
 
     dir = tmp_path / "my runs 100%41 #1? é"
-    stage(dir, sweep_of(search={"trials": 2}, epochs=2))
+    search_locally(dir, sweep_of(search={"trials": 2}, epochs=2))
     sync = sync_of(dir)
     sync.update(read_state(Store(dir), "s"), live=False)
     assert_whole(dir, "s", trials=2)

@@ -2,9 +2,11 @@ import re
 import signal
 import socket
 import time
+from dataclasses import replace
 
 import pytest
 
+from latebloom.storage.events import Environment, Evaluated, RecordedTask, SweepOpened, TrialSampled
 from latebloom.storage.state import SweepState
 from latebloom.storage.store import Store
 from latebloom.tracking.location import locate_tracker
@@ -25,16 +27,13 @@ def own_tuner(dir):
     state = SweepState(Store(dir / "elsewhere"))
     rest = {"search": {"confirm": None}, "resources": {"workers": 1}, "tracking": {}, "params": {}, "loop": {}}
     sweep = {"name": "own", "metric": "score", "mode": "max", **rest}
-    events = [{"kind": "opened", "id": "abc", "sweep": sweep, "task": {}, "environment": {}}]
+    events = [SweepOpened(id="abc", sweep=sweep, task=RecordedTask(), environment=Environment())]
     for name, score in (("low_0", 1.0), ("high_1", 3.0), ("mid_2", 2.0)):
-        given = {"point": {}, "params": {"lr": score}, "loop": {}, "origin": "tune", "confirms": None}
-        events.append({"kind": "sampled", "trial": name, **given})
-        events += [
-            {"kind": "evaluated", "trial": name, "epoch": n, "step": n, "seconds": 0, "metrics": {"score": n * score}}
-            for n in (1, 2)
-        ]
+        events.append(TrialSampled(trial=name, point={}, params={"lr": score}, loop={}, origin="tune", rerun_of=None))
+        for n in (1, 2):
+            events.append(Evaluated(trial=name, epoch=n, step=n, samples=n, seconds=0, metrics={"score": n * score}))
     for event in events:
-        state.apply({"time": time.time(), **event})
+        state.apply(replace(event, time=time.time()))
     MlflowSync(locate_tracker(Store(dir), None), complete=False).update(state, live=False)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from ray._private.runtime_env.packaging import create_package
 
-from latebloom.backends.ray.connection import relative_to, results_inside
+from latebloom.backends.ray.upload import relative_to, results_inside
 from latebloom.storage.store import Store
 from latebloom.worker.task_loading import TaskRef
 

@@ -5,7 +5,7 @@ import pytest
 
 from support.checks import assert_whole
 from support.commands import run, write_sweep
-from support.searches import stage, sweep_of
+from support.searches import search_locally, sweep_of
 
 WATCHED = """
 import sys
@@ -13,7 +13,7 @@ from latebloom.cli.main import main
 try:
     main()
 finally:
-    print("loaded:", sorted({"torch", "ray", "mlflow"} & sys.modules.keys()))
+    print("loaded:", sorted({"torch", "ray", "mlflow", "matplotlib"} & sys.modules.keys()))
 """
 
 
@@ -28,14 +28,14 @@ finally:
     ],
 )
 def test_quick_commands_load_neither_torch_nor_ray(tmp_path, arguments, status, said):
-    stage(tmp_path, sweep_of(search={"trials": 10}))
+    search_locally(tmp_path, sweep_of(search={"trials": 10}))
     (tmp_path / "bad.yaml").write_text("task: grokking\nloop: {epoch: 3}\n")
     got, output = run(*arguments, cwd=tmp_path, program=(sys.executable, "-c", WATCHED))
     assert (got, said in output, "loaded: []" in output, "Traceback" in output) == (status, True, True, False)
 
 
 def test_status_as_json_ranks_the_trials(tmp_path):
-    _, state = stage(tmp_path, sweep_of())
+    state = search_locally(tmp_path, sweep_of()).state
     data = json.loads(run("status", "s", "--dir", ".", "--json", cwd=tmp_path)[1])
     assert [trial["best_value"] for trial in data["trials"]] == sorted(t.best_value for t in state.trials.values())
     assert data["best"]["trial"] == data["trials"][0]["trial"]

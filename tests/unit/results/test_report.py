@@ -14,6 +14,7 @@ from latebloom.results.ranking import ranked
 from latebloom.results.report.page import render, write_report
 from latebloom.results.report.svg import Axis
 from latebloom.results.selection import searched_dimensions
+from latebloom.storage.events import Evaluated, SweepOpened, TrialEnded, TrialPaused, TrialSampled
 from latebloom.storage.state import SweepState
 from latebloom.storage.store import Store
 from support.commands import run, write_sweep
@@ -26,19 +27,19 @@ def invented(folder, trials, epochs, value):
     sweep = lb.Sweep(name="s", task="t.py:T", params=params, loop={"epochs": epochs})
     state, draw, clock = SweepState(Store(folder)), random.Random(0), iter(range(10**9))
 
-    def add(kind, **facts):
-        state.apply({"kind": kind, "time": next(clock), **facts})
+    def add(kind, **fields):
+        state.apply(kind(time=next(clock), **fields))
 
-    add("opened", id="x", sweep=sweep.recorded(), task={}, environment={})
+    add(SweepOpened, id="x", sweep=sweep.recorded(), task={}, environment={})
     for number in range(trials):
         name, point = f"t{number:04d}", sweep.space.point(lambda d: d.distribution.at(draw.random()))
-        add("sampled", trial=name, point=point, origin="sampler", confirms=None, **sweep.configuration(point))
+        add(TrialSampled, trial=name, point=point, origin="sampler", rerun_of=None, **sweep.configuration(point))
         for epoch in range(1, epochs + 1):
             metrics = dict.fromkeys(["val/loss", "full_train/loss"], value(point, epoch))
-            add("evaluated", trial=name, epoch=epoch, step=epoch, samples=epoch, seconds=0.1, metrics=metrics)
+            add(Evaluated, trial=name, epoch=epoch, step=epoch, samples=epoch, seconds=0.1, metrics=metrics)
             if epoch == 2:
-                add("paused", trial=name, detail="")
-        add("ended", trial=name, reason="max_epochs", detail="it reached the horizon.")
+                add(TrialPaused, trial=name, detail="")
+        add(TrialEnded, trial=name, reason="max_epochs", detail="it reached the horizon.")
     return state
 
 

@@ -4,7 +4,7 @@ from scipy import stats
 
 from latebloom.results.confirmation import compare
 from latebloom.results.selection import select_winner
-from support.searches import stage, sweep_of
+from support.searches import search_locally, sweep_of
 
 
 def test_intervals_and_ties_agree_with_a_paired_t_test():
@@ -36,12 +36,12 @@ def test_higher_wins_in_max_mode_and_a_failed_seed_counts_against():
 
 def test_twins_are_called_a_tie(tmp_path):
     sweep = sweep_of({"lr": 0.01, "unused": {"grid": ["a", "b"]}}, epochs=2, search={"confirm": {"top": 2, "seeds": 2}})
-    assert select_winner(stage(tmp_path, sweep)[1]).sentence.startswith("A tie")
+    assert select_winner(search_locally(tmp_path, sweep).state).verdict.startswith("A tie")
 
 
 @pytest.mark.parametrize(("rates", "warned"), [([1e-4, 1e-3, 1e-2], True), ([1e-4, 5e-2, 1e3], False)])
 def test_a_winner_at_the_edge_gets_a_warning(tmp_path, rates, warned):
-    _, state = stage(tmp_path, sweep_of({"lr": {"grid": rates}}, epochs=4, search={"scheduler": "none"}))
+    state = search_locally(tmp_path, sweep_of({"lr": {"grid": rates}}, epochs=4, search={"scheduler": "none"})).state
     assert (
         any("params.lr" in warning and "upper edge" in warning for warning in select_winner(state).warnings) == warned
     )

@@ -4,60 +4,63 @@ from pathlib import Path
 import pytest
 
 import latebloom as lb
+from latebloom.storage.events import FindingsUpdated, encode_event
 from latebloom.storage.journal import Journal
-from latebloom.storage.record_files import Reader, write_segment
+from latebloom.storage.record_files import RecordReader, write_record_file
 from latebloom.storage.state import read_state
 from latebloom.storage.store import Store
 from support.checks import table
-from support.searches import curve, stage, sweep_of
+from support.commands import SUPPORT
+from support.searches import curve, search_locally, sweep_of
 from support.tasks import Line, straight
 
 SAMPLE = Path(__file__).parents[2] / "samples/record_v1"
-EVENTS = [{"kind": "note", "text": "größe\n" * n} for n in range(3)]
+EVENTS = [FindingsUpdated(findings="größe\n" * n) for n in range(3)]
+ENCODED = [encode_event(event) for event in EVENTS]
 
 
-def test_a_last_segment_torn_anywhere_keeps_its_whole_lines(tmp_path):
+def test_a_last_file_torn_anywhere_keeps_its_whole_lines(tmp_path):
     folder = Store(tmp_path)
-    write_segment(folder, 1, EVENTS)
-    write_segment(folder, 2, EVENTS)
+    write_record_file(folder, 1, ENCODED)
+    write_record_file(folder, 2, ENCODED)
     last = tmp_path / "record/00000002.jsonl"
     content = last.read_bytes()
     for length in range(0, len(content), 3):
         last.write_bytes(content[:length])
-        reader, expected = Reader(folder), EVENTS + EVENTS[: max(content[:length].count(b"\n") - 1, 0)]
+        reader, expected = RecordReader(folder), EVENTS + EVENTS[: max(content[:length].count(b"\n") - 1, 0)]
         assert reader.read() == expected
-        assert reader.mend()
-        mended = Reader(folder)
-        assert mended.read() == expected and not mended.mend()
+        assert reader.repair()
+        mended = RecordReader(folder)
+        assert mended.read() == expected and not mended.repair()
 
 
 def test_damage_before_the_end_and_a_newer_format_are_refused(tmp_path):
     for number in (1, 2, 3):
-        write_segment(Store(tmp_path), number, EVENTS)
+        write_record_file(Store(tmp_path), number, ENCODED)
     (tmp_path / "record/00000002.jsonl").unlink()
     with pytest.raises(lb.InputError, match=r"00000002\.jsonl is missing or damaged"):
-        Reader(Store(tmp_path)).read()
+        RecordReader(Store(tmp_path)).read()
     (tmp_path / "record/00000002.jsonl").write_text('{"format": 99, "events": 0}\n')
     with pytest.raises(lb.InputError, match="Upgrade latebloom"):
-        Reader(Store(tmp_path)).read()
+        RecordReader(Store(tmp_path)).read()
 
 
 @pytest.mark.parametrize("kept", [0.0, 0.5, 0.95])
 def test_a_search_goes_on_after_losing_the_end_of_its_record(tmp_path, kept):
-    stage(tmp_path, sweep_of(search={"trials": 3}))
+    search_locally(tmp_path, sweep_of(search={"trials": 3}))
     last = max((tmp_path / "s/record").iterdir())
     last.write_bytes(last.read_bytes()[: int(kept * last.stat().st_size)])
-    _, state = stage(tmp_path, sweep_of(search={"trials": 3}))
+    state = search_locally(tmp_path, sweep_of(search={"trials": 3})).state
     assert len(state.trials) == 3
     for trial in state.trials.values():
         assert curve(trial) == straight(Line(), trial.params, epochs=8)[: trial.epochs]
 
 
-def test_a_writer_never_replaces_a_segment_of_anothers(tmp_path):
-    stage(tmp_path, sweep_of(search={"trials": 1}))
+def test_a_journal_never_replaces_a_file_of_anothers(tmp_path):
+    search_locally(tmp_path, sweep_of(search={"trials": 1}))
     stalled, successor = Journal(Store(tmp_path) / "s"), Journal(Store(tmp_path) / "s")
     for journal, findings in ((successor, "kept"), (stalled, "dropped")):
-        journal.add("learnt", findings=findings)
+        journal.append(FindingsUpdated(findings=findings))
         journal.close()
     assert stalled.overtaken and not successor.failure
     assert read_state(Store(tmp_path), "s").findings == "kept"
@@ -65,7 +68,7 @@ def test_a_writer_never_replaces_a_segment_of_anothers(tmp_path):
 
 def test_tables_hold_parameters_of_any_type(tmp_path):
     mixed = [1, "two", [3], None]
-    stage(tmp_path, sweep_of({"lr": 0.01, "größe": {"grid": mixed}, "n": {"deep": 2**70}}, epochs=1))
+    search_locally(tmp_path, sweep_of({"lr": 0.01, "größe": {"grid": mixed}, "n": {"deep": 2**70}}, epochs=1))
     rows = table(tmp_path, "s", "trials")
     assert [row["params/größe"] for row in rows] == ["1", "two", "[3]", None]
     assert rows[0]["params/n.deep"] == 2.0**70
@@ -76,13 +79,16 @@ def test_tables_hold_parameters_of_any_type(tmp_path):
 
 def test_format_1_opens_whole_and_can_be_extended(tmp_path):
     shutil.copytree(SAMPLE, tmp_path / "s")
+    shutil.copy(SUPPORT / "tasks.py", tmp_path)
     stored = table(tmp_path, "s", "metrics")
     opened = read_state(Store(tmp_path), "s")
     assert [point for trial in opened.trials.values() for point in curve(trial)] == [
         (row["epoch"], row["val/loss"]) for row in stored
     ]
     assert lb.load("s", tmp_path).best.load_model(task=Line())
-    _, state = stage(tmp_path, sweep_of(epochs=3, task=Line, search={"trials": 2, "scheduler": "none"}))
+    state = search_locally(
+        tmp_path, sweep_of(epochs=3, task="tasks:Line", search={"trials": 2, "scheduler": "none"})
+    ).state
     assert state.id == opened.id
     for trial in state.trials.values():
         assert dict(curve(trial)) == pytest.approx(dict(straight(Line(), trial.params, epochs=3)), rel=1e-4)

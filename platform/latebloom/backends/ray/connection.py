@@ -2,61 +2,49 @@
 
 import logging
 import os
-import re
 import socket
-import subprocess
 import sys
-import sysconfig
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
-from functools import partial
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import ray
-from ray._private.services import find_node_ids
 
+from latebloom.backends.ray import _compat
 from latebloom.backends.ray.environment import variables
+from latebloom.backends.ray.upload import needs_upload, relative_to, results_inside
 from latebloom.errors import InputError
+from latebloom.logs import is_verbose
 from latebloom.storage.store import Store
 from latebloom.worker.task_loading import TaskRef
 
+logger = logging.getLogger(__name__)
+
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-_PRIVATE = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, what keeps Ray on 127.0.0.1 on any system
+_EMBEDDED_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    # Tune's actors cannot use the spare workers that Ray would start, one for each CPU.
-    "RAY_enable_worker_prestart": "0",
-    "RAY_prestart_worker_first_driver": "0",
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    **_compat.NO_SPARE_WORKERS,
 }
 
 
-def _own_process_groups() -> AbstractContextManager[Any]:
-    """`timeout` and batch systems send SIGTERM to a whole process group, and workers must outlive it to save.
-
-    On Linux, Ray's processes still die with the driver. Elsewhere that takes their being in its group.
-    """
-    if sys.platform != "linux":
-        return nullcontext()
-    return patch("ray._private.services.ConsolePopen", partial(subprocess.Popen, process_group=0))
+def _ray_log_level() -> int:
+    return logging.INFO if is_verbose() else logging.ERROR
 
 
 @contextmanager
 def embedded(**options: Any) -> Iterator[None]:
     """A Ray of our own, which listens on loopback and contacts nothing else."""
-    with variables(_PRIVATE), ExitStack() as stack:
-        # Ray read that variable when it was imported, which a user's script may have done long ago.
-        stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
-        stack.callback(ray.shutdown)
-        # Even with the dashboard and usage statistics off, Ray starts the dashboard's process, whose one remaining
-        # job is to ask the cloud metadata address where it runs. No option stops that, so it is not started.
-        with patch("ray._private.node.Node.start_api_server"), _own_process_groups():
-            ray.init("local", include_dashboard=False, logging_level=logging.ERROR, **options)
-        yield
+    logger.info("Starting an embedded Ray.")
+    with variables(_EMBEDDED_SETTINGS), _compat.loopback_only():
+        try:
+            with _compat.no_dashboard_process(), _compat.own_process_groups():
+                ray.init("local", include_dashboard=False, logging_level=_ray_log_level(), **options)
+            yield
+        finally:
+            ray.shutdown()
 
 
 @contextmanager
@@ -69,21 +57,29 @@ def connect(address: str | None, reference: TaskRef, results: Store) -> Iterator
         with embedded():
             yield reference
     else:
-        _check_reachable(address)
-        folder, runtime_env = Path(reference.root), None
-        if "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ and _is_users(reference):
-            runtime_env = {"working_dir": str(folder), "excludes": results_inside(folder, results)}
-        try:
-            with variables({} if sys.stderr.isatty() else {"RAY_COLOR_PREFIX": "0"}):  # for workers' lines in a log
-                _join(address, runtime_env)
-                yield relative_to(folder, reference) if runtime_env else _in_working_directory(reference)
-        finally:
-            ray.shutdown()
+        with _joined(address, reference, results) as found:
+            yield found
+
+
+@contextmanager
+def _joined(address: str, reference: TaskRef, results: Store) -> Iterator[TaskRef]:
+    logger.info("Joining the Ray cluster at %s.", address)
+    _check_reachable(address)
+    folder = Path(reference.root)
+    runtime_env = None
+    if not _compat.runs_as_job() and needs_upload(reference):
+        runtime_env = {"working_dir": str(folder), "excludes": results_inside(folder, results)}
+    try:
+        with variables({} if sys.stderr.isatty() else {"RAY_COLOR_PREFIX": "0"}):  # for workers' lines in a log
+            _join(address, runtime_env)
+            yield relative_to(folder, reference) if runtime_env else _in_working_directory(reference)
+    finally:
+        ray.shutdown()
 
 
 def _join(address: str, runtime_env: dict[str, Any] | None) -> None:
     try:
-        ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR)
+        ray.init(address, runtime_env=runtime_env, logging_level=_ray_log_level())
     except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         said = " ".join(str(error).split())[:600]
         if runtime_env and isinstance(error, ray.exceptions.RuntimeEnvSetupError):
@@ -110,44 +106,17 @@ def _check_reachable(address: str) -> None:
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
         except (OSError, ValueError, OverflowError) as error:
             raise InputError(f"no Ray cluster answers at {address} ({error}). Give --address as host:port.") from None
-    if not find_node_ids():
+    if not _compat.machine_runs_a_node():
         raise InputError(
             f"this machine is no node of the Ray cluster at {address}. Run the command on one, or use `ray job submit`."
         )
 
 
-def _is_users(reference: TaskRef) -> bool:
-    """Whether the task lies in a folder of the user's, which workers would not otherwise have."""
-    top = Path(reference.root, reference.module if reference.module.endswith(".py") else reference.module.split(".")[0])
-    installed = reference.module.startswith("latebloom.") or reference.root.startswith(sysconfig.get_paths()["purelib"])
-    return not installed and not reference.pickled and (top.exists() or top.with_suffix(".py").exists())
-
-
-def results_inside(folder: Path, results: Store) -> list[str]:
-    """Patterns for what an upload of the folder leaves out: DIR, and what other sweeps have left near its top."""
-    folder = folder.resolve()
-    sweeps = [first.parents[1] for depth in ("*", "*/*") for first in folder.glob(f"{depth}/record/00000001.jsonl")]
-    left_out = {*sweeps, *(sweep.with_name(name) for sweep in sweeps for name in ("mlflow.db", "mlartifacts"))}
-    if results.path and results.path.resolve() != folder:
-        left_out.add(results.path.resolve())
-    inside = sorted(path.relative_to(folder).as_posix() for path in left_out if path.is_relative_to(folder))
-    # MLflow's database may be in the making, under a longer name.
-    return ["/" + re.sub(r"[][*?\\]", r"\\\g<0>", path) + "*" * path.endswith("mlflow.db") for path in inside]
-
-
-def relative_to(uploaded: Path, reference: TaskRef) -> TaskRef:
-    """Each node unpacks an upload in a place of its own, where its workers start. Other paths stay as they are."""
-    root, home = (
-        os.path.relpath(path.resolve(), uploaded.resolve())
-        if path.resolve().is_relative_to(uploaded.resolve())
-        else path
-        for path in (Path(reference.root), Path(reference.home))
-    )
-    return replace(reference, root=str(root), home=str(home))
-
-
 def _in_working_directory(reference: TaskRef) -> TaskRef:
     if not ray.get_runtime_context().runtime_env.get("working_dir"):
         return reference
-    home = Path(reference.home)  # A job's command may have changed to a folder inside.
-    return relative_to(next((up for up in home.parents if up.parent.name == "working_dir_files"), home), reference)
+    home = Path(reference.home)
+    for folder in home.parents:  # A job's command may have changed to a folder inside the upload.
+        if folder.parent.name == _compat.UPLOADS_FOLDER:
+            return relative_to(folder, reference)
+    return relative_to(home, reference)

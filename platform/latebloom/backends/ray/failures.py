@@ -1,29 +1,26 @@
 """How an actor's end is told: in one line if it was lost, and not at all if it was let go."""
 
 import sys
-from pathlib import Path
 from typing import Any
 
 
 def leave_quietly() -> None:
     """Ray may send SIGTERM to an actor that is already exiting, which would put a traceback in the user's log."""
     report = sys.unraisablehook
-    sys.unraisablehook = lambda raised: None if raised.exc_type is SystemExit else report(raised)
+
+    def report_unless_exit(raised: Any) -> None:
+        if raised.exc_type is not SystemExit:
+            report(raised)
+
+    sys.unraisablehook = report_unless_exit
 
 
-def error_of(trial: Any) -> str:
-    """A Tune trial's own `get_error` reads a copy that is made only after callbacks have run."""
-    try:
-        return Path(trial.error_file).read_text(errors="replace").strip()
-    except (OSError, TypeError):
-        return "Ray gave no reason."
-
-
-def cause(told: str) -> str:
-    if "OutOfMemoryError" in told or "low on memory" in told:
+def describe_loss(error: str) -> str:
+    """From the text of Ray's exception."""
+    if "OutOfMemoryError" in error or "low on memory" in error:
         return "Ray killed the worker because its node was out of memory."
-    if "node" in told and ("died" in told or "dead" in told) and "worker process has died" not in told:
+    if "node" in error and ("died" in error or "dead" in error) and "worker process has died" not in error:
         return "its node died."
-    if "ActorDiedError" in told or "actor died" in told or "ActorUnavailableError" in told:
+    if "ActorDiedError" in error or "actor died" in error or "ActorUnavailableError" in error:
         return "the worker's process died or was killed."
-    return told.strip().rpartition("\n")[2][-500:]
+    return error.strip().rpartition("\n")[2][-500:]

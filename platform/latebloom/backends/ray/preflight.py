@@ -9,57 +9,77 @@ from dataclasses import dataclass
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from latebloom.backends.ray.autoscaling import Kinds, Limits, find_limits
+from latebloom.backends.ray.autoscaling import Limits, NodeKinds, find_limits
 from latebloom.config.sweep import Resources
 from latebloom.errors import InputError
 from latebloom.storage.store import Store
 
 _PROBE_SECONDS = 20
-_UNSEEN_SLOTS = 16  # trials to ask room for, beyond those that fit now, of an autoscaler whose limits are unknown
+_UNSEEN_TRIALS = 16  # to ask room for, beyond those that fit now, of an autoscaler whose limits are unknown
 
 
-def workers_that_fit(nodes: Kinds, resources: Resources) -> int:
+def live_nodes() -> NodeKinds:
+    return [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
+
+
+def ranks_that_fit(nodes: NodeKinds, resources: Resources) -> int:
     total = 0
-    for has, count in nodes:
-        fit = math.floor(has.get("CPU", 0) / resources.cpus + 1e-9)
+    for available, count in nodes:
+        fit = math.floor(available.get("CPU", 0) / resources.cpus + 1e-9)
         if resources.gpus:  # A fraction of a GPU cannot straddle two.
-            fit = min(fit, int(has.get("GPU", 0)) * math.floor(1 / resources.gpus + 1e-9))
+            fit = min(fit, int(available.get("GPU", 0)) * math.floor(1 / resources.gpus + 1e-9))
         total += fit * count
     return total
 
 
-def _scaled_up(limits: Limits, resources: Resources) -> Kinds:
+def _scaled_up(limits: Limits, resources: Resources) -> NodeKinds:
     """The cluster at its largest for this shape of worker."""
-    nodes, room = list(limits.head), limits.most_workers
-    for has, count in sorted(limits.workers or (), key=lambda kind: -workers_that_fit([(kind[0], 1)], resources)):
-        nodes.append((has, min(count, room)))
-        room -= min(count, room)
+    nodes = list(limits.head)
+    room = limits.most_workers
+    for available, most in sorted(limits.workers or (), key=lambda kind: -ranks_that_fit([(kind[0], 1)], resources)):
+        count = min(most, room)
+        nodes.append((available, count))
+        room -= count
     return nodes
 
 
-def slots_among(alive: Kinds, limits: Limits | None, resources: Resources) -> int:
+def capacity_of(alive: NodeKinds, limits: Limits | None, resources: Resources) -> int:
     """How many trials can run at once, on the nodes there are or those that the autoscaler may add."""
-    if limits and limits.workers is None:
-        return workers_that_fit(alive, resources) // resources.workers + _UNSEEN_SLOTS
-    largest = _scaled_up(limits, resources) if limits else []
-    nodes = max(largest or alive, alive, key=lambda kinds: workers_that_fit(kinds, resources))
-    fit = workers_that_fit(nodes, resources)
-    if fit >= resources.workers:
-        return fit // resources.workers
-    cpus, gpus = (sum(has.get(kind, 0) * count for has, count in nodes) for kind in ("CPU", "GPU"))
-    each = f"{resources.cpus:g} CPU" + (f" and {resources.gpus:g} GPU" if resources.gpus else "")
-    widest = max(has.get("CPU", 0) for has, _ in nodes)
-    raise InputError(
-        f"resources asks for {resources.workers} worker{'s' * (resources.workers > 1)} with {each} each, and this "
-        f"cluster can hold {fit} at most: it has {cpus:g} CPUs and {gpus:g} GPUs{', fully scaled up' * bool(limits)}"
-        f"{f', and no node has more than {widest:g} CPUs' * (widest < resources.cpus <= cpus)}. "
-        f"Lower resources.workers, cpus or gpus, or {'raise max_workers' if limits else 'add nodes'}."
+    nodes = alive
+    if limits is not None:
+        if limits.workers is None:
+            return ranks_that_fit(alive, resources) // resources.workers + _UNSEEN_TRIALS
+        largest = _scaled_up(limits, resources)
+        if largest and ranks_that_fit(largest, resources) >= ranks_that_fit(alive, resources):
+            nodes = largest
+    capacity = ranks_that_fit(nodes, resources) // resources.workers
+    if not capacity:
+        raise _too_small(nodes, resources, autoscaled=limits is not None)
+    return capacity
+
+
+def _too_small(nodes: NodeKinds, resources: Resources, autoscaled: bool) -> InputError:
+    workers = "1 worker" if resources.workers == 1 else f"{resources.workers} workers"
+    each = f"{resources.cpus:g} CPU"
+    if resources.gpus:
+        each += f" and {resources.gpus:g} GPU"
+    cpus = sum(available.get("CPU", 0) * count for available, count in nodes)
+    gpus = sum(available.get("GPU", 0) * count for available, count in nodes)
+    has = f"{cpus:g} CPUs and {gpus:g} GPUs"
+    if autoscaled:
+        has += ", fully scaled up"
+    widest = max(available.get("CPU", 0) for available, _ in nodes)
+    if widest < resources.cpus <= cpus:
+        has += f", and no node has more than {widest:g} CPUs"
+    remedy = "raise max_workers" if autoscaled else "add nodes"
+    return InputError(
+        f"resources asks for {workers} with {each} each, and this cluster can hold {ranks_that_fit(nodes, resources)} "
+        f"at most: it has {has}. Lower resources.workers, cpus or gpus, or {remedy}."
     )
 
 
-def count_slots(resources: Resources) -> int:
-    alive = [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
-    return slots_among(alive, find_limits(), resources)
+def cluster_capacity(resources: Resources) -> int:
+    return capacity_of(live_nodes(), find_limits(), resources)
 
 
 @dataclass(frozen=True)
@@ -82,7 +102,7 @@ class StorageProbe:
 
 
 @contextmanager
-def check_shared(folder: Store) -> Iterator[StorageProbe]:
+def check_shared_storage(folder: Store) -> Iterator[StorageProbe]:
     """Ask every other node that could train. Workers on nodes that join later use the probe themselves."""
     probe = StorageProbe(str(folder), f".probe-{uuid.uuid4().hex}")
     for name in folder.names():
@@ -90,21 +110,30 @@ def check_shared(folder: Store) -> Iterator[StorageProbe]:
             folder.remove(name)
     folder.write(probe.name, b"")
     try:
-        here, ask = ray.get_runtime_context().get_node_id(), ray.remote(num_cpus=0)(StorageProbe.problem)
-        others = [n["NodeID"] for n in ray.nodes() if n["Alive"] and n["NodeID"] != here and n["Resources"].get("CPU")]
-        asked = [
-            ask.options(scheduling_strategy=NodeAffinitySchedulingStrategy(n, soft=False)).remote(probe) for n in others
-        ]
-        for answer in ray.wait(asked, num_returns=len(asked), timeout=_PROBE_SECONDS)[0] if asked else ():
-            try:
-                problem = ray.get(answer)
-            except ray.exceptions.RayError as error:
-                # A node that has just died is no reason to refuse.
-                missing = "No module named 'latebloom" in str(error)
-                problem = "a node cannot import latebloom. Install the same version on every node." * missing
-            if problem:
-                raise InputError(problem)
+        _ask_other_nodes(probe)
         yield probe
     finally:
         with suppress(OSError):
             folder.remove(probe.name)
+
+
+def _ask_other_nodes(probe: StorageProbe) -> None:
+    here = ray.get_runtime_context().get_node_id()
+    ask = ray.remote(num_cpus=0)(StorageProbe.problem)
+    asked = []
+    for node in ray.nodes():
+        if node["Alive"] and node["NodeID"] != here and node["Resources"].get("CPU"):
+            there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            asked.append(ask.options(scheduling_strategy=there).remote(probe))
+    if not asked:
+        return
+    answers, _ = ray.wait(asked, num_returns=len(asked), timeout=_PROBE_SECONDS)
+    for answer in answers:
+        try:
+            problem = ray.get(answer)
+        except ray.exceptions.RayError as error:
+            if "No module named 'latebloom" not in str(error):
+                continue  # A node that has just died is no reason to refuse.
+            problem = "a node cannot import latebloom. Install the same version on every node."
+        if problem:
+            raise InputError(problem)

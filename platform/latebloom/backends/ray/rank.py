@@ -1,12 +1,11 @@
-"""What each TorchTrainer worker runs: the same Worker, taking its orders from the group's socket."""
+"""What each of a TorchTrainer's processes runs: the same Worker, taking its commands from the group's mailbox."""
 
 import os
 import socket
 import threading
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import timedelta
-from multiprocessing.connection import Client, Connection
 from typing import Any
 
 import psutil
@@ -15,44 +14,82 @@ import torch
 import torch.distributed as dist
 from ray import train
 from ray.train.collective import broadcast_from_rank_zero
-from ray.train.torch import TorchConfig, get_device
+from ray.train.torch import get_device
 
-from latebloom.backends.ray.group import without_delay
-from latebloom.backends.ray.preflight import StorageProbe
-from latebloom.config.sweep import Resources
+from latebloom.backends.ray.mailbox import GroupPlaced
+from latebloom.backends.ray.worker_spec import WorkerSpec
+from latebloom.logs import enable_verbose
 from latebloom.training.parallel import DistributedContext
 from latebloom.worker.protocol import Message
-from latebloom.worker.task_loading import TaskRef
-from latebloom.worker.thread_worker import Inbox
+from latebloom.worker.queues import CommandQueue
 from latebloom.worker.worker import Worker
 
 _LEAVE_SECONDS = 2.0
 _PATIENCE = timedelta(days=7)  # `search.timeout` judges a hang; a long evaluation on one rank is none
-_TorchBackend: Any = TorchConfig().backend_cls
 
 
-class _Backend(_TorchBackend):
-    def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        """`serve` forms the process group. Train's own rendezvous would listen on every interface."""
+class _MessageSender:
+    """Sends in order and without waiting, from the training thread and from the one that writes checkpoints."""
 
-    def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
-        """The processes end with the group."""
+    def __init__(self, mailbox: Any) -> None:
+        self._mailbox = mailbox
+        self._last_sent: Any = None
+        self._lock = threading.Lock()
+
+    def send(self, message: Message) -> None:
+        with self._lock:
+            self._last_sent = self._mailbox.put_message.remote(message, self._last_sent)
 
 
-class OwnRendezvous(TorchConfig):
-    @property
-    def backend_cls(self) -> Any:
-        return _Backend
+def serve_rank(config: dict[str, Any]) -> None:
+    spec: WorkerSpec = config["spec"]
+    if spec.verbose:
+        enable_verbose()
+    rank = train.get_context().get_world_rank()
+    sender = _MessageSender(config["mailbox"])
+    sender.send(GroupPlaced(ray.util.get_current_placement_group()))
+    commands = CommandQueue()
+    has_left = threading.Event()
+    threading.Thread(target=_fetch_commands, args=(config["mailbox"], rank, commands, has_left), daemon=True).start()
+
+    device = _prepare_device(use_gpu=bool(spec.resources.gpus))
+    size = spec.resources.workers
+    store = _rendezvous(rank, size, config["scratch"])
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+
+    reference = replace(spec.reference, root=os.path.abspath(spec.reference.root))
+    worker = Worker(reference, DistributedContext(device, distributed=True), sender.send, commands.interrupted)
+    worker.prepare(spec.resources.cpus, spec.storage_problem)
+    commands.serve(worker.handle)
+    has_left.set()
 
 
-@dataclass(frozen=True)
-class RankSetup:
-    address: Any
-    key: bytes
-    scratch: str
-    reference: TaskRef
-    resources: Resources
-    probe: StorageProbe | None
+def _fetch_commands(mailbox: Any, rank: int, commands: CommandQueue, has_left: threading.Event) -> None:
+    """On a thread, so that an interruption arrives while the rank trains."""
+    dismissed = False
+    while not dismissed:
+        try:
+            fetched = ray.get(mailbox.take_commands.remote(rank))
+        except ray.exceptions.RayError:  # The mailbox has died with the group's owner.
+            fetched = [None]
+        for command in fetched:
+            commands.put(command)
+        dismissed = None in fetched
+    if not has_left.wait(_LEAVE_SECONDS):  # Nothing else gets a thread out of a collective.
+        os._exit(1)
+
+
+def _prepare_device(use_gpu: bool) -> torch.device:
+    device = get_device() if use_gpu else torch.device("cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    elif hasattr(os, "sched_setscheduler"):
+        # Gloo's polling thread, once woken, displaces the sender and then spins on the sender's lock. With no idle
+        # core that makes a collective take 2 ms instead of 0.3. Threads started from here on wait their turn.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    return device
 
 
 def _rendezvous(rank: int, size: int, scratch: str) -> dist.Store:
@@ -63,52 +100,11 @@ def _rendezvous(rank: int, size: int, scratch: str) -> dist.Store:
     for interface, addresses in psutil.net_if_addrs().items():
         if any(address.address == host for address in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    port, listening = 0, None
-    if not rank:
+    port = 0
+    listening = None
+    if rank == 0:  # Left to itself, the store would listen on every interface.
         server = socket.create_server((host, 0), backlog=size)
-        port, listening = server.getsockname()[1], server.detach()
+        port = server.getsockname()[1]
+        listening = server.detach()
     master_host, master_port = broadcast_from_rank_zero((host, port))
-    return dist.TCPStore(master_host, master_port, size, is_master=not rank, master_listen_fd=listening)
-
-
-def serve(config: dict[str, Any]) -> None:
-    setup: RankSetup = config["setup"]
-    channel, inbox, left, sending = (
-        Client(setup.address, authkey=setup.key),
-        Inbox(),
-        threading.Event(),
-        threading.Lock(),
-    )
-    without_delay(channel)
-
-    def emit(report: Message) -> None:
-        with sending, suppress(OSError):
-            channel.send(report)
-
-    emit({"kind": "pulse", "placement_group": ray.util.get_current_placement_group()})
-    threading.Thread(target=_take_orders, args=(channel, inbox, left), daemon=True).start()
-    device = get_device() if setup.resources.gpus else torch.device("cpu")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    elif hasattr(os, "sched_setscheduler"):
-        # Gloo's polling thread, once woken, displaces the sender and then spins on the sender's lock. With no idle
-        # core that makes a collective take 2 ms instead of 0.3. Threads started from here on wait their turn.
-        with suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    rank, size = train.get_context().get_world_rank(), train.get_context().get_world_size()
-    backend, store = "nccl" if device.type == "cuda" else "gloo", _rendezvous(rank, size, setup.scratch)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
-    reference = replace(setup.reference, root=os.path.abspath(setup.reference.root))
-    worker = Worker(reference, DistributedContext(device, distributed=True), emit, inbox.interrupted)
-    worker.prepare(max(int(setup.resources.cpus), 1), setup.probe.problem if setup.probe else None)
-    inbox.serve(worker.obey)
-    left.set()
-
-
-def _take_orders(channel: Connection, inbox: Inbox, left: threading.Event) -> None:
-    with suppress(EOFError, OSError):
-        while (order := channel.recv()) is not None:
-            inbox.put(order)
-    inbox.put(None)
-    if not left.wait(_LEAVE_SECONDS):  # Nothing else gets a thread out of a collective.
-        os._exit(1)
+    return dist.TCPStore(master_host, master_port, size, is_master=rank == 0, master_listen_fd=listening)

@@ -5,14 +5,15 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-import ray
-
 from latebloom.backends.ray.group import WorkerGroup
-from latebloom.backends.ray.preflight import count_slots, workers_that_fit
+from latebloom.backends.ray.preflight import cluster_capacity, live_nodes, ranks_that_fit
+from latebloom.backends.ray.worker_spec import WorkerSpec
 from latebloom.config.loop_settings import Goal
 from latebloom.config.sweep import Resources, Sweep
 from latebloom.errors import InputError, SearchError
-from latebloom.worker.protocol import Advance, Close, Command, Message, Open, WorkerHandle
+from latebloom.storage.events import Evaluated
+from latebloom.worker.protocol import Advance, Close, Closed, Open, Ready, Waiting, WorkerDied, WorkerHandle
+from latebloom.worker.replies import Reply, WorkerError, wait_for_reply
 from latebloom.worker.task_loading import TaskRef
 
 _START_SECONDS = 900.0
@@ -43,19 +44,18 @@ class Throughput:
     startup_seconds: float
 
 
-def capacity(resources: Resources) -> tuple[int, int]:
-    """The workers that the cluster holds now, and once it is fully scaled up."""
-    alive = [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
-    return workers_that_fit(alive, resources), count_slots(resources.model_copy(update={"workers": 1}))
+def room_for_ranks(resources: Resources) -> tuple[int, int]:
+    """The ranks that the cluster holds now, and once it is fully scaled up."""
+    return ranks_that_fit(live_nodes(), resources), cluster_capacity(resources.model_copy(update={"workers": 1}))
 
 
 def measure(sweep: Sweep, reference: TaskRef, workers: int, seconds: float) -> Throughput:
     """Times the middle configuration, and frees its workers again. Ray must be connected."""
     begun = time.monotonic()
-    group = WorkerGroup(reference, sweep.resources.model_copy(update={"workers": workers}))
+    group = WorkerGroup(WorkerSpec(reference, sweep.resources.model_copy(update={"workers": workers})))
     try:
         late = "did not start. Other work may hold the cluster's resources; see `ray status`"
-        _ask(group, "ready", [], _START_SECONDS, late)
+        _wait_for(group, Ready, _START_SECONDS, late)
         startup = time.monotonic() - begun
         windows = time_windows(group, sweep.configuration(sweep.space.middle()), seconds, sweep.search.timeout)
     finally:
@@ -65,54 +65,52 @@ def measure(sweep: Sweep, reference: TaskRef, workers: int, seconds: float) -> T
 
 
 def time_windows(
-    runner: WorkerHandle, configuration: dict[str, Any], seconds: float, patience: float
+    worker: WorkerHandle, configuration: dict[str, Any], seconds: float, patience: float
 ) -> list[tuple[float, float]]:
     """Samples and steps per second of training, in each of several stretches that together take about `seconds`."""
+    late = "gave no answer. If training is that slow, raise search.timeout"
 
-    def ask(kind: str, order: Command) -> dict[str, Message]:
-        return _ask(runner, kind, [order], patience, "gave no answer. If training is that slow, raise search.timeout")
-
-    def windows(steps: int, least: int, seconds: float) -> list[tuple[float, float]]:
+    def windows(steps: int, fewest: int, seconds: float) -> list[tuple[float, float]]:
         loop = {**configuration["loop"], **_TIMED_LOOP, "steps_per_epoch": steps}
-        runner.send(Open("throughput", configuration["params"], loop, Goal()))
+        worker.send(Open(trial="throughput", params=configuration["params"], loop=loop, goal=Goal()))
         rates: list[tuple[float, float]] = []
-        before, spent = None, 0.0
-        while len(rates) < least or spent < seconds:
-            heard = ask("waiting", Advance(None))
-            now, ending = heard.get("evaluated"), heard["waiting"]["ending"]
-            if before and now and now["step"] > before["step"]:  # The first stretch pays for warming up.
-                rate = now["metrics"]["steps_per_second"]
-                rates.append((rate * (now["samples"] - before["samples"]) / (now["step"] - before["step"]), rate))
-                spent += now["seconds"]
-            if ending and not rates:
+        before = None
+        spent = 0.0
+        while len(rates) < fewest or spent < seconds:
+            worker.send(Advance(None))
+            waiting, now = _wait_for(worker, Waiting, patience, late)
+            if before and now and now.step > before.step:  # The first stretch pays for warming up.
+                steps_per_second = now.metrics["steps_per_second"]
+                samples_per_step = (now.samples - before.samples) / (now.step - before.step)
+                rates.append((steps_per_second * samples_per_step, steps_per_second))
+                spent += now.seconds
+            if waiting.ending and not rates:
                 raise SearchError(
-                    f"the middle configuration ended before it could be timed ({ending['reason']}): "
-                    f"{ending['detail']} Choose another with overrides, such as a lower params.lr."
+                    f"the middle configuration ended before it could be timed ({waiting.ending.reason}): "
+                    f"{waiting.ending.detail} Choose another with overrides, such as a lower params.lr."
                 )
-            if ending:
+            if waiting.ending:
                 break
             before = now
-        ask("closed", Close())
+        worker.send(Close())
+        _wait_for(worker, Closed, patience, late)
         return rates
 
-    rough = max(rate for _, rate in windows(_PROBE_STEPS, 2, 0))
-    return windows(max(round(rough * seconds / _WINDOWS), 1), _LEAST_WINDOWS, seconds)
+    rough_rate = max(steps_per_second for _, steps_per_second in windows(_PROBE_STEPS, 2, 0))
+    return windows(max(round(rough_rate * seconds / _WINDOWS), 1), _LEAST_WINDOWS, seconds)
 
 
-def _ask(runner: WorkerHandle, kind: str, orders: list[Command], seconds: float, late: str) -> dict[str, Message]:
-    for order in orders:
-        runner.send(order)
-    heard: dict[str, Message] = {}
-    deadline = time.monotonic() + seconds
-    while kind not in heard:
-        if time.monotonic() > deadline:
-            raise SearchError(f"after {seconds:g} s the workers {late}.")
-        for report in runner.receive(1):
-            heard[report["kind"]] = report
-            if report["kind"] == "broken":
-                raise SearchError(f"the group of workers broke: {report['detail']}")
-            if report["kind"] == "failed":
-                if report["bad_input"] or report["out_of_memory"]:
-                    raise (InputError if report["bad_input"] else OutOfMemory)(report["detail"])
-                raise SearchError(f"the task failed.\n{report['traceback'] or report['detail']}")
-    return heard
+def _wait_for(worker: WorkerHandle, kind: type[Reply], seconds: float, late: str) -> tuple[Reply, Evaluated | None]:
+    try:
+        return wait_for_reply(worker, kind, seconds)
+    except TimeoutError:
+        raise SearchError(f"after {seconds:g} s the workers {late}.") from None
+    except WorkerError as error:
+        message = error.message
+    if isinstance(message, WorkerDied):
+        raise SearchError(f"the group of workers broke: {message.detail}")
+    if message.bad_input:
+        raise InputError(message.detail)
+    if message.out_of_memory:
+        raise OutOfMemory(message.detail)
+    raise SearchError(f"the task failed.\n{message.traceback or message.detail}")

@@ -6,25 +6,41 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ray import tune
-from ray.tune.result import DONE, SHOULD_CHECKPOINT
 
-from latebloom.backends.ray.placement import actor_resources, start_runner
-from latebloom.backends.ray.preflight import count_slots
+from latebloom.backends.ray import _compat
+from latebloom.backends.ray.placement import actor_resources, start_worker
+from latebloom.backends.ray.preflight import cluster_capacity
+from latebloom.backends.ray.worker_spec import WorkerSpec
 from latebloom.config.loop_settings import Goal, LoopSettings
 from latebloom.config.plain_values import plain
 from latebloom.config.sweep import Resources
 from latebloom.config.validation import check
 from latebloom.errors import InputError
 from latebloom.storage.checkpoints import read_file, read_manifest, write_checkpoint
+from latebloom.storage.events import Evaluated
 from latebloom.storage.store import Store
 from latebloom.training.evaluation_schedule import is_power_of_two
-from latebloom.worker.protocol import Advance, Close, Command, Export, Message, Open, WorkerHandle
+from latebloom.worker.protocol import (
+    Advance,
+    CheckpointFiles,
+    Close,
+    Closed,
+    Command,
+    GetCheckpoint,
+    Open,
+    Ready,
+    Waiting,
+    WorkerDied,
+    WorkerHandle,
+)
+from latebloom.worker.replies import Reply, WorkerError, wait_for_reply
 from latebloom.worker.task_loading import TaskRef, locate_task
 
 
 class TaskTrainable(tune.Trainable):
     """One step is one evaluation. The worker, and with it the task and its data, outlives the trial."""
 
+    # Pickled Tuners hold these four names.
     reference: TaskRef
     resources: Resources
     goal: Goal
@@ -32,65 +48,49 @@ class TaskTrainable(tune.Trainable):
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
-        # Tune does not count a nested trainer's resources. Each actor takes such a share of its node's own resource
+        # Tune does not count a nested trainer's resources. Each actor takes such a part of its node's own resource
         # that Tune runs just as many as there is room for groups, so no actor waits on one that sits idle.
-        return actor_resources(cls.resources, math.floor(10_000 / (count_slots(cls.resources) + 0.5)) / 10_000)
+        node_fraction = math.floor(10_000 / (cluster_capacity(cls.resources) + 0.5)) / 10_000
+        return actor_resources(cls.resources, node_fraction)
 
     def setup(self, config: dict[str, Any]) -> None:
-        self._runner: WorkerHandle | None = None
+        self._worker: WorkerHandle | None = None
         self._files: dict[str, bytes] | None = None  # a checkpoint that the next step starts from
-        self._open = False
+        self._is_open = False
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        if self._open and self._runner:
-            self._ask("closed", Close())
-        self._open, self._files = False, None
+        if self._is_open:
+            self._request(Close(), Closed)
+        self._is_open = False
+        self._files = None
         return True
-
-    def _ask(self, kind: str, *orders: Command) -> dict[str, Message]:
-        """Send orders and wait for a report of this kind. Returns the latest of each kind."""
-        assert self._runner
-        for order in orders:
-            self._runner.send(order)
-        heard: dict[str, Message] = {}
-        while kind not in heard:
-            for report in self._runner.receive(60):
-                heard[report["kind"]] = report
-                if report["kind"] in ("failed", "broken"):
-                    self.cleanup()  # Tune destroys an actor that raises, so nothing may be left to it.
-                    problem = report.get("traceback") or report["detail"]
-                    raise InputError(problem) if report.get("bad_input") else RuntimeError(problem)
-        return heard
-
-    def _ensure_open(self) -> None:
-        if self._runner is None:
-            self._runner = start_runner(self.reference, self.resources, cleaner=True)
-            self._ask("ready")
-        if not self._open:
-            params = plain(self.config, "config")
-            loop = {**self.loop, **params.pop("loop", {})}
-            self._runner.send(Open(self.trial_id, params, loop, self.goal, files=self._files))
-            self._open, self._files = True, None
 
     def step(self) -> dict[str, Any]:
         self._ensure_open()
-        heard = self._ask("waiting", Advance(None))
-        ending, evaluated = heard["waiting"]["ending"], heard.get("evaluated")
-        if evaluated:
+        waiting, evaluation = self._request(Advance(None), Waiting)
+        result: dict[str, Any]
+        if evaluation:
             result = {
-                **evaluated["metrics"],
-                **{key: evaluated[key] for key in ("epoch", "step", "samples", "seconds")},
+                **evaluation.metrics,
+                "epoch": evaluation.epoch,
+                "step": evaluation.step,
+                "samples": evaluation.samples,
+                "seconds": evaluation.seconds,
             }
         else:  # It ended between evaluations, and Tune would end the whole search over a result without its metric.
-            result = heard["waiting"]["standing"]
-        result |= {DONE: ending is not None, **(ending or {})}
-        return {**result, SHOULD_CHECKPOINT: bool(evaluated) and is_power_of_two(result["epoch"])}
+            result = dict(waiting.last_result or {})
+        result["done"] = waiting.ending is not None
+        if waiting.ending:
+            result["reason"] = waiting.ending.reason
+            result["detail"] = waiting.ending.detail
+        result[_compat.SHOULD_CHECKPOINT] = evaluation is not None and is_power_of_two(evaluation.epoch)
+        return result
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         self._ensure_open()
-        exported = self._ask("exported", Export())["exported"]
-        facts = {"epoch": exported["epoch"], "step": exported["step"], "best": None, "params": self.config}
-        write_checkpoint(Store(checkpoint_dir), exported["files"] or {}, facts)
+        checkpoint, _ = self._request(GetCheckpoint(), CheckpointFiles)
+        facts = {"epoch": checkpoint.epoch, "step": checkpoint.step, "best": None, "params": self.config}
+        write_checkpoint(Store(checkpoint_dir), checkpoint.files, facts)
 
     def load_checkpoint(self, checkpoint: Any) -> None:
         folder = Store(checkpoint)
@@ -99,9 +99,36 @@ class TaskTrainable(tune.Trainable):
         self._files = {name: read_file(folder, manifest, name) for name in manifest["files"]}
 
     def cleanup(self) -> None:
-        runner, self._runner, self._open = self._runner, None, False
-        if runner:
-            runner.close()
+        worker, self._worker = self._worker, None
+        self._is_open = False
+        if worker:
+            worker.close()
+
+    def _ensure_open(self) -> None:
+        if self._worker is None:
+            self._worker = start_worker(WorkerSpec(self.reference, self.resources, train_cleans_up=True))
+            self._request(None, Ready)
+        if not self._is_open:
+            params = plain(self.config, "config")
+            loop = {**self.loop, **params.pop("loop", {})}
+            self._worker.send(Open(trial=self.trial_id, params=params, loop=loop, goal=self.goal, files=self._files))
+            self._is_open = True
+            self._files = None
+
+    def _request(self, command: Command | None, reply: type[Reply]) -> tuple[Reply, Evaluated | None]:
+        assert self._worker
+        if command is not None:
+            self._worker.send(command)
+        try:
+            return wait_for_reply(self._worker, reply)
+        except WorkerError as error:
+            message = error.message
+        self.cleanup()  # Tune destroys an actor that raises, so nothing may be left to it.
+        if isinstance(message, WorkerDied):
+            raise RuntimeError(message.detail)
+        if message.bad_input:
+            raise InputError(message.detail)
+        raise RuntimeError(message.traceback or message.detail)
 
 
 def trainable(

@@ -8,11 +8,13 @@ from typing import TypeVar
 from markupsafe import Markup
 
 from latebloom.config.space import Choice, Dimension
+from latebloom.results.formatting import format_value
 from latebloom.results.importance import position
-from latebloom.results.leaderboard import shown
 from latebloom.results.report.svg import Axis, Chart, Pair, drawable
 from latebloom.results.selection import Selection
-from latebloom.storage.state import FAILURES, SweepState, TrialState
+from latebloom.storage.events import TrialPaused
+from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.status import TrialStatus
 
 LEADERS = 5  # the stylesheet has a colour for each
 _OTHER_CURVES, _DOTS, _CURVE_METRICS = 120, 400, 3
@@ -54,8 +56,8 @@ def standings(state: SweepState, selection: Selection, baselines: Mapping[str, f
     for place, (name, style, value, seeds, span) in enumerate(rows[::-1]):
         chart.line([(end, place) for end in span], f"interval {style}")
         for seed in seeds:
-            chart.dot(seed, place, f"hollow {style}", 3, f"one seed: {shown(seed)}")
-        chart.dot(value, place, style, 5, f"{name}: {shown(value)}")
+            chart.dot(seed, place, f"hollow {style}", 3, f"one seed: {format_value(seed)}")
+        chart.dot(value, place, style, 5, f"{name}: {format_value(value)}")
     return chart.svg()
 
 
@@ -63,7 +65,7 @@ def curves(state: SweepState, selection: Selection, baselines: Mapping[str, floa
     """Validation beside the whole training set, the sweep's metric first."""
     first = leaders(selection)
     others = _thinned([trial for trial in selection.ranking[LEADERS:] if trial.evaluations], _OTHER_CURVES)
-    reported = list(dict.fromkeys(name for trial in first for e in trial.evaluations[:2] for name in e["metrics"]))
+    reported = list(dict.fromkeys(name for trial in first for e in trial.evaluations[:2] for name in e.metrics))
     phase, _, own = state.metric.partition("/")
     names = [own] if phase in ("val", "full_train", "train") else []
     names += [name[4:] for name in reported if name.startswith("val/")]
@@ -79,14 +81,14 @@ def curves(state: SweepState, selection: Selection, baselines: Mapping[str, floa
 
 
 def _points(trial: TrialState, metric: str, most: int) -> list[Pair]:
-    return [(e["epoch"], e["metrics"][metric]) for e in _thinned(trial.evaluations, most) if metric in e["metrics"]]
+    return [(e.epoch, e.metrics[metric]) for e in _thinned(trial.evaluations, most) if metric in e.metrics]
 
 
 def _pauses(trial: TrialState, metric: str) -> list[Pair]:
-    times = [evaluation["time"] for evaluation in trial.evaluations]
-    places = {bisect_right(times, event["time"]) - 1 for event in trial.log if event["kind"] == "paused"}
+    times = [evaluation.time for evaluation in trial.evaluations]
+    places = {bisect_right(times, event.time) - 1 for event in trial.log if isinstance(event, TrialPaused)}
     paused = (trial.evaluations[place] for place in sorted(places - {-1}))
-    return [(evaluation["epoch"], evaluation["metrics"].get(metric, math.nan)) for evaluation in paused]
+    return [(evaluation.epoch, evaluation.metrics.get(metric, math.nan)) for evaluation in paused]
 
 
 def _bulk(values: Sequence[float]) -> list[float]:
@@ -134,14 +136,14 @@ def effects(state: SweepState, selection: Selection, dimensions: Sequence[Dimens
         else:
             chart = Chart(Axis.around(title, (spread.low, spread.high), spread.log, spread.integer), y, *_SMALL)
         for number, trial in reversed(list(enumerate(trials))):
-            if dimension.key not in trial.point or not (trial.usable or trial.reason in FAILURES):
+            if dimension.key not in trial.point or not (trial.usable or trial.status.is_failed):
                 continue
             x = value = trial.point[dimension.key]
             if isinstance(spread, Choice):
                 x = position(dimension, value) + 0.4 * ((0.5 + number * 0.618) % 1 - 0.5)  # so that equal ones show
             if trial.usable and trial.best_value is not None:
-                short = "hollow " * (trial.reason in (None, "pruned", "interrupted"))
-                tip = f"{trial.name}: {shown(value)}, {shown(trial.best_value)}"
+                short = "hollow " * (not trial.status.is_finished or trial.status is TrialStatus.PRUNED)
+                tip = f"{trial.name}: {format_value(value)}, {format_value(trial.best_value)}"
                 style = f"{short}c{places.get(trial.name, '')}"
                 chart.dot(x, trial.best_value, style, 5 if trial is selection.winner else 3.2, tip, pinned=True)
             else:
@@ -152,11 +154,11 @@ def effects(state: SweepState, selection: Selection, dimensions: Sequence[Dimens
 
 def progress(state: SweepState) -> Markup | None:
     """The best value so far against the time that workers had spent on the search."""
-    evaluations = [(e, t) for t in state.trials.values() if not t.confirms for e in t.evaluations]
+    evaluations = [(e, t) for t in state.trials.values() if not t.rerun_of for e in t.evaluations]
     spent, best, records = 0.0, math.inf, []
-    for evaluation, trial in sorted(evaluations, key=lambda pair: pair[0]["time"]):
-        spent += evaluation["seconds"] * state.sweep["resources"]["workers"]
-        value = evaluation["metrics"].get(state.metric)
+    for evaluation, trial in sorted(evaluations, key=lambda pair: pair[0].time):
+        spent += evaluation.seconds * state.sweep["resources"]["workers"]
+        value = evaluation.metrics.get(state.metric)
         if trial.usable and drawable(value) and state.sign * value < best:
             best = state.sign * value
             records.append((spent, value, trial.name))
@@ -172,5 +174,5 @@ def progress(state: SweepState) -> Markup | None:
     chart.line(steps, "curve c0")
     for (at, value, leader), before in zip(records, ["", *(each for _, _, each in records)], strict=False):
         if leader != before:
-            chart.dot(at, value, "c0", 3, f"{leader} takes the lead with {shown(value)}")
+            chart.dot(at, value, "c0", 3, f"{leader} takes the lead with {format_value(value)}")
     return chart.svg()

@@ -7,13 +7,13 @@ from importlib import resources
 from typing import Any
 
 from latebloom.config.differences import flattened
+from latebloom.results.formatting import count_trials, format_value
 from latebloom.results.importance import FEWEST, importances
-from latebloom.results.leaderboard import shown, standing, tally
-from latebloom.results.report import charts
+from latebloom.results.report import FILE, charts
 from latebloom.results.selection import reproduce_command, searched_dimensions, select_winner
-from latebloom.storage.state import FAILURES, SweepState, TrialState
+from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.status import FAILURES
 
-FILE = "report.html"
 _TABLE_ROWS, _EFFECTS, _EXAMPLES = 500, 24, 3
 
 
@@ -48,13 +48,13 @@ def render(state: SweepState) -> str:
     shares = importances(selection.ranking, dimensions)
     by_share = sorted(dimensions, key=lambda dimension: -shares.get(dimension.key, 0))[:_EFFECTS]
     page = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    page.filters |= {"shown": shown, "standing": standing, "short_key": lambda key: key.removeprefix("params.")}
+    page.filters |= {"shown": format_value, "short_key": lambda key: key.removeprefix("params.")}
     template = page.from_string(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     return template.render(
         state=state,
         selection=selection,
         winner=winner,
-        tally=tally(state),
+        tally=count_trials(state),
         facts=_facts(state, winner) if winner else {},
         command=winner and reproduce_command(state, winner),
         configuration=winner and _configuration(winner),
@@ -80,11 +80,11 @@ def _beats(state: SweepState, value: float, winner: TrialState) -> bool:
 
 def _facts(state: SweepState, winner: TrialState) -> dict[str, Any]:
     def listed(values: dict[str, Any]) -> str:
-        return ", ".join(f"{key.removeprefix('params.')} {shown(value)}" for key, value in values.items())
+        return ", ".join(f"{key.removeprefix('params.')} {format_value(value)}" for key, value in values.items())
 
     facts = {
         "Values": listed(winner.point),
-        "Test split": listed(winner.test["metrics"]) if winner.test else None,
+        "Test split": listed(winner.test_metrics),
         "Size": winner.parameters and f"{winner.parameters:,} parameters",
         "Checkpoint": state.checkpoint_path(winner, winner.best_checkpoint),
         "MLflow model": state.model_path(winner),
@@ -100,7 +100,7 @@ def _configuration(trial: TrialState) -> str:
 def _endings(ranking: list[TrialState]) -> list[_Ending]:
     groups: dict[str, list[TrialState]] = {}
     for trial in ranking:
-        groups.setdefault(standing(trial), []).append(trial)
+        groups.setdefault(trial.status_label, []).append(trial)
     endings = []
     for name, trials in sorted(groups.items(), key=lambda group: -len(group[1])):
         first = {trial.detail: trial.name for trial in reversed(trials)}

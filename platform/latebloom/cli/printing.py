@@ -1,0 +1,16 @@
+"""Plain tables and JSON on standard output."""
+
+import json
+from typing import Any
+
+
+def print_json(result: dict[str, Any]) -> None:
+    from latebloom.results.formatting import json_safe
+
+    print(json.dumps(json_safe(result), indent=1))
+
+
+def print_table(headings: list[str], rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
+    for row in (headings, *rows):
+        print("  " + "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)))

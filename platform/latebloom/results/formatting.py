@@ -1,0 +1,64 @@
+"""Values, counts and tables as text, for the terminal, the report and MLflow."""
+
+import math
+from collections import Counter
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from latebloom.storage.state import SweepState
+
+_LONGEST_VALUE = 40
+
+
+def format_value(value: Any) -> str:
+    if value is None:
+        return ""
+    text = f"{value:.4g}" if isinstance(value, float) else str(value)
+    if len(text) > _LONGEST_VALUE:
+        return text[: _LONGEST_VALUE - 1] + "…"
+    return text
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def count_trials(state: SweepState) -> str:
+    """Such as "12 trials: 9 paused, 3 max_epochs"."""
+    counts = Counter(trial.status_label for trial in state.searched_trials)
+    text = "1 trial" if counts.total() == 1 else f"{counts.total()} trials"
+    if counts:
+        text += ": " + ", ".join(f"{count} {label}" for label, count in counts.most_common())
+    if reruns := len(state.reruns):
+        text += f"; {reruns} reruns of finalists"
+    return text
+
+
+def make_console(stderr: bool = False) -> Console:
+    """Prints users' text as it is."""
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console.width = console.width if console.is_terminal else 400  # A log has no width to wrap to.
+    return console
+
+
+def make_table(headings: list[str], rows: list[list[Any]]) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        table.add_column(Text(heading), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(format_value(cell)) for cell in row))
+    return table
+
+
+def json_safe(data: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(data, dict):
+        return {key: json_safe(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [json_safe(value) for value in data]
+    if isinstance(data, float) and not math.isfinite(data):
+        return None
+    return data

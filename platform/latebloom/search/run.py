@@ -1,0 +1,171 @@
+"""One run of a sweep on a backend, from opening its record to closing it."""
+
+import logging
+import os
+import shlex
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Self
+
+from latebloom.config.sweep import Sweep
+from latebloom.errors import Interrupted, SearchError
+from latebloom.results.selection import select_winner
+from latebloom.search.backend import Backend
+from latebloom.search.controller import SearchController
+from latebloom.search.display import Display
+from latebloom.search.failures import nothing_usable, storage_error
+from latebloom.search.maintenance import Maintenance
+from latebloom.search.planner import Planner
+from latebloom.search.resume import open_record, refuse_incomparable
+from latebloom.search.retention import remove_strays
+from latebloom.search.signals import Signals
+from latebloom.storage.events import Outcome, SweepClosed
+from latebloom.storage.journal import Journal
+from latebloom.storage.lease import Lease
+from latebloom.storage.status import TrialStatus
+from latebloom.storage.store import Store
+from latebloom.storage.tables import write_tables
+from latebloom.storage.trial_logs import write_logs
+from latebloom.worker.task_loading import TaskRef
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    dir: str | os.PathLike[str] = "runs"
+    tracking_uri: str | None = None
+    address: str | None = None
+    accept_edits: bool = False
+    quiet: bool = False
+    arguments: Sequence[str] = ()  # the sweep and overrides as typed, for the command that reproduces a trial
+    single: bool = False  # `latebloom train`
+
+
+class SearchRun:
+    """Building one takes the sweep's lease and opens its record. Inside its `with`, call `execute`, then `finish`."""
+
+    def __init__(
+        self, sweep: Sweep, reference: TaskRef, sources: Mapping[str, str], options: RunOptions, signals: Signals
+    ) -> None:
+        self._sweep = sweep
+        self._options = options
+        self._signals = signals
+        self._folder = Store(options.dir) / sweep.name
+        self._begun = time.time()
+        self._raised: BaseException | None = None
+        self._told_how_to_resume = False
+        with ExitStack() as stack:
+            self._lease = stack.enter_context(Lease(self._folder))
+            self.journal = Journal(self._folder)
+            stack.callback(self.journal.close)
+            self.state = self.journal.state
+            self.display = Display(self.state, options.quiet)
+            self._planner = self._open(reference, sources)
+            self._maintenance = Maintenance(self.journal, self._planner, sweep.keep)
+            csv_log = options.single and self._folder.path is not None
+            self.controller = SearchController(sweep, self.journal, self._planner, self.display, self._on_poll, csv_log)
+            self._resources = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+    def execute(self, backend: Backend) -> None:
+        """Do whatever work is left. An exception is kept for `finish`, so that the record is closed all the same."""
+        try:
+            if not self._planner.has_work():
+                return
+            backend.connect()
+            self._signals.defer_to(self.controller.stop)
+            capacity = min(backend.preflight(), self._sweep.search.concurrency or sys.maxsize)
+            self.controller.capacity = capacity
+            if not self._options.single:
+                self.display.note(f"Running {self._sweep.name}, up to {capacity} at a time, in {self._folder}.")
+            with self.display:
+                backend.run(self.controller)
+        except (Exception, KeyboardInterrupt) as raised:
+            logger.debug("The backend stopped early.", exc_info=True)
+            self._raised = raised
+
+    def finish(self) -> BaseException | None:
+        """Close the record and write the tables and logs. Returns what the caller should raise, if anything."""
+        error = self._error()
+        self.controller.interrupt_active_trials()
+        self._close_record(error)
+        if self.journal.overtaken:  # The tables, the report and MLflow's runs are the other's too.
+            raise SearchError(f"{self.journal.failure}, so this one stopped. See `latebloom status {self.state.name}`.")
+        if problem := self.journal.failure or self._write_derived_files():
+            return error or storage_error(problem)
+        return error
+
+    def _open(self, reference: TaskRef, sources: Mapping[str, str]) -> Planner:
+        if self.journal.was_torn:
+            self.display.say("The end of the record was torn; going on from its last whole event.")
+        refuse_incomparable(self.state, self._sweep)
+        open_record(self.journal, self._sweep, reference, sources, self._options.arguments, self._options.accept_edits)
+        remove_strays(self.state)
+        trials = self.state.trials.values()
+        if trials:
+            self.display.note(f"Resuming {self.state.name} from {len(trials)} trials in {self._folder}.")
+        retry_errors = self._options.accept_edits or not any(trial.usable for trial in trials)
+        return Planner(self._sweep, self.journal, retry_errors)
+
+    def _on_poll(self) -> None:
+        if self._signals.received and not self._told_how_to_resume:  # at once, as a harder signal may follow
+            self._told_how_to_resume = True
+            self.display.say(f"Saving. To resume: {self._resume_command()}")
+        if self._lease.lost:
+            self.journal.give_way()
+        self._maintenance.run_what_is_due()
+
+    def _resume_command(self) -> str:
+        program = os.path.basename(sys.argv[0])
+        if self._options.arguments and program.startswith(("latebloom", "__main__")):
+            return shlex.join(["latebloom", *sys.argv[1:]])
+        return "make the same call again."
+
+    def _error(self) -> BaseException | None:
+        if self._signals.received:
+            return Interrupted(self._signals.received)
+        if error := self._raised or self.controller.error:
+            return error
+        if select_winner(self.state).winner is None:
+            return nothing_usable(self.state)
+        return None
+
+    def _close_record(self, error: BaseException | None) -> None:
+        outcome: Outcome
+        if error is None:
+            outcome = "finished"
+        elif isinstance(error, KeyboardInterrupt):
+            outcome = "interrupted"
+        else:
+            outcome = "failed"
+        paused = [trial.name for trial in self.state.trials.values() if trial.status is TrialStatus.PAUSED]
+        closed = SweepClosed(
+            status=outcome,
+            detail=str(error) if outcome == "failed" else "",
+            findings=self._planner.findings(),
+            paused={name: self._planner.why_paused(name) for name in paused},
+        )
+        self._maintenance.apply_retention()
+        self.journal.append(closed)
+        self.journal.close()
+
+    def _write_derived_files(self) -> str | None:
+        """Returns what went wrong, if anything."""
+        trials = list(self.state.trials.values())
+        if self._folder.path is None:  # In an object store each file costs a request.
+            trials = [trial for trial in trials if trial.updated >= self._begun]
+        try:
+            write_tables(self.state)
+            write_logs(self.state, trials)
+        except OSError as error:
+            return f"cannot write in {self._folder}: {error.strerror}" if error.strerror else str(error)
+        return None

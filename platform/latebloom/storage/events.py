@@ -1,0 +1,211 @@
+"""The events that make up a sweep's record, and their form as JSON. Building one checks its fields."""
+
+import dataclasses
+import json
+from dataclasses import field
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BeforeValidator
+from pydantic.dataclasses import dataclass
+
+Text = Annotated[str, BeforeValidator(str)]  # A callback or a user's Tuner may give any value as a reason.
+Outcome = Literal["finished", "interrupted", "failed"]
+
+
+class PassSummary(NamedTuple):
+    """Passes over a split in consecutive epochs, which took as many steps and ended for the same reason."""
+
+    phase: str
+    first_epoch: int
+    last_epoch: int
+    steps: int
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordedTask:
+    """How to import the task, and the text of its modules by path from `root`. Empty for a user's own Tuner."""
+
+    module: str = ""
+    qualname: str = ""
+    root: str = ""
+    home: str = ""
+    sources: dict[str, str] = field(default_factory=dict)
+    hashes: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Environment:
+    arguments: list[str] = field(default_factory=list)  # the sweep and its overrides, as typed
+    git: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Event:
+    time: float = 0.0  # Unix time. The journal sets it, so all of a record's times come from the driver's clock.
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TrialEvent(Event):
+    trial: str
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class SweepOpened(Event):
+    """A run of the sweep begins. A new `id` discards the trials so far."""
+
+    id: str
+    sweep: dict[str, Any]
+    task: RecordedTask
+    environment: Environment
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class SweepClosed(Event):
+    status: Outcome
+    detail: str
+    findings: str | None
+    paused: dict[str, str]  # why each paused trial waits
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class FindingsUpdated(Event):
+    """What the scheduler has learnt about trusting early results."""
+
+    findings: str | None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TrialSampled(TrialEvent):
+    point: dict[str, Any]  # the searched values, by dotted key
+    params: dict[str, Any]
+    loop: dict[str, Any]
+    origin: Literal["sampler", "first", "confirm", "tune"]
+    rerun_of: str | None  # the finalist that this trains again on a fresh seed
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TrialStarted(TrialEvent):
+    until: int
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ModelBuilt(TrialEvent):
+    parameters: int
+    params: dict[str, Any]  # with the task's defaults and derived values
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Evaluated(TrialEvent):
+    epoch: int
+    step: int
+    samples: int  # trained on so far
+    seconds: float  # since the trial's last evaluation
+    metrics: dict[str, float]
+    passes: tuple[PassSummary, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class CheckpointSaved(TrialEvent):
+    """`best` and `last` name the trial's best and last checkpoints, as its worker saw them then."""
+
+    name: str
+    epoch: int
+    step: int
+    bytes: int
+    best: str | None
+    last: str | None
+    path: str | None = None  # where a user's own Tuner keeps it
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class CheckpointsRemoved(TrialEvent):
+    names: list[str]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TrialPaused(TrialEvent):
+    detail: str
+    passes: tuple[PassSummary, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class WorkerLost(TrialEvent):
+    """The trial's worker or node died, and the trial goes on from its last checkpoint."""
+
+    detail: str
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TrialEnded(TrialEvent):
+    reason: Text
+    detail: Text
+    traceback: str | None = None
+    bad_input: bool = False
+    passes: tuple[PassSummary, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class BaselinesScored(TrialEvent):
+    """They hold for the whole sweep; `trial` is the one whose worker scored them."""
+
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class WinnerTested(TrialEvent):
+    checkpoint: str
+    metrics: dict[str, float]  # empty without a test split
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ModelExported(TrialEvent):
+    checkpoint: str
+    problem: str | None  # why the export failed, if it did
+
+
+# The names in record format 1. They stay, whatever the classes and fields are called.
+STORED_KINDS: dict[type[Event], str] = {
+    SweepOpened: "opened",
+    TrialSampled: "sampled",
+    TrialStarted: "started",
+    ModelBuilt: "built",
+    BaselinesScored: "baselines",
+    Evaluated: "evaluated",
+    CheckpointSaved: "saved",
+    CheckpointsRemoved: "removed",
+    TrialPaused: "paused",
+    WorkerLost: "lost",
+    TrialEnded: "ended",
+    FindingsUpdated: "learnt",
+    ModelExported: "packaged",
+    WinnerTested: "tested",
+    SweepClosed: "closed",
+}
+STORED_FIELDS = {"rerun_of": "confirms"}
+_CLASSES = {kind: cls for cls, kind in STORED_KINDS.items()}
+
+
+def encode_event(event: Event) -> str:
+    """One line of JSON. Raises TypeError for a value that JSON cannot hold."""
+    return json.dumps({"kind": STORED_KINDS[type(event)], **_stored_fields(event)}, default=_stored_fields)
+
+
+def _stored_fields(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Event | RecordedTask | Environment):
+        raise TypeError(f"a {type(value).__name__} cannot be recorded.")
+    names = [declared.name for declared in dataclasses.fields(value)]
+    return {STORED_FIELDS.get(name, name): getattr(value, name) for name in names}
+
+
+def decode_event(stored: dict[str, Any]) -> Event:
+    """Raises ValueError for an unknown kind, or for a field that is missing or of another type."""
+    values = dict(stored)
+    kind = str(values.pop("kind"))
+    if kind not in _CLASSES:
+        raise ValueError(f'no event is of the kind "{kind}"')
+    for name, stored_name in STORED_FIELDS.items():
+        if stored_name in values:
+            values[name] = values.pop(stored_name)
+    return _CLASSES[kind](**values)

@@ -1,0 +1,73 @@
+"""What MLflow's runs show of a sweep and its trials: statuses, params, tags and metrics."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from mlflow.entities import Metric
+
+from latebloom.config.differences import flattened
+from latebloom.config.loop_settings import CHANGEABLE
+from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.status import TrialStatus
+from latebloom.tracking.names import safe_key
+
+
+def run_status(trial: TrialState, live: bool) -> str:
+    if trial.status.is_active:
+        return "RUNNING" if live else "KILLED"
+    if trial.status is TrialStatus.INTERRUPTED:
+        return "KILLED"
+    return "FAILED" if trial.status.is_failed else "FINISHED"
+
+
+def trial_params(trial: TrialState) -> dict[str, Any]:
+    """MLflow's params can never change. So they wait for those that the task derives, and leave out the horizon."""
+    if not (trial.parameters or trial.evaluations or trial.status.is_failed):
+        return {}
+    loop = {key: value for key, value in trial.loop.items() if f"loop.{key}" not in CHANGEABLE}
+    return flattened(trial.params) | flattened(loop, "loop.")
+
+
+def trial_tags(trial: TrialState, won: bool) -> dict[str, Any]:
+    tags = {
+        "trial": trial.name,
+        "state": trial.status.state,
+        "reason": trial.reason or "",
+        "detail": trial.detail,
+        "winner": won,
+        "epochs": trial.epochs,
+    }
+    if "seed" in trial.loop:
+        tags["seed"] = trial.loop["seed"]
+    if trial.parameters:
+        tags["parameters"] = trial.parameters
+    if trial.rerun_of:
+        tags["confirms"] = trial.rerun_of
+    return tags
+
+
+def trial_metrics(state: SweepState, trial: TrialState, after_epoch: int) -> Iterator[Metric]:
+    """With the record's own times, as MLflow stores an identical entry once."""
+    every_norm = state.sweep["tracking"].get("weight_norms")
+    improved_at = {evaluation.epoch for evaluation in trial.improvements}
+    for evaluation in trial.evaluations:
+        if evaluation.epoch <= after_epoch:
+            continue
+        metrics = evaluation.metrics
+        if evaluation.epoch in improved_at:
+            metrics = {**metrics, f"best/{state.metric}": metrics[state.metric]}
+        for name, value in metrics.items():
+            if every_norm or not name.startswith("weight_norm/") or name == "weight_norm/total":
+                yield Metric(safe_key(name), value, int(evaluation.time * 1000), evaluation.epoch)
+    if trial.test and trial.best:
+        tested = trial.checkpoints.get(trial.test.checkpoint) or trial.best
+        for name, value in trial.test.metrics.items():
+            yield Metric(safe_key(name), value, int(trial.test.time * 1000), tested.epoch)
+
+
+def sweep_metrics(state: SweepState, winner: TrialState) -> list[Metric]:
+    assert winner.best_value is not None
+    values = {**(state.baselines or {}), f"best/{state.metric}": winner.best_value, **winner.test_metrics}
+    # Extending a sweep adds a step, so that the latest figures are the ones shown.
+    step = sum(len(trial.evaluations) for trial in state.trials.values())
+    return [Metric(safe_key(name), value, int(state.created * 1000), step) for name, value in values.items()]

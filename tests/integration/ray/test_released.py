@@ -1,0 +1,58 @@
+"""What commit 2573fcb left unfinished goes on, on a real Ray and in the same MLflow runs."""
+
+import runpy
+import sys
+
+import pytest
+import torch
+
+import latebloom as lb
+from support.checks import assert_whole, mlflow_runs
+from support.released import EXPECTED, assert_sweep_is, needs_the_samples_python, unpack
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
+
+
+def run_ids(dir, name):
+    _, parent, children = mlflow_runs(dir, name)
+    return {run.info.run_name: run.info.run_id for run in [parent, *children.values()]}
+
+
+def test_an_interrupted_sweep_resumes_in_its_own_mlflow_runs():
+    with unpack():
+        before = run_ids("runs", "sweep")
+        lb.search("sweep.yaml")
+        assert_sweep_is(EXPECTED["resumed"])
+        assert_whole("runs", "sweep", trials=16)
+        assert len(before) == 14 and run_ids("runs", "sweep").items() > before.items()
+        client, parent, _ = mlflow_runs("runs", "sweep")
+        report = client.download_artifacts(parent.info.run_id, "report.html")
+        with open(report) as file:
+            assert "over 2 fresh seeds" in file.read()
+
+
+@needs_the_samples_python
+@pytest.mark.parametrize("kind", ["typed", "untyped"])
+def test_an_exported_winner_loads_through_mlflow(kind):
+    import mlflow
+
+    with unpack():
+        client, parent, _ = mlflow_runs("runs", f"{kind}-train")
+        logged = client.get_logged_model(parent.data.tags["model"].removeprefix("models:/"))
+        predicted = mlflow.pyfunc.load_model(logged.artifact_location).predict(torch.tensor(EXPECTED["input"]).numpy())
+    torch.testing.assert_close(torch.from_numpy(predicted), torch.tensor(EXPECTED[kind]))
+
+
+@needs_the_samples_python
+def test_an_interrupted_tuner_is_restored_and_goes_on_in_its_own_mlflow_runs():
+    with unpack() as folder:
+        before = run_ids("tuned", "own")
+        sys.path.append(str(folder))
+        runpy.run_path("tuner.py")
+        client, _, children = mlflow_runs("tuned", "own")
+        assert run_ids("tuned", "own").items() >= before.items() and len(children) == 3
+        for run in children.values():
+            history = client.get_metric_history(run.info.run_id, "val/loss")
+            assert run.info.status == "FINISHED"
+            expected = dict(EXPECTED["tuner"][run.data.params["lr"]])
+            assert {entry.step: entry.value for entry in history} == pytest.approx(expected, rel=1e-4)
