@@ -32,9 +32,11 @@ from latebloom.training.learner import Learner
 from latebloom.training.parallel import DistributedContext
 from latebloom.training.trainer import Trainer
 
-LR, DECAY = 3e-3, 1e-2
+LR = 3e-3
+DECAY = 1e-2
 _x, _y = load_digits(return_X_y=True)
-_x, _y = torch.tensor(_x / 16, dtype=torch.float32), torch.tensor(_y)
+_x = torch.tensor(_x / 16, dtype=torch.float32)
+_y = torch.tensor(_y)
 SPLITS = {"train": TensorDataset(_x[301:], _y[301:]), "val": TensorDataset(_x[:301], _y[:301])}
 
 
@@ -84,7 +86,9 @@ def loaded(split: str, batch_size: int, shuffle: bool):
 
 
 def by_hand(epochs: int, batch_size: int, batches: Callable) -> float:
-    model, history, best = network(), [], {"val/loss": float("inf")}
+    model = network()
+    history = []
+    best = {"val/loss": float("inf")}
     optimizer = adamw(model)
     for _ in range(epochs):
         model.train()
@@ -115,7 +119,8 @@ def by_hand(epochs: int, batch_size: int, batches: Callable) -> float:
 class Lit(lightning.LightningModule):
     def __init__(self) -> None:
         super().__init__()
-        self.network, self.best = network(), {"val/loss": float("inf")}
+        self.network = network()
+        self.best = {"val/loss": float("inf")}
 
     def training_step(self, batch, index):
         loss = F.cross_entropy(self.network(batch[0]), batch[1])
@@ -123,7 +128,9 @@ class Lit(lightning.LightningModule):
         return loss
 
     def validation_step(self, batch, index, dataloader_idx):
-        output, y, phase = self.network(batch[0]), batch[1], ("val", "full_train")[dataloader_idx]
+        output = self.network(batch[0])
+        y = batch[1]
+        phase = ("val", "full_train")[dataloader_idx]
         self.log(f"{phase}/loss", F.cross_entropy(output, y), batch_size=len(y), add_dataloader_idx=False)
         self.log(
             f"{phase}/accuracy", (output.argmax(1) == y).float().mean(), batch_size=len(y), add_dataloader_idx=False
@@ -172,9 +179,10 @@ def compare(rounds: int, epochs: int, batch_size: int) -> None:
     accuracy = {}
     for run in RUNNERS.values():
         run(1, batch_size)
-    for turn in range(rounds):
-        for name in list(RUNNERS)[:: 1 if turn % 2 else -1]:
-            torch.manual_seed(turn)
+    for round_number in range(rounds):
+        names = list(RUNNERS) if round_number % 2 else reversed(RUNNERS)
+        for name in names:
+            torch.manual_seed(round_number)
             began = time.process_time()
             accuracy[name] = RUNNERS[name](epochs, batch_size)
             seconds[name].append(time.process_time() - began)
@@ -188,7 +196,8 @@ def compare(rounds: int, epochs: int, batch_size: int) -> None:
 
 def fixed_costs(rounds: int) -> None:
     """What a search pays each time that it starts, pauses or resumes a trial."""
-    task, seconds = Digits(), {}
+    task = Digits()
+    seconds = {}
     settings = LoopSettings(epochs=8, steps_per_epoch=1, max_batches={"val": 1, "full_train": 1})
 
     def timed(name: str, work: Callable, *arguments):
@@ -202,11 +211,11 @@ def fixed_costs(rounds: int) -> None:
 
     for _ in range(rounds):
         with tempfile.TemporaryDirectory() as folder:
-            loop = timed("build the model, optimizer and loop", build)
-            list(loop.run(1))
-            timed("one step and an evaluation of one batch a split", list, loop.run(2))
-            timed("copy the whole state", loop.state_dict)
-            checkpointer = Checkpointer(loop, Store(folder), {}, lambda written: None)
+            trainer = timed("build the model, optimizer and loop", build)
+            list(trainer.run(1))
+            timed("one step and an evaluation of one batch a split", list, trainer.run(2))
+            timed("copy the whole state", trainer.state_dict)
+            checkpointer = Checkpointer(trainer, Store(folder), {}, lambda written: None)
             timed(
                 "copy it and write a checkpoint",
                 lambda checkpointer: (checkpointer.save(), checkpointer.flush()),

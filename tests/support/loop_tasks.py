@@ -1,5 +1,6 @@
-"""Small tasks for the loop's tests, and one way to drive a loop that works alike on one rank and on several."""
+"""Small tasks for the loop's tests, and one way to drive a trainer that works alike on one rank and on several."""
 
+import itertools
 import multiprocessing
 import pickle
 import random
@@ -93,7 +94,9 @@ class Augmented(Blobs):
 class _Branches(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.main, self.rare, self.unused = nn.Linear(4, 3), nn.Linear(4, 3), nn.Linear(4, 3)
+        self.main = nn.Linear(4, 3)
+        self.rare = nn.Linear(4, 3)
+        self.unused = nn.Linear(4, 3)
 
     def forward(self, x):
         rare = x[:, :1] > 1
@@ -104,10 +107,12 @@ class Masked(lb.Task):
     """Losses with masks of their own, a branch that few samples take, and one that none does."""
 
     def __init__(self, names=("square", "absolute"), train: int = 25) -> None:
-        self.names, self.train = names, train
+        self.names = names
+        self.train = train
 
     def data(self, split, hp):
-        count, generator = {"train": self.train, "val": 13}[split], torch.Generator().manual_seed(len(split))
+        count = {"train": self.train, "val": 13}[split]
+        generator = torch.Generator().manual_seed(len(split))
         x, y, chance = (torch.randn(count, width, generator=generator) for width in (4, 3, 4))
         return TensorDataset(x, y, chance[:, :3] > 0, chance[:, 3:].relu())
 
@@ -129,8 +134,10 @@ class Masked(lb.Task):
 class _Recurrent(nn.Module):
     def __init__(self, dropout: float) -> None:
         super().__init__()
-        self.embed, self.drop = nn.Embedding(5, 4), nn.Dropout(dropout)
-        self.lstm, self.out = nn.LSTM(4, 6, batch_first=True), nn.Linear(6, 5)
+        self.embed = nn.Embedding(5, 4)
+        self.drop = nn.Dropout(dropout)
+        self.lstm = nn.LSTM(4, 6, batch_first=True)
+        self.out = nn.Linear(6, 5)
 
     def forward(self, tokens, state):
         hidden, state = self.lstm(self.drop(self.embed(tokens)), state)
@@ -162,26 +169,33 @@ class Text(lb.Task):
         return torch.optim.SGD(model.parameters(), lr=hp.lr, momentum=0.9)
 
 
+def on_rank(rank: int) -> bool:
+    """A single process stands for every rank."""
+    return not torch.distributed.is_initialized() or torch.distributed.get_rank() == rank
+
+
 class Poisoned(Blobs):
     """The training loss turns NaN at one call, on one rank."""
 
     def __init__(self, call: int, rank: int = 0) -> None:
         super().__init__()
-        self.left, self.rank = call, rank
+        self.calls_left = call
+        self.rank = rank
 
     def forward(self, model, batch):
-        self.left -= model.training
-        here = not torch.distributed.is_initialized() or torch.distributed.get_rank() == self.rank
-        return model(batch[0]) * (torch.nan if here and model.training and not self.left else 1)
+        if model.training:
+            self.calls_left -= 1
+        poisoned = model.training and self.calls_left == 0 and on_rank(self.rank)
+        return model(batch[0]) * (torch.nan if poisoned else 1)
 
 
 class StopAt(lb.Callback):
     def __init__(self, step: int, rank: int = 0) -> None:
-        self.step, self.rank = step, rank
+        self.step = step
+        self.rank = rank
 
     def before_update(self, update):
-        here = not torch.distributed.is_initialized() or torch.distributed.get_rank() == self.rank
-        if here and update.step == self.step:
+        if on_rank(self.rank) and update.step == self.step:
             raise lb.Stop("enough", f"step {self.step} will do.")
 
 
@@ -226,23 +240,28 @@ class Outcome:
 
 
 def drive(task, params=None, *, saved=None, until=10**6, halt=None, halt_rank=0, callbacks=(), **loop) -> Outcome:
-    """Run a new loop, from `saved` if given. It is interrupted when it asks for the `halt`-th time."""
-    watch, asked = Watch(), iter(range(1, 10**9))
-    built = build(task, params, callbacks=[watch, *callbacks], **loop)
+    """Run a new trainer, from `saved` if given. It is interrupted when it asks for the `halt`-th time."""
+    watch = Watch()
+    trainer = build(task, params, callbacks=[watch, *callbacks], **loop)
     if saved:
-        built.load_state_dict(deserialize(saved))
-    outcome, halting = Outcome(gradients=watch.gradients), halt and built.learner.context.rank == halt_rank
-    for event in built.run(until, lambda: bool(halting) and next(asked) >= halt):
+        trainer.load_state_dict(deserialize(saved))
+    halts = bool(halt) and trainer.learner.context.rank == halt_rank
+    asked = itertools.count(1)
+    outcome = Outcome(gradients=watch.gradients)
+    for event in trainer.run(until, lambda: halts and next(asked) >= halt):
         if event:
             outcome.metrics[event.epoch] = timeless(event.metrics)
-    state = built.state_dict()
-    outcome.weights, outcome.saved = built.learner.model.state_dict(), state and bytes(serialize(state))
-    outcome.passes, outcome.ending, outcome.step = built.passes, built.ending, built.state.step
+    if state := trainer.state_dict():
+        outcome.saved = bytes(serialize(state))
+    outcome.weights = trainer.learner.model.state_dict()
+    outcome.passes = trainer.passes
+    outcome.ending = trainer.ending
+    outcome.step = trainer.state.step
     return outcome
 
 
 def serve_rank(rank: int, size: int, meeting: str, pipe) -> None:
-    """One process of a gloo group, which drives each loop that it is sent."""
+    """One process of a gloo group, which drives each trainer that it is sent."""
     import os
     import pickle
     import traceback
@@ -267,7 +286,8 @@ def on_ranks(size, folder):
     """For a fixture: yields a function like `drive` that runs on real gloo processes and returns each outcome."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "latebloom.training.fit"])
-    meeting, pipes = str(folder / "meeting"), [context.Pipe() for _ in range(size)]
+    meeting = str(folder / "meeting")
+    pipes = [context.Pipe() for _ in range(size)]
     processes = [context.Process(target=serve_rank, args=(n, size, meeting, pipes[n][1])) for n in range(size)]
     for process in processes:
         process.start()

@@ -24,8 +24,8 @@ class Averaging:
         if self._count == 1:
             self._mean = [weight.detach().clone() for weight in self._weights]
             return
-        share = 1 / self._count if self._decay is None else 1 - self._decay
-        torch._foreach_lerp_(self._mean, self._weights, share)
+        fraction = 1 / self._count if self._decay is None else 1 - self._decay
+        torch._foreach_lerp_(self._mean, self._weights, fraction)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

@@ -51,39 +51,44 @@ class Checkpointer:
     """
 
     def __init__(
-        self, loop: Trainer, folder: Store, facts: Mapping[str, Any], on_written: Callable[[Written], None]
+        self, trainer: Trainer, folder: Store, facts: Mapping[str, Any], on_written: Callable[[Written], None]
     ) -> None:
-        self._loop, self._folder, self._facts, self._on_written = loop, folder, facts, on_written
+        self._trainer = trainer
+        self._folder = folder
+        self._facts = facts
+        self._on_written = on_written
         self._writer = ThreadPoolExecutor(1, "checkpoints")
         self._writing: deque[Future[Written]] = deque()
         self._unwritten_best: _Snapshot | None = None
         self.best: str | None = None
         self._last: str | None = None
-        self._saved_at: tuple[Any, ...] | None = None
+        self._saved_at: tuple[int, int] | None = None
 
     def restore(self, candidates: Sequence[str]) -> list[str]:
         """Load the first of these checkpoints that is sound. Returns the names of those before it."""
-        for place, name in enumerate(candidates):
+        for index, name in enumerate(candidates):
             try:
                 manifest, state = load_checkpoint(self._folder / name)
             except DamagedCheckpoint:
                 continue
-            self._loop.load_state_dict(state)
-            self.best, self._last, self._saved_at = manifest["best"], name, self._place()
-            return list(candidates[:place])
+            self._trainer.load_state_dict(state)
+            self.best = manifest["best"]
+            self._last = name
+            self._saved_at = self._progress()
+            return list(candidates[:index])
         return list(candidates)
 
-    def _place(self) -> tuple[Any, ...]:
-        return self._loop.state.step, self._loop.state.evaluated_epoch
+    def _progress(self) -> tuple[int, int]:
+        return self._trainer.state.step, self._trainer.state.evaluated_epoch
 
     def _diverged(self) -> bool:
-        return self._loop.ending is not None and self._loop.ending.reason == "diverged"
+        return self._trainer.ending is not None and self._trainer.ending.reason == "diverged"
 
     def after(self, event: Evaluation | None) -> None:
-        """Call this with everything that the loop yields."""
+        """Call this with everything that the trainer yields."""
         if event is None:
             self.save()
-        elif (is_power_of_two(event.epoch) or self._loop.ending) and not self._diverged():
+        elif (is_power_of_two(event.epoch) or self._trainer.ending) and not self._diverged():
             self.save(is_best=event.is_best)
         elif event.is_best:
             self._unwritten_best = self._snapshot() or self._unwritten_best
@@ -91,14 +96,15 @@ class Checkpointer:
 
     def save(self, is_best: bool = False) -> None:
         """Make the present state the trial's last checkpoint, unless it has diverged."""
-        waiting = self._unwritten_best
-        if self._saved_at == self._place() or self._diverged():
+        if self._saved_at == self._progress() or self._diverged():
             return
-        self._saved_at, snapshot = self._place(), self._snapshot()
+        self._saved_at = self._progress()
+        snapshot = self._snapshot()
         if snapshot is None:
             return
-        if is_best or (waiting and waiting.name == snapshot.name):
-            self._unwritten_best, self.best = None, snapshot.name
+        if is_best or (self._unwritten_best and self._unwritten_best.name == snapshot.name):
+            self._unwritten_best = None
+            self.best = snapshot.name
         self._write_best()
         self._last = snapshot.name
         self._write(snapshot)
@@ -109,22 +115,24 @@ class Checkpointer:
         self._collect(0)
 
     def _snapshot(self) -> _Snapshot | None:
-        at, state = self._loop.state, self._loop.state_dict()
-        if state is None:
+        saved = self._trainer.state_dict()
+        if saved is None:
             return None
-        files = {"model.pt": state.pop("model"), "state.pt": state}
-        evaluated = not at.epoch_steps and at.evaluated_epoch == at.epoch
-        name = f"step_{at.step}" if evaluated else f"step_{at.step}_partial"
-        if evaluated and is_power_of_two(at.epoch) and not at.cut_short:
-            name = f"epoch_{at.epoch}"
-            with self._loop.evaluated_weights():
-                if activations := capture_activations(self._loop.learner):
+        files = {"model.pt": saved.pop("model"), "state.pt": saved}
+        state = self._trainer.state
+        evaluated = not state.epoch_steps and state.evaluated_epoch == state.epoch
+        name = f"step_{state.step}" if evaluated else f"step_{state.step}_partial"
+        if evaluated and is_power_of_two(state.epoch) and not state.cut_short:
+            name = f"epoch_{state.epoch}"
+            with self._trainer.evaluated_weights():
+                if activations := capture_activations(self._trainer.learner):
                     files["activations.pt"] = activations
-        return _Snapshot(name, at.epoch, at.step, files)
+        return _Snapshot(name, state.epoch, state.step, files)
 
     def _write_best(self) -> None:
-        best, self._unwritten_best = self._unwritten_best, None
+        best = self._unwritten_best
         if best:
+            self._unwritten_best = None
             self.best = best.name
             self._write(best)
 
@@ -142,11 +150,12 @@ class Checkpointer:
         self._on_written(written)
         return written
 
-    def _collect(self, leave: int) -> None:
-        while len(self._writing) > leave or (self._writing and self._writing[0].done()):
+    def _collect(self, backlog: int) -> None:
+        """Tell the callbacks of finished writes, waiting until at most `backlog` are left."""
+        while len(self._writing) > backlog or (self._writing and self._writing[0].done()):
             written = self._writing.popleft().result()
             saved = Saved(written.epoch, written.step, str(self._folder / written.name))
-            self._loop.callback_list.call("after_checkpoint", saved)
+            self._trainer.callback_list.call("after_checkpoint", saved)
 
 
 def serialize(content: Any) -> memoryview:
@@ -160,7 +169,7 @@ def deserialize(content: bytes) -> Any:
 
 
 def load_checkpoint(folder: Store, weights_only: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The manifest, and the state as `Loop.load_state_dict` takes it."""
+    """The manifest, and the state as `Trainer.load_state_dict` takes it."""
     manifest = read_manifest(folder)
     state = {} if weights_only else deserialize(read_file(folder, manifest, "state.pt"))
     return manifest, {**state, "model": deserialize(read_file(folder, manifest, "model.pt"))}

@@ -157,13 +157,14 @@ class LearnerEvaluator(Evaluator):
 def evaluating(learner: Learner) -> Iterator[None]:
     """Eval mode without gradients. Afterwards every module's mode and the random streams are as they were."""
     model = learner.model
+    was_training = model.training
     modes = [(module, module.training) for module in model.modules()]
     with torch.no_grad(), rng.fork(device=learner.context.device):
         model.eval()
         try:
             yield
         finally:
-            model.train(modes[0][1])  # A module's own `train` may do more than set the flag.
+            model.train(was_training)  # A module's own `train` may do more than set the flag.
             for module, training in modes:
                 if module.training != training:
                     module.training = training
@@ -172,8 +173,12 @@ def evaluating(learner: Learner) -> Iterator[None]:
 @contextmanager
 def _isolated_pass(learner: Learner, epoch: int) -> Iterator[None]:
     """Inside `evaluating`: a pass whose draws and changes to the model reach no other."""
-    model, context, custom = learner.model, learner.context, overrides(learner.task, "evaluate")
-    exposed = writable([*model.buffers(), *(model.parameters() if custom else ())])
+    model = learner.model
+    context = learner.context
+    custom = overrides(learner.task, "evaluate")
+    exposed = writable(model.buffers())
+    if custom:  # A task's own evaluation may adapt the weights.
+        exposed += writable(model.parameters())
     before = [tensor.detach().clone() for tensor in exposed]
     rng.seed(rng.derive(learner.settings.seed, "evaluation", epoch, context.rank), context.device)
     try:
@@ -199,7 +204,8 @@ def score_baselines(learner: Learner, split: str) -> dict[str, float]:
         with evaluating(learner), _isolated_pass(learner, 0):
             for name, predict in learner.task.baselines(learner.hp).items():
                 scored = LearnerEvaluator(learner).score(split, partial(_stateless, predict))
-                metrics.update({f"baseline/{name}/{phase_of(split)}/{key}": float(v) for key, v in scored.items()})
+                for key, value in scored.items():
+                    metrics[f"baseline/{name}/{phase_of(split)}/{key}"] = float(value)
     return metrics
 
 
@@ -212,10 +218,11 @@ def capture_activations(learner: Learner) -> dict[str, Any] | None:
     wanted = learner.settings.activations
     if wanted is None:
         return None
-    modules, seen = dict(learner.model.named_modules()), {}
+    modules = dict(learner.model.named_modules())
+    activations = {}
 
     def keep(name: str, module: Any, inputs: Any, output: Any) -> None:
-        seen[name] = trees.frozen(output, f"the output of {name}")
+        activations[name] = trees.frozen(output, f"the output of {name}")
 
     hooks = [modules[name].register_forward_hook(partial(keep, name)) for name in wanted.modules]
     try:
@@ -228,4 +235,4 @@ def capture_activations(learner: Learner) -> dict[str, Any] | None:
     finally:
         for hook in hooks:
             hook.remove()
-    return trees.frozen({"inputs": batch, "outputs": output, "activations": seen}, "activations")
+    return trees.frozen({"inputs": batch, "outputs": output, "activations": activations}, "activations")

@@ -15,13 +15,13 @@ def scheduled_evaluations(settings: LoopSettings) -> Sequence[int]:
     first = 0 if settings.eval_at_start else settings.eval_every
     if settings.eval_growth == 1:
         return range(first, settings.epochs + 1, settings.eval_every)
-    return _growing(first, settings.eval_every, settings.eval_growth, settings.epochs)
+    return _growing_schedule(first, settings.eval_every, settings.eval_growth, settings.epochs)
 
 
 @lru_cache(maxsize=16)
-def _growing(epoch: int, least: int, growth: float, horizon: int) -> tuple[int, ...]:
+def _growing_schedule(epoch: int, least_gap: int, growth: float, horizon: int) -> tuple[int, ...]:
     epochs = []
     while epoch <= horizon:
         epochs.append(epoch)
-        epoch = max(int(growth * epoch), epoch + least)
+        epoch = max(int(growth * epoch), epoch + least_gap)
     return tuple(epochs)

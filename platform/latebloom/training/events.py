@@ -21,7 +21,7 @@ class Start:
 
 @dataclass(frozen=True)
 class Step:
-    """One batch, and in phase `train` one optimizer step. `metrics` are over this rank's share of the batch."""
+    """One batch, and in phase `train` one optimizer step. `metrics` are over this rank's part of the batch."""
 
     phase: str  # train, val, full_train or test
     epoch: int

@@ -1,11 +1,12 @@
 """The gradient of one global batch's weighted mean, however the batch is spread over ranks and micro-batches."""
 
 import inspect
+import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,11 +19,15 @@ from latebloom.training.data.recurrent_state import RecurrentState, require_plai
 from latebloom.training.learner import Learner, writable
 from latebloom.training.means import Mean, Sums, named_means
 
-_Run = tuple[Any, int, int]  # a micro-batch, its first local row, its row count
-
 # torch 2.13 renamed this option.
 _RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
 _LEAVE_BUFFERS: dict[str, Any] = {"forward_sync_buffers" if _RENAMED else "broadcast_buffers": False}
+
+
+class _MicroBatch(NamedTuple):
+    batch: Any
+    first_row: int  # among this rank's rows
+    rows: int
 
 
 class _Objective(nn.Module):
@@ -40,16 +45,19 @@ class _Objective(nn.Module):
 
 class Gradients:
     def __init__(self, learner: Learner, loader: BatchLoader) -> None:
-        self._learner, self._task, self._model, self._context = learner, learner.task, learner.model, learner.context
+        self._learner = learner
+        self._task = learner.task
+        self._model = learner.model
+        self._context = learner.context
         self._repeats = learner.settings.training_samples
-        largest_share = -(-loader.batch_size // self._context.size)
-        self._accumulates = self._repeats > 1 or (loader.micro_batch_size or largest_share) < largest_share
+        local_rows = math.ceil(loader.batch_size / self._context.size)  # on the rank with the most
+        self._accumulates = self._repeats > 1 or (loader.micro_batch_size or local_rows) < local_rows
         self.recurrent = RecurrentState(partial(_forward_stream, learner)) if loader.ordered else None
         self.counts: dict[str, float] = {}  # each loss's global weight in the last batch
         self._parameters = list(self._model.parameters())
         self._scaled = learner.settings.precision == "fp16"
-        self._seed_key: Any = None
-        self._seed: Tensor | None = None
+        self._root_gradient_key: Any = None
+        self._root_gradient: Tensor | None = None
         self._ddp = None
         if self._context.size > 1:
             self._saved_names = set(self._model.state_dict())
@@ -57,76 +65,93 @@ class Gradients:
             objective = _Objective(self._model, self._context.device)
             self._ddp = DistributedDataParallel(objective, find_unused_parameters=True, **_LEAVE_BUFFERS)
 
-    def compute(self, share: LocalBatch, scale: Callable[[Tensor], Tensor]) -> list[Mapping[str, Mean]]:
+    def compute(self, local_batch: LocalBatch, scale: Callable[[Tensor], Tensor]) -> list[Mapping[str, Mean]]:
         """Leave the gradient in the model, and return the losses of this rank's forward calls."""
         for parameter in self._parameters:
             parameter.grad = None
         if self._ddp is not None or self._accumulates:
-            return self._spread(share, scale)
-        rows, batch = share.parts[0]
-        seen = [self._losses((batch, 0, rows))]
+            return self._compute_in_parts(local_batch, scale)
+        rows, batch = local_batch.parts[0]
+        batch_losses = [self._losses(batch, 0, rows)]
         if not self.counts:
-            self._agree(seen)
-        if len(seen[0]) > 1 or not self._plain_backward(seen[0]):
-            scale(self._objective(seen[0], None)).backward()
-        return seen
+            self._update_counts(batch_losses)
+        if len(batch_losses[0]) > 1 or not self._backward_single_loss(batch_losses[0]):
+            scale(self._objective(batch_losses[0], None)).backward()
+        return batch_losses
 
-    def _plain_backward(self, losses: Mapping[str, Mean]) -> bool:
+    def _backward_single_loss(self, losses: Mapping[str, Mean]) -> bool:
         """Start one unmasked loss's backward pass from 1/count. That spares a small model a twentieth of its step."""
         ((name, (total, count, finish)),) = losses.items()
         if type(count) is not int or not count or finish or not total.requires_grad or self._scaled:
             return False
-        if self._seed_key != (key := (name, count, total.dtype, total.device)):
-            share = self._learner.loss_weights.get(name, 1) / count
-            self._seed_key, self._seed = key, torch.full_like(total, share)
-        total.backward(self._seed)
+        key = (name, count, total.dtype, total.device)
+        if self._root_gradient_key != key:
+            self._root_gradient_key = key
+            self._root_gradient = torch.full_like(total, self._learner.loss_weights.get(name, 1) / count)
+        total.backward(self._root_gradient)
         return True
 
-    def value(self, seen: list[Mapping[str, Mean]]) -> float:
+    def value(self, batch_losses: list[Mapping[str, Mean]]) -> float:
         """The whole batch's objective. Call it on every rank."""
         sums = Sums()
-        for losses in seen:
+        for losses in batch_losses:
             sums.add(losses)
         pooled = self._context.pool(sums).on_host()
         weights = self._learner.loss_weights
-        return sum(weights.get(name, 1) * float(m.total / m.weight) for name, m in pooled.items() if m.weight)
+        return sum(
+            weights.get(name, 1) * float(loss.total / loss.weight) for name, loss in pooled.items() if loss.weight
+        )
 
-    def _spread(self, share: LocalBatch, scale: Callable[[Tensor], Tensor]) -> list[Mapping[str, Mean]]:
-        runs: list[_Run | None] = []
-        first = 0
-        for rows, batch in share.parts:
-            runs += [(batch, first, rows)] * self._repeats
-            first += rows
+    def _compute_in_parts(self, local_batch: LocalBatch, scale: Callable[[Tensor], Tensor]) -> list[Mapping[str, Mean]]:
+        """For a batch that is split over ranks or micro-batches."""
+        micro_batches: list[_MicroBatch] = []
+        first_row = 0
+        for rows, batch in local_batch.parts:
+            for _ in range(self._repeats):
+                micro_batches.append(_MicroBatch(batch, first_row, rows))
+            first_row += rows
         # One loss can be divided by the last batch's weight and put right afterwards. Several need theirs up front.
         guessed = self._accumulates and len(self.counts) == 1 and all(self.counts.values())
         if self._accumulates and not guessed:
-            self._count(runs)
-        seen: list[Mapping[str, Mean]] = []
+            self._count_in_advance(micro_batches)
+        batch_losses: list[Mapping[str, Mean]] = []
 
-        def loss(run: _Run | None) -> Any:
-            if run is not None:
-                seen.append(self._losses(run))
+        def objective(micro_batch: _MicroBatch | None) -> Any:
+            if micro_batch is not None:
+                batch_losses.append(self._losses(*micro_batch))
             if not self._accumulates:
-                self._agree(seen)
-            return 0.0 if run is None else self._objective(self._known(seen[-1]), self.counts) * self._context.size
+                self._update_counts(batch_losses)
+            if micro_batch is None:
+                return 0.0
+            self._require_counted(batch_losses[-1])
+            return self._objective(batch_losses[-1], self.counts) * self._context.size
 
-        for index, run in enumerate(runs or [None]):
-            with self._ddp.no_sync() if self._ddp and index < len(runs) - 1 else nullcontext():
-                scale(self._ddp(partial(loss, run)) if self._ddp else loss(run)).backward()
+        # A rank with no samples still takes part in one backward pass.
+        calls: Sequence[_MicroBatch | None] = micro_batches or (None,)
+        for index, micro_batch in enumerate(calls):
+            is_last = index == len(calls) - 1
+            if self._ddp is None:
+                scale(objective(micro_batch)).backward()
+            else:
+                with nullcontext() if is_last else self._ddp.no_sync():
+                    scale(self._ddp(partial(objective, micro_batch))).backward()
         if guessed:
-            self._correct(seen)
+            self._rescale_to_true_count(batch_losses)
         if self._ddp:  # The other buffers are caches, which may differ between ranks even in shape.
-            self._context.copy_from_first([b for name, b in self._model.named_buffers() if name in self._saved_names])
-        return seen
+            saved = [buffer for name, buffer in self._model.named_buffers() if name in self._saved_names]
+            self._context.copy_from_first(saved)
+        return batch_losses
 
-    def _losses(self, run: _Run) -> Mapping[str, Mean]:
-        batch = run[0]
+    def _losses(self, batch: Any, first_row: int, rows: int) -> Mapping[str, Mean]:
         with self._learner.autocast():
-            output = self.recurrent.forward(*run) if self.recurrent else self._learner.forward(self._model, batch)
+            if self.recurrent:
+                output = self.recurrent.forward(batch, first_row, rows)
+            else:
+                output = self._learner.forward(self._model, batch)
             losses = named_means(self._task.losses(output, batch), "losses")
-        if not self.counts and run[2] > 1 and all(type(m.weight) is int and m.weight == 1 for m in losses.values()):
+        if not self.counts and rows > 1 and all(_is_one_number(loss) for loss in losses.values()):
             warnings.warn(
-                f"{self._learner.name}.losses gave lb.mean one number for {run[2]} samples, so a short batch counts "
+                f"{self._learner.name}.losses gave lb.mean one number for {rows} samples, so a short batch counts "
                 'as much as a full one. Give it a value for each sample: reduction="none".',
                 stacklevel=1,
             )
@@ -154,40 +179,44 @@ class Gradients:
             )
         return objective.requires_grad_()
 
-    def _known(self, losses: Mapping[str, Mean]) -> Mapping[str, Mean]:
-        for name in losses.keys() - self.counts.keys():
+    def _require_counted(self, losses: Mapping[str, Mean]) -> None:
+        if uncounted := losses.keys() - self.counts.keys():
             raise InputError(
-                f'losses returned "{name}" for some batches only. With several workers or accumulation, '
+                f'losses returned "{min(uncounted)}" for some batches only. With several workers or accumulation, '
                 "return every loss for every batch, with weight 0 where it does not apply."
             )
-        return losses
 
-    def _agree(self, seen: list[Mapping[str, Mean]]) -> None:
+    def _update_counts(self, batch_losses: list[Mapping[str, Mean]]) -> None:
         """Set `counts` to each loss's weight over all ranks."""
         if not self.counts:
-            ours = [name for losses in seen for name in losses]
-            self.counts = {name: 0.0 for names in self._context.gather(ours) for name in names}
-            for name in self._learner.loss_weights.keys() - self.counts.keys():
+            local_names = [name for losses in batch_losses for name in losses]
+            self.counts = {name: 0.0 for names in self._context.gather(local_names) for name in names}
+            if unknown := self._learner.loss_weights.keys() - self.counts.keys():
+                name = min(unknown)
                 raise InputError(f'loss_weights names "{name}", which is no loss. {nearest(name, self.counts)}')
-        local = [sum(float(losses[name].weight) for losses in seen if name in losses) for name in self.counts]
+        local = [sum(float(losses[name].weight) for losses in batch_losses if name in losses) for name in self.counts]
         self.counts = dict(zip(self.counts, self._context.sum(local), strict=True))
 
-    def _count(self, runs: list[_Run | None]) -> None:
+    def _count_in_advance(self, micro_batches: list[_MicroBatch]) -> None:
         """A forward pass that leaves no trace but the counts."""
         buffers = [(buffer, buffer.clone()) for buffer in writable(self._model.buffers())]
         with torch.no_grad(), rng.fork(device=self._context.device):
-            self._agree([self._losses(run) for run in runs if run])
+            self._update_counts([self._losses(*micro_batch) for micro_batch in micro_batches])
             for buffer, before in buffers:
                 buffer.copy_(before)
 
-    def _correct(self, seen: list[Mapping[str, Mean]]) -> None:
+    def _rescale_to_true_count(self, batch_losses: list[Mapping[str, Mean]]) -> None:
         (guess,) = self.counts.values()
-        self._agree(seen)
+        self._update_counts(batch_losses)
         (count,) = self.counts.values()
         if count and count != guess:
             for parameter in self._parameters:
                 if parameter.grad is not None:
                     parameter.grad.mul_(guess / count)
+
+
+def _is_one_number(loss: Mean) -> bool:
+    return type(loss.weight) is int and loss.weight == 1
 
 
 def _forward_stream(learner: Learner, batch: Any, state: Any) -> tuple[Any, Any]:
@@ -197,8 +226,8 @@ def _forward_stream(learner: Learner, batch: Any, state: Any) -> tuple[Any, Any]
     return returned
 
 
-def batch_metrics(seen: list[Mapping[str, Mean]]) -> dict[str, float]:
+def batch_metrics(micro_batch_means: list[Mapping[str, Mean]]) -> dict[str, float]:
     sums = Sums()
-    for means in seen:
+    for means in micro_batch_means:
         sums.add(means)
     return sums.values()

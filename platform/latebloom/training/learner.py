@@ -29,7 +29,10 @@ class Learner:
     def __init__(
         self, task: Task, params: Mapping[str, Any], settings: LoopSettings, context: DistributedContext
     ) -> None:
-        self.task, self.settings, self.context, self.name = task, settings, context, type(task).__name__
+        self.task = task
+        self.settings = settings
+        self.context = context
+        self.name = type(task).__name__
         for method in _METHODS:
             if method in vars(task):
                 raise InputError(f"{self.name} sets self.{method}, which hides the method {method}(). Rename it.")
@@ -45,7 +48,7 @@ class Learner:
             raise InputError(f"{self.name}.model returned {self.model!r:.80}. Return an nn.Module.")
         if isinstance(self.model, nn.DataParallel | DistributedDataParallel):
             self.model = self.model.module
-        trainable = [part for part in self.model.modules() if any(p.requires_grad for p in part.parameters(False))]
+        trainable = [part for part in self.model.modules() if _has_trainable_weights(part)]
         if any(id(part) in _handed_out for part in trainable):
             raise InputError(
                 f"{self.name}.model returned trainable weights that an earlier trial has used, so this one would go on "
@@ -56,13 +59,15 @@ class Learner:
         self._kept_in_eval = [part for part in self.model.modules() if self.model.training and not part.training]
         if settings.activations:
             modules = dict(self.model.named_modules())
-            for name in set(settings.activations.modules) - modules.keys():
+            if unknown := set(settings.activations.modules) - modules.keys():
+                name = min(unknown)
                 raise SettingError("loop.activations.modules", f'the model has no "{name}". {nearest(name, modules)}')
         self.forward: Callable[[Any, Any], Any] = task.forward
         self.forward_stream: Callable[[Any, Any, Any], Any] = task.forward_stream
         if settings.compile:  # `Module.compile` silently skips torch's own classes, nn.Sequential among them.
             _forget_other_models(repr(self.model))
-            self.forward, self.forward_stream = torch.compile(task.forward), torch.compile(task.forward_stream)
+            self.forward = torch.compile(task.forward)
+            self.forward_stream = torch.compile(task.forward_stream)
         self.loss_weights = dict(task.loss_weights(self.hp))
 
     def train_mode(self) -> None:
@@ -93,11 +98,16 @@ class Learner:
         return {**losses, "loss": sum(self.loss_weights.get(name, 1) * value for name, value in losses.items())}
 
     def weight_norms(self) -> dict[str, float]:
-        named = [(_plain(name), tensor) for name, tensor in self.model.named_parameters() if _has_norm(tensor)]
+        named = [
+            (_uncompiled_name(name), tensor) for name, tensor in self.model.named_parameters() if _has_norm(tensor)
+        ]
         norms = torch.stack(torch._foreach_norm([tensor.detach() for _, tensor in named])).tolist()
         sizes = [tensor.numel() for _, tensor in named]
-        each = {f"weight_norm/{name}": n / size**0.5 for (name, _), n, size in zip(named, norms, sizes, strict=True)}
-        return {**each, "weight_norm/total": (sum(norm * norm for norm in norms) / sum(sizes)) ** 0.5}
+        metrics = {}
+        for (name, _), norm, size in zip(named, norms, sizes, strict=True):
+            metrics[f"weight_norm/{name}"] = norm / size**0.5
+        metrics["weight_norm/total"] = (sum(norm * norm for norm in norms) / sum(sizes)) ** 0.5
+        return metrics
 
 
 @lru_cache(maxsize=1)
@@ -106,25 +116,33 @@ def _forget_other_models(description: str) -> None:
     torch.compiler.reset()
 
 
+def _has_trainable_weights(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters(recurse=False))
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and 0 in tensor.stride()
+
+
 def _has_norm(tensor: Tensor) -> bool:
     return not is_lazy(tensor) and tensor.numel() > 0 and (tensor.is_floating_point() or tensor.is_complex())
 
 
-def _plain(key: str) -> str:
+def _uncompiled_name(key: str) -> str:
     return key.replace("_orig_mod.", "")
 
 
 def writable(tensors: Iterable[Tensor]) -> list[Tensor]:
     """All but the expanded ones and those of a lazy module that has not run, which nothing can change in place."""
-    return [t for t in tensors if not is_lazy(t) and (t.layout != torch.strided or 0 not in t.stride())]
+    return [tensor for tensor in tensors if not is_lazy(tensor) and not _is_expanded(tensor)]
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:
-    return {_plain(key): value for key, value in model.state_dict().items()}
+    return {_uncompiled_name(key): value for key, value in model.state_dict().items()}
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    own = {_plain(key): key for key in model.state_dict()}
+    own = {_uncompiled_name(key): key for key in model.state_dict()}
     try:
         model.load_state_dict({own.get(key, key): value for key, value in weights.items()})
     except RuntimeError as error:

@@ -61,11 +61,15 @@ def _addable(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return float(value)
     # Reading a GPU's number waits for the GPU, so those stay there until the pass ends.
-    return value.item() if value.is_cpu and not value.ndim else value.detach().double()
+    if value.is_cpu and not value.ndim:
+        return value.item()
+    return value.detach().double()
 
 
 def _on_host(value: Any) -> Any:
-    return (value.cpu() if value.ndim else value.item()) if isinstance(value, Tensor) else value
+    if not isinstance(value, Tensor):
+        return value
+    return value.cpu() if value.ndim else value.item()
 
 
 class Sums:
@@ -76,7 +80,10 @@ class Sums:
 
     def add(self, means: Mapping[str, Mean]) -> None:
         for name, (total, weight, finish) in means.items():
-            entry = self._sums.get(name) or self._sums.setdefault(name, [0, 0, finish])
+            entry = self._sums.get(name)
+            if entry is None:
+                entry = [0, 0, finish]
+                self._sums[name] = entry
             entry[0] = entry[0] + (total if type(total) in _NUMBERS else _addable(total))
             entry[1] = entry[1] + (weight if type(weight) in _NUMBERS else _addable(weight))
 
@@ -84,11 +91,19 @@ class Sums:
         return math.isfinite(sum([entry[0] for entry in self._sums.values()]))
 
     def on_host(self) -> dict[str, Mean]:
-        return {name: Mean(_on_host(total), _on_host(weight), end) for name, (total, weight, end) in self._sums.items()}
+        return {
+            name: Mean(_on_host(total), _on_host(weight), finish)
+            for name, (total, weight, finish) in self._sums.items()
+        }
 
     def values(self) -> dict[str, float]:
         """Each name's mean; NaN where nothing had any weight."""
-        return {
-            name: float((finish or float)(total / weight)) if weight else math.nan
-            for name, (total, weight, finish) in self.on_host().items()
-        }
+        values = {}
+        for name, (total, weight, finish) in self.on_host().items():
+            if not weight:
+                values[name] = math.nan
+            elif finish is None:
+                values[name] = float(total / weight)
+            else:
+                values[name] = float(finish(total / weight))
+        return values

@@ -12,12 +12,12 @@ __all__ = ["accuracy", "mae", "matthews", "perplexity", "rmse", "top_k_accuracy"
 
 
 def accuracy(logits: Tensor, target: Tensor, weight: Tensor | float = 1) -> Mean:
-    return mean(_alike(logits.argmax(-1), target) == target, weight)
+    return mean(_same_shape(logits.argmax(-1), target) == target, weight)
 
 
 def top_k_accuracy(logits: Tensor, target: Tensor, k: int, weight: Tensor | float = 1) -> Mean:
     top = logits.topk(min(k, logits.shape[-1]), dim=-1).indices
-    _alike(top[..., 0], target)
+    _same_shape(top[..., 0], target)
     return mean((top == target.unsqueeze(-1)).any(-1), weight)
 
 
@@ -27,17 +27,17 @@ def perplexity(cross_entropy: Tensor, weight: Tensor | float = 1) -> Mean:
 
 
 def rmse(prediction: Tensor, target: Tensor, weight: Tensor | float = 1) -> Mean:
-    return mean((_alike(prediction, target) - target).square(), weight)._replace(finish=math.sqrt)
+    return mean((_same_shape(prediction, target) - target).square(), weight)._replace(finish=math.sqrt)
 
 
 def mae(prediction: Tensor, target: Tensor, weight: Tensor | float = 1) -> Mean:
-    return mean((_alike(prediction, target) - target).abs(), weight)
+    return mean((_same_shape(prediction, target) - target).abs(), weight)
 
 
 def matthews(logits: Tensor, target: Tensor, weight: Tensor | float = 1) -> Mean:
     """Matthews correlation for any number of classes; 0 where it is undefined."""
     classes = logits.shape[-1]
-    predicted = _alike(logits.argmax(-1), target).flatten()
+    predicted = _same_shape(logits.argmax(-1), target).flatten()
     weights = torch.as_tensor(weight, dtype=torch.float64, device=logits.device).broadcast_to(target.shape).flatten()
     actual = torch.where(weights != 0, target.flatten(), 0)
     counts = weights.new_zeros(3, classes)  # rows: actual, predicted, correct
@@ -47,8 +47,8 @@ def matthews(logits: Tensor, target: Tensor, weight: Tensor | float = 1) -> Mean
     return Mean(counts, weights.sum(), _correlation)
 
 
-def _correlation(batches: Tensor) -> float:
-    actual, predicted, correct = batches
+def _correlation(fractions: Tensor) -> float:
+    actual, predicted, correct = fractions
     spread = float((1 - actual @ actual) * (1 - predicted @ predicted))
     return float(correct.sum() - actual @ predicted) / math.sqrt(spread) if spread > 1e-24 else 0.0
 
@@ -60,7 +60,7 @@ def _exp(value: float) -> float:
         return math.inf
 
 
-def _alike(prediction: Tensor, target: Tensor) -> Tensor:
+def _same_shape(prediction: Tensor, target: Tensor) -> Tensor:
     # Broadcasting (n, 1) against (n,) would give a plausible, wrong number.
     if prediction.shape != target.shape:
         raise InputError(

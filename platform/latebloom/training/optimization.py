@@ -17,10 +17,11 @@ from latebloom.training.task import overrides
 
 
 class Optimization:
-    def __init__(self, learner: Learner, horizons: dict[str, int], shown: bool) -> None:
-        """`horizons` is a whole trial's steps, epochs and evaluations. `shown` says a callback sees the optimizer."""
-        task, self._clip_norm = learner.task, learner.settings.clip_norm
-        self.optimizer = _checked(task.optimizer(learner.model, learner.hp), learner)
+    def __init__(self, learner: Learner, horizons: dict[str, int], seen_by_callback: bool) -> None:
+        """`horizons` is a whole trial's steps, epochs and evaluations."""
+        task = learner.task
+        self._clip_norm = learner.settings.clip_norm
+        self.optimizer = _checked_optimizer(task.optimizer(learner.model, learner.hp), learner)
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
         self.scaler = torch.amp.GradScaler(learner.context.device.type, enabled=learner.settings.precision == "fp16")
@@ -40,10 +41,11 @@ class Optimization:
         if self._on_plateau:
             self.interval = "evaluation"
         # Code that has held the optimizer may have put hooks on it, which only its own `step` runs.
-        self._ours = not (shown or overrides(task, "optimizer") or self.scheduler or self.scaler.is_enabled())
-        self._ticks = 0
-        self._built = self._hyperparameters()
-        self._unstepped = copy.deepcopy(self.scheduler.state_dict()) if self.scheduler else None
+        exposed = seen_by_callback or overrides(task, "optimizer") or self.scheduler
+        self._can_step_directly = not exposed and not self.scaler.is_enabled()
+        self._scheduler_steps = 0
+        self._initial_hyperparameters = self._hyperparameters()
+        self._initial_scheduler_state = copy.deepcopy(self.scheduler.state_dict()) if self.scheduler else None
         self.last_rate: float | None = None  # of the first group, in the last update
 
     def _hyperparameters(self) -> list[dict[str, Any]]:
@@ -64,70 +66,88 @@ class Optimization:
 
     def step(self, multiplier: float, closure: Callable[[], float] | None = None) -> None:
         # The multiplier lasts for the step alone, so a task's own scheduler never sees it.
-        rates = [(group, group["lr"]) for group in self.optimizer.param_groups] if multiplier != 1 else ()
+        rates = []
+        if multiplier != 1:
+            rates = [(group, group["lr"]) for group in self.optimizer.param_groups]
         for group, rate in rates:
             group["lr"] = rate * multiplier
         self.last_rate = self.rate
         if closure:
             self.optimizer.step(closure)
-        elif not (self._ours and _direct_adamw_step(self.optimizer)):
+        elif not (self._can_step_directly and _direct_adamw_step(self.optimizer)):
             self.scaler.step(self.optimizer)
             self.scaler.update()
         for group, rate in rates:
             group["lr"] = rate
-        self.tick("step")
+        self.step_scheduler("step")
 
-    def tick(self, interval: str, value: float | None = None) -> None:
-        # Only a scheduler that watches the metric has a use for the untrained model's evaluation.
-        if self.scheduler is None or interval != self.interval or (self.last_rate is None and not self._on_plateau):
+    def step_scheduler(self, interval: str, value: float | None = None) -> None:
+        """An `interval` has passed. `value` is the metric, after an evaluation."""
+        if self.scheduler is None or interval != self.interval:
             return
-        if self._ticks:
-            self.scheduler.step(*([value] if self._on_plateau else []))
+        # Only a scheduler that watches the metric has a use for the untrained model's evaluation.
+        if self.last_rate is None and not self._on_plateau:
+            return
+        if self._scheduler_steps:
+            self._advance_scheduler(value)
         else:
-            self._quiet_tick(value)
-        self._ticks += 1
+            self._advance_scheduler_quietly(value)
+        self._scheduler_steps += 1
 
-    def _quiet_tick(self, value: float | None = None) -> None:
-        # torch objects to a first tick without an update, which a resume or a skipped fp16 step brings about.
+    def _advance_scheduler(self, value: float | None) -> None:
+        if self._on_plateau:
+            self.scheduler.step(value)
+        else:
+            self.scheduler.step()
+
+    def _advance_scheduler_quietly(self, value: float | None = None) -> None:
+        # torch objects to a first scheduler step without an update, which a resume or a skipped fp16 step brings about.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            self.scheduler.step(*([value] if self._on_plateau else []))
+            self._advance_scheduler(value)
 
     def state_dict(self) -> dict[str, Any]:
+        """The keys are those of checkpoint format 1."""
         return {
             "optimizer": self.optimizer.state_dict(),
             "scheduler": self.scheduler.state_dict() if self.scheduler else None,
             "scaler": self.scaler.state_dict(),
-            "built": self._built,
+            "built": self._initial_hyperparameters,
             "horizon": self._horizon,
-            "ticks": self._ticks,
+            "ticks": self._scheduler_steps,
             "last_rate": self.last_rate,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take up the saved state, but keep what has been changed since: a new rate from PBT, a longer horizon."""
+        """Load the saved state, but keep what has been changed since: a new rate from PBT, a longer horizon."""
         state = trees.frozen(state)  # torch would keep the tensors and update them in place.
-        self._ticks, self.last_rate = state["ticks"], state["last_rate"]
+        self._scheduler_steps = state["ticks"]
+        self.last_rate = state["last_rate"]
         try:
             self.optimizer.load_state_dict(state["optimizer"])
         except ValueError as error:
             raise InputError(f"the checkpoint does not fit this optimizer: {error}.") from None
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
-        groups = list(zip(self.optimizer.param_groups, self._built, state["built"], strict=True))
-        changed = state["built"] != self._built or state["horizon"] != self._horizon
+        groups = list(zip(self.optimizer.param_groups, self._initial_hyperparameters, state["built"], strict=True))
+        changed = state["built"] != self._initial_hyperparameters or state["horizon"] != self._horizon
         if changed and self.scheduler is not None and not self._on_plateau:
+            # Run the scheduler again from its start, under the new settings.
             for group, now, _ in groups:
                 group.update(now)
-            self.scheduler.load_state_dict(copy.deepcopy(self._unstepped))
-            for _ in range(min(self._ticks, self._horizon)):
-                self._quiet_tick()
+            self.scheduler.load_state_dict(copy.deepcopy(self._initial_scheduler_state))
+            for _ in range(min(self._scheduler_steps, self._horizon)):
+                self._advance_scheduler_quietly()
             return
         if self.scheduler is not None and state["scheduler"] is not None:
             self.scheduler.load_state_dict(state["scheduler"])
         for group, now, then in groups:
             for key, value in now.items():
-                if value != then.get(key):
-                    group[key] = value * (group[key] / then[key]) if key == "lr" and then[key] else value
+                if value == then.get(key):
+                    continue
+                if key == "lr" and then[key]:
+                    group[key] = value * (group[key] / then[key])  # Keep the factor that the scheduler has reached.
+                else:
+                    group[key] = value
 
 
 def _direct_adamw_step(optimizer: torch.optim.Optimizer) -> bool:
@@ -160,7 +180,7 @@ def _direct_adamw_step(optimizer: torch.optim.Optimizer) -> bool:
     return True
 
 
-def _checked(optimizer: Any, learner: Learner) -> torch.optim.Optimizer:
+def _checked_optimizer(optimizer: Any, learner: Learner) -> torch.optim.Optimizer:
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise InputError(
             f"{learner.name}.optimizer returned {optimizer!r:.80}. Return one torch.optim optimizer; "

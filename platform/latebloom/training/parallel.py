@@ -1,5 +1,6 @@
 """The processes that train one trial together. A single process needs no process group."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from latebloom.training.means import Sums
 Value = TypeVar("Value")
 
 
-def _usable(name: torch.device | str) -> torch.device:
+def _checked_device(name: torch.device | str) -> torch.device:
     try:
         device = torch.device(name)
     except RuntimeError:
@@ -21,7 +22,8 @@ def _usable(name: torch.device | str) -> torch.device:
         raise InputError(f'cannot train on the device "{name}". Use "cpu", "cuda" or "cuda:N".')
     if device.type == "cpu":
         return torch.device("cpu")
-    if (device.index or 0) >= (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if (device.index or 0) >= count:
         raise InputError(f'the device "{name}" was asked for, and torch {torch.__version__} sees {count} GPUs.')
     # With its index, a device equals that of the tensors on it.
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
@@ -29,14 +31,15 @@ def _usable(name: torch.device | str) -> torch.device:
 
 class DistributedContext:
     def __init__(self, device: torch.device | str = "cpu", distributed: bool = False) -> None:
-        self.device = _usable(device)
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
+        self.device = _checked_device(device)
+        self.rank = dist.get_rank() if distributed else 0
+        self.size = dist.get_world_size() if distributed else 1
         # Counts, flags and metrics travel on gloo, so that the CPU and GPU paths are one and a flag costs no GPU wait.
         self._group = dist.new_group(backend="gloo") if distributed and dist.get_backend() != "gloo" else None
 
     def rows(self, count: int) -> tuple[int, int]:
         """This rank's stretch of `count` rows. Rank 0's is never empty."""
-        return -(-count * self.rank // self.size), -(-count * (self.rank + 1) // self.size)
+        return math.ceil(count * self.rank / self.size), math.ceil(count * (self.rank + 1) / self.size)
 
     def sum(self, numbers: Sequence[float]) -> Sequence[float]:
         if self.size == 1:
@@ -61,8 +64,8 @@ class DistributedContext:
     @torch.no_grad()
     def copy_from_first(self, tensors: Sequence[torch.Tensor]) -> None:
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-            alike = [tensor for tensor in tensors if tensor.dtype == dtype]
-            flat = torch.cat([tensor.reshape(-1) for tensor in alike])
+            same_dtype = [tensor for tensor in tensors if tensor.dtype == dtype]
+            flat = torch.cat([tensor.reshape(-1) for tensor in same_dtype])
             dist.broadcast(flat, 0)
-            for tensor, piece in zip(alike, flat.split([tensor.numel() for tensor in alike]), strict=True):
-                tensor.copy_(piece.view_as(tensor))
+            for tensor, received in zip(same_dtype, flat.split([tensor.numel() for tensor in same_dtype]), strict=True):
+                tensor.copy_(received.view_as(tensor))

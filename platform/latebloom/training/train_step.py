@@ -1,4 +1,4 @@
-"""One optimizer step after another, and the state that they depend on. The loop decides how many to take."""
+"""One optimizer step after another, and the state that they depend on. The trainer decides how many to take."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -17,111 +17,138 @@ from latebloom.training.state import TrainerState
 
 
 class TrainStep:
-    def __init__(self, learner: Learner, callback_list: CallbackList, evaluations: int) -> None:
+    def __init__(self, learner: Learner, callbacks: CallbackList, evaluations: int) -> None:
         """`evaluations` is the number that are scheduled after training has begun."""
-        self._learner, self._callback_list, settings, context = (
-            learner,
-            callback_list,
-            learner.settings,
-            learner.context,
-        )
+        settings = learner.settings
+        context = learner.context
+        self._learner = learner
+        self._callbacks = callbacks
         self._loader = learner.required_loader("train")
         self._samples_per_pass = len(self._loader.dataset)
         self.total_steps = settings.epochs * (settings.steps_per_epoch or len(self._loader))
         self._gradients = Gradients(learner, self._loader)
         horizons = {"step": self.total_steps, "epoch": settings.epochs, "evaluation": evaluations}
-        self.optimization = Optimization(learner, horizons, callback_list.wants("before_update"))
+        self.optimization = Optimization(learner, horizons, callbacks.wants("before_update"))
         self.averaging = Averaging(learner.model, settings.average)
         self.sums = Sums()  # the losses of the latest epoch
         self._batches: Iterator[LocalBatch] | None = None
         if context.rank:  # Every rank built the same model from one seed; their dropout must differ.
             rng.seed(rng.derive(settings.seed, "rank", context.rank), context.device)
-        self.random = rng.Snapshot.take(context.device)  # the streams, while the loop is not running
+        self.rng_snapshot = rng.Snapshot.take(context.device)  # the streams, while the trainer is not running
 
-    def step(self, at: TrainerState, epoch: int, multiplier: float) -> None:
-        callback_list, optimization, recurrent = self._callback_list, self.optimization, self._gradients.recurrent
+    def step(self, state: TrainerState, epoch: int, multiplier: float) -> None:
+        callbacks = self._callbacks
+        optimization = self.optimization
+        recurrent = self._gradients.recurrent
         if self._batches is None:
-            self._batches = self._loader.batches(at.data_pass, at.data_offset, shuffle=True)
-        share = next(self._batches)
-        callback_list.call("on_batch_start", "train")
-        seen = self._gradients.compute(share, optimization.scaler.scale)
+            self._batches = self._loader.batches(state.data_pass, state.data_offset, shuffle=True)
+        local_batch = next(self._batches)
+        callbacks.call("on_batch_start", "train")
+        batch_losses = self._gradients.compute(local_batch, optimization.scaler.scale)
         optimization.finish_gradients()
-        if callback_list.wants("before_update"):
-            callback_list.call("before_update", Update(at.step + 1, self._learner.model, optimization.optimizer))
-        optimization.step(multiplier, self._closure(share, seen) if optimization.needs_closure else None)
+        if callbacks.wants("before_update"):
+            callbacks.call("before_update", Update(state.step + 1, self._learner.model, optimization.optimizer))
+        closure = self._closure(local_batch, batch_losses) if optimization.needs_closure else None
+        optimization.step(multiplier, closure)
         if recurrent:
             recurrent.advance()
         if self.averaging.started:
             self.averaging.update()
-        for losses in seen:
+        for losses in batch_losses:
             self.sums.add(losses)
-        at.step, at.epoch_steps = at.step + 1, at.epoch_steps + 1
-        at.samples, at.data_offset = at.samples + share.size, at.data_offset + share.size
-        if at.data_offset >= self._samples_per_pass:
-            at.data_pass, at.data_offset, self._batches = at.data_pass + 1, 0, None
+        state.step += 1
+        state.epoch_steps += 1
+        state.samples += local_batch.size
+        state.data_offset += local_batch.size
+        if state.data_offset >= self._samples_per_pass:
+            state.data_pass += 1
+            state.data_offset = 0
+            self._batches = None
             if recurrent and not self._learner.settings.steps_per_epoch:
                 recurrent.state = None
-        if callback_list.wants("on_batch_end"):
-            callback_list.call("on_batch_end", Step("train", epoch, at.step, share.size, batch_metrics(seen)))
+        if callbacks.wants("on_batch_end"):
+            callbacks.call(
+                "on_batch_end", Step("train", epoch, state.step, local_batch.size, batch_metrics(batch_losses))
+            )
 
-    def _closure(self, share: LocalBatch, seen: list[Mapping[str, Mean]]) -> Callable[[], float]:
+    def _closure(self, local_batch: LocalBatch, batch_losses: list[Mapping[str, Mean]]) -> Callable[[], float]:
         """For L-BFGS and its kind. The first call finds the gradient already there."""
-        ready = [seen]
+        first_call = True
 
         def closure() -> float:
-            if ready:
-                return self._gradients.value(ready.pop())
-            again = self._gradients.compute(share, self.optimization.scaler.scale)
+            nonlocal first_call
+            if first_call:
+                first_call = False
+                return self._gradients.value(batch_losses)
+            recomputed = self._gradients.compute(local_batch, self.optimization.scaler.scale)
             self.optimization.finish_gradients()
-            return self._gradients.value(again)
+            return self._gradients.value(recomputed)
 
         return closure
 
     def state_dict(self) -> dict[str, Any] | None:
-        """Call it on every rank; rank 0 gets a frozen copy, unless a loss was not finite."""
+        """Call it on every rank; rank 0 gets a frozen copy, unless a loss was not finite.
+
+        The keys are those of checkpoint format 1, in which "carry" is the recurrent state.
+        """
+        context = self._learner.context
         recurrent = self._gradients.recurrent
-        own: dict[str, Any] = {
-            "random": self.random.state_dict(),
+        local_state: dict[str, Any] = {
+            "random": self.rng_snapshot.state_dict(),
             "sums": {name: [entry.total, entry.weight] for name, entry in self.sums.on_host().items()},
             "carry": trees.frozen(recurrent.state if recurrent else None, "the recurrent state"),
         }
-        context = self._learner.context.gather(own)
-        totals = [total for rank in context for total, _ in rank["sums"].values()]
-        if self._learner.context.rank or not math.isfinite(sum(totals)):  # On a GPU the loop may not have looked yet.
+        rank_states = context.gather(local_state)
+        totals = [total for rank_state in rank_states for total, _ in rank_state["sums"].values()]
+        if context.rank or not math.isfinite(sum(totals)):  # On a GPU the trainer may not have checked yet.
             return None
         with self.averaging.applied():
             weights = trees.frozen(weights_of(self._learner.model), "model")
-        carried = [state for rank in context if (state := rank.pop("carry")) is not None]
+        # The ranks' recurrent states are stored as one, so that any number of ranks can resume.
+        recurrent_states = []
+        for rank_state in rank_states:
+            recurrent_state = rank_state.pop("carry")
+            if recurrent_state is not None:
+                recurrent_states.append(recurrent_state)
         rest = {
-            "ranks": context,
+            "ranks": rank_states,
             "batch_size": self._loader.batch_size,
             "counts": self._gradients.counts,
             "optimization": self.optimization.state_dict(),
             "averaging": self.averaging.state_dict(),
         }
-        return {"model": weights, "carry": trees.joined(carried) if carried else None, **trees.frozen(rest)}
+        joined = trees.concatenated(recurrent_states) if recurrent_states else None
+        return {"model": weights, "carry": joined, **trees.frozen(rest)}
 
-    def load_state_dict(self, state: dict[str, Any], at: TrainerState) -> None:
-        """Also moves `at` to where this feed can take up the pass."""
-        context, recurrent, batch_size = self._learner.context, self._gradients.recurrent, self._loader.batch_size
-        load_weights(self._learner.model, state["model"])
-        self.averaging.load_state_dict(state["averaging"])
-        self.optimization.load_state_dict(state["optimization"])
-        self._gradients.counts, self._batches, self.sums = dict(state["counts"]), None, Sums()
-        with rng.fork(rng.derive(self._learner.settings.seed, context.rank, at.step), context.device):
-            if len(state["ranks"]) == context.size:
-                rng.Snapshot.from_state_dict(state["ranks"][context.rank]["random"]).restore(context.device)
-            self.random = rng.Snapshot.take(context.device)
-        for saved in state["ranks"][context.rank :: context.size]:
-            self.sums.add({name: Mean(*entry) for name, entry in saved["sums"].items()})
-        if at.data_offset >= self._samples_per_pass:  # The data has shrunk, as a searched fraction of it can.
-            at.data_pass, at.data_offset = at.data_pass + 1, 0
+    def load_state_dict(self, saved: dict[str, Any], state: TrainerState) -> None:
+        """Also moves `state` to where this loader can resume the pass."""
+        context = self._learner.context
+        load_weights(self._learner.model, saved["model"])
+        self.averaging.load_state_dict(saved["averaging"])
+        self.optimization.load_state_dict(saved["optimization"])
+        self._gradients.counts = dict(saved["counts"])
+        self._batches = None
+
+        rank_states = saved["ranks"]
+        with rng.fork(rng.derive(self._learner.settings.seed, context.rank, state.step), context.device):
+            if len(rank_states) == context.size:
+                rng.Snapshot.from_state_dict(rank_states[context.rank]["random"]).restore(context.device)
+            self.rng_snapshot = rng.Snapshot.take(context.device)
+        self.sums = Sums()
+        for rank_state in rank_states[context.rank :: context.size]:
+            self.sums.add({name: Mean(*entry) for name, entry in rank_state["sums"].items()})
+
+        if state.data_offset >= self._samples_per_pass:  # The data has shrunk, as a searched fraction of it can.
+            state.data_pass += 1
+            state.data_offset = 0
+        recurrent = self._gradients.recurrent
         if recurrent:
             recurrent.state = None
-            if state["batch_size"] != batch_size:
-                at.data_offset -= at.data_offset % batch_size  # The streams are cut anew.
-            elif state["carry"] is not None:
+            batch_size = self._loader.batch_size
+            if saved["batch_size"] != batch_size:
+                state.data_offset -= state.data_offset % batch_size  # The streams are cut anew.
+            elif saved["carry"] is not None:
                 low, high = context.rows(batch_size)
                 recurrent.state = trees.each(
-                    lambda tensor: tensor[low:high].to(context.device, copy=True), state["carry"]
+                    lambda tensor: tensor[low:high].to(context.device, copy=True), saved["carry"]
                 )

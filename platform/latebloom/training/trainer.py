@@ -1,4 +1,4 @@
-"""The training loop: it yields evaluations, and can hand over and take up its whole state."""
+"""The training loop: it yields evaluations, and can save and load its whole state."""
 
 import math
 import time
@@ -11,7 +11,7 @@ from latebloom.config.loop_settings import Goal
 from latebloom.errors import UnreportedMetric
 from latebloom.training import rng, trees
 from latebloom.training.callbacks.base import Callback, CallbackList
-from latebloom.training.evaluation import LearnerEvaluator, TrainingInterrupted, evaluating
+from latebloom.training.evaluation import LearnerEvaluator, TrainingInterrupted, evaluating, never_interrupted
 from latebloom.training.evaluation_schedule import is_power_of_two, scheduled_evaluations
 from latebloom.training.events import Ending, Evaluation, Pass, PassReason
 from latebloom.training.learner import Learner
@@ -24,40 +24,42 @@ from latebloom.training.train_step import TrainStep
 _GPU_CHECK_STEPS = 16  # looking at a loss on a GPU waits for it, so do it only this often
 
 
-def _never() -> bool:
-    return False
-
-
 class Trainer:
     def __init__(self, learner: Learner, goal: Goal, callbacks: Sequence[Callback] = ()) -> None:
-        self.learner, self.goal, self.metric = learner, goal, goal.metric
+        self.learner = learner
+        self.goal = goal
+        self.metric = goal.metric
         self.state = TrainerState()
         self.ending: Ending | None = None
-        self.passes: list[Pass] = []  # for whoever drives the loop to take away
+        self.passes: list[Pass] = []  # for whoever drives the trainer to take away
         self.callback_list = CallbackList([*(learner.task.callbacks(learner.hp) or ()), *callbacks])
-        self._settings, self._context = learner.settings, learner.context
-        self._scheduled = scheduled_evaluations(self._settings)
+        self._settings = learner.settings
+        self._context = learner.context
+        self._scheduled_epochs = scheduled_evaluations(self._settings)
         self._rules = Rules(self._settings, goal.sign)
         self._train_step = TrainStep(learner, self.callback_list, self._evaluations_left(0))
         self._train_step.averaging.started = self._rules.averaging_due()
-        self._clock = self._saved_at = time.monotonic()
+        self._clock = time.monotonic()
+        self._saved_at = self._clock
 
-    def run(self, until: int, interrupted: Callable[[], bool] = _never) -> Iterator[Evaluation | None]:
+    def run(self, until: int, interrupted: Callable[[], bool] = never_interrupted) -> Iterator[Evaluation | None]:
         """Train to epoch `until`, or until `ending` is set or `interrupted` is true on any rank.
 
         Yields each evaluation, and None when `checkpoint_seconds` have passed. All ranks yield alike.
         What the caller does in between is not timed, and cannot disturb the random streams.
         """
-        events, device = self._events(min(until, self._settings.epochs), interrupted), self._context.device
+        events = self._events(min(until, self._settings.epochs), interrupted)
+        device = self._context.device
         while True:
-            self.learner.task.hp, self._clock = self.learner.hp, time.monotonic()
-            self._train_step.random.restore(device)
+            self.learner.task.hp = self.learner.hp  # Another trainer may have used the task meanwhile.
+            self._clock = time.monotonic()
+            self._train_step.rng_snapshot.restore(device)
             try:
                 event = next(events)
             except (StopIteration, TrainingInterrupted):
                 return
             finally:
-                self._train_step.random = rng.Snapshot.take(device)
+                self._train_step.rng_snapshot = rng.Snapshot.take(device)
             yield event
 
     def evaluated_weights(self) -> AbstractContextManager[None]:
@@ -78,50 +80,68 @@ class Trainer:
                 self.callback_list.call("on_epoch_end", epoch)
                 raise
             self.callback_list.call("on_epoch_end", epoch)
-            if self.ending is None and (stop := self._requested_stop() or self._overtime()):
-                self.ending = stop
-                evaluation = evaluation or self._evaluate(epoch, stop, _never)
+            if self.ending is None:
+                self.ending = self._requested_stop() or self._time_limit()
+                if self.ending is not None and evaluation is None:
+                    evaluation = self._evaluate(epoch, self.ending, never_interrupted)
             if evaluation is not None:
                 yield evaluation
 
     def _epoch(
         self, epoch: int, last: bool, interrupted: Callable[[], bool]
     ) -> Generator[None, None, Evaluation | None]:
-        at, evaluation = self.state, None
-        stop = self._limit() if at.epoch_trained else (yield from self._train(epoch, interrupted))
+        """Train and, if it is due, evaluate. A resumed epoch may have only its evaluation left."""
+        state = self.state
+        if state.epoch_trained:
+            stop = self._step_limit()
+        else:
+            stop = yield from self._train(epoch, interrupted)
         if stop is not None and stop.reason == "diverged":
             self.ending = stop
             return None
-        at.cut_short = not at.epoch_trained
-        if stop or last or is_power_of_two(epoch) or self._is_due(epoch):
-            evaluation = self._evaluate(epoch, stop, _never if stop else interrupted)
-        at.epoch, at.epoch_steps, at.epoch_trained = epoch, 0, False
-        self._train_step.optimization.tick("epoch")
+        state.cut_short = not state.epoch_trained
+        evaluation = None
+        if stop:
+            evaluation = self._evaluate(epoch, stop, never_interrupted)
+        elif last or is_power_of_two(epoch) or self._is_scheduled(epoch):
+            evaluation = self._evaluate(epoch, None, interrupted)
+        state.epoch = epoch
+        state.epoch_steps = 0
+        state.epoch_trained = False
+        self._train_step.optimization.step_scheduler("epoch")
         return evaluation
 
-    def _is_due(self, epoch: int) -> bool:
-        place = bisect_right(self._scheduled, epoch)
-        return place > 0 and self._scheduled[place - 1] == epoch
+    def _is_scheduled(self, epoch: int) -> bool:
+        index = bisect_right(self._scheduled_epochs, epoch)
+        return index > 0 and self._scheduled_epochs[index - 1] == epoch
 
     def _evaluations_left(self, epoch: int) -> int:
-        return len(self._scheduled) - bisect_right(self._scheduled, epoch)
+        return len(self._scheduled_epochs) - bisect_right(self._scheduled_epochs, epoch)
 
-    def _multiplier(self, step: int) -> float:
+    def _lr_multiplier(self, step: int) -> float:
         return multiplier(self._settings.schedule, step, self._train_step.total_steps) * self._rules.rate_factor
 
-    def _tick(self) -> float:
-        before, self._clock = self._clock, time.monotonic()
-        self.state.seconds += self._clock - before
-        return self._clock - before
+    def _advance_clock(self) -> float:
+        """Count the seconds since the last call toward the trial, and return them."""
+        now = time.monotonic()
+        elapsed = now - self._clock
+        self._clock = now
+        self.state.seconds += elapsed
+        return elapsed
 
-    def _limit(self) -> Ending | None:
+    def _step_limit(self) -> Ending | None:
         limit = self._settings.max_steps
-        return Ending("max_steps", f"took the {limit} steps allowed.") if limit and self.state.step >= limit else None
+        if limit is None or self.state.step < limit:
+            return None
+        return Ending("max_steps", f"took the {limit} steps allowed.")
 
-    def _overtime(self) -> Ending | None:
+    def _time_limit(self) -> Ending | None:
         """Call it on every rank."""
         limit = self._settings.max_seconds
-        if limit is None or (seconds := max(self._context.gather(self.state.seconds))) < limit:
+        if limit is None:
+            return None
+        seconds = max(self._context.gather(self.state.seconds))
+        if seconds < limit:
             return None
         return Ending("max_seconds", f"ran for {seconds:.1f} s; {limit:g} s were allowed.")
 
@@ -133,51 +153,73 @@ class Trainer:
 
     def _train(self, epoch: int, interrupted: Callable[[], bool]) -> Generator[None, None, Ending | None]:
         """One epoch's steps. Returns what cut it short or makes it the last, if anything."""
-        at, settings, callback_list, training = self.state, self._settings, self.callback_list, self._train_step
-        on_cpu, max_seconds = self._context.device.type == "cpu", settings.max_seconds or math.inf
-        steps_per_epoch, max_steps = settings.steps_per_epoch, settings.max_steps or math.inf
-        if not at.epoch_steps:
-            training.sums = Sums()
+        state = self.state
+        settings = self._settings
+        callbacks = self.callback_list
+        train_step = self._train_step
+        on_cpu = self._context.device.type == "cpu"
+        steps_per_epoch = settings.steps_per_epoch
+        max_steps = settings.max_steps or math.inf
+        max_seconds = settings.max_seconds or math.inf
+        if not state.epoch_steps:
+            train_step.sums = Sums()
         self.learner.train_mode()
-        callback_list.call("on_train_start", epoch)
+        callbacks.call("on_train_start", epoch)
         while True:
-            training.step(at, epoch, self._multiplier(at.step))
-            at.epoch_trained = at.epoch_steps >= steps_per_epoch if steps_per_epoch else not at.data_offset
-            look = on_cpu or at.epoch_trained or at.step >= max_steps or not at.step % _GPU_CHECK_STEPS
-            diverged: float = look and not training.sums.finite()
-            at.training_seconds += self._tick()  # after the look, which waits for a GPU to catch up
-            diverged, requested, late, halted, save = self._context.sum(
+            train_step.step(state, epoch, self._lr_multiplier(state.step))
+            if steps_per_epoch:
+                state.epoch_trained = state.epoch_steps >= steps_per_epoch
+            else:
+                state.epoch_trained = state.data_offset == 0
+            last_step = state.epoch_trained or state.step >= max_steps
+            check_loss = on_cpu or last_step or state.step % _GPU_CHECK_STEPS == 0
+            diverged_here = check_loss and not train_step.sums.finite()
+            state.training_seconds += self._advance_clock()  # after the check, which waits for a GPU to catch up
+            # Each is true on every rank if it is true on any.
+            diverged, stop_requested, out_of_time, was_interrupted, save_due = self._context.sum(
                 (
-                    diverged,
-                    callback_list.stop is not None,
-                    at.seconds >= max_seconds,
+                    diverged_here,
+                    callbacks.stop is not None,
+                    state.seconds >= max_seconds,
                     interrupted(),
                     self._clock - self._saved_at >= settings.checkpoint_seconds,
                 )
             )
-            if diverged or requested or late or halted or at.epoch_trained or at.step >= max_steps:
+            if diverged or stop_requested or out_of_time or was_interrupted or last_step:
                 break
-            if save:
+            if save_due:
                 self._saved_at = self._clock
                 yield None
-        reason: PassReason = "max_steps" if at.step >= max_steps else "stop_requested"
-        if at.epoch_trained:
-            reason = "step_limit" if steps_per_epoch else "data_exhausted"
-        self.passes.append(Pass("train", epoch, at.epoch_steps, reason))
-        callback_list.call("on_train_end", self.passes[-1])
+
+        self.passes.append(Pass("train", epoch, state.epoch_steps, self._train_pass_reason()))
+        callbacks.call("on_train_end", self.passes[-1])
         if diverged:
-            return Ending("diverged", f"the training loss was not finite by step {at.step}, in epoch {epoch}.")
-        stop = self._requested_stop() if requested else self._overtime() if late else self._limit()
-        if halted and not stop:
+            return Ending("diverged", f"the training loss was not finite by step {state.step}, in epoch {epoch}.")
+        if stop_requested:
+            stop = self._requested_stop()
+        elif out_of_time:
+            stop = self._time_limit()
+        else:
+            stop = self._step_limit()
+        if stop:
+            return stop
+        if was_interrupted:
             raise TrainingInterrupted
-        if save and not stop:
+        if save_due:
             self._saved_at = self._clock
             yield None
-        return stop
+        return None
 
-    def _measure(self, epoch: int, interrupted: Callable[[], bool]) -> dict[str, float]:
-        at, learner, optimization = self.state, self.learner, self._train_step.optimization
-        evaluator = LearnerEvaluator(learner, epoch, at.step, self.callback_list, interrupted)
+    def _train_pass_reason(self) -> PassReason:
+        if self.state.epoch_trained:
+            return "step_limit" if self._settings.steps_per_epoch else "data_exhausted"
+        return "max_steps" if self._step_limit() else "stop_requested"
+
+    def _compute_metrics(self, epoch: int, interrupted: Callable[[], bool]) -> dict[str, float]:
+        state = self.state
+        learner = self.learner
+        optimization = self._train_step.optimization
+        evaluator = LearnerEvaluator(learner, epoch, state.step, self.callback_list, interrupted)
         metrics: dict[str, float] = {}
         with self.evaluated_weights():
             if learner.loader("val") is not None:
@@ -186,10 +228,12 @@ class Trainer:
                 metrics |= evaluator.run_pass("train", self.passes)
             running = learner.with_total(self._context.pool(self._train_step.sums).values())
             metrics |= {f"train/{name}": value for name, value in running.items()} | learner.weight_norms()
-        used = optimization.last_rate
-        metrics["lr"] = optimization.rate * self._multiplier(0) if used is None else used
-        if at.step > at.evaluated_step:
-            metrics["steps_per_second"] = (at.step - at.evaluated_step) / max(at.training_seconds, 1e-9)
+        if optimization.last_rate is None:
+            metrics["lr"] = optimization.rate * self._lr_multiplier(0)
+        else:
+            metrics["lr"] = optimization.last_rate
+        if state.step > state.evaluated_step:
+            metrics["steps_per_second"] = (state.step - state.evaluated_step) / max(state.training_seconds, 1e-9)
         if self.metric is None:
             self.metric = next((name for name in ("val/loss", "full_train/loss") if name in metrics), "train/loss")
         if self.metric not in metrics and (epoch or not self.metric.startswith("train/")):
@@ -200,45 +244,50 @@ class Trainer:
     def _evaluate(self, epoch: int, stop: Ending | None, interrupted: Callable[[], bool]) -> Evaluation:
         # The callbacks too, or an extra evaluation could change training.
         with evaluating(self.learner):
-            evaluation = self._judge(epoch, self._measure(epoch, interrupted), stop)
+            evaluation = self._record_evaluation(epoch, self._compute_metrics(epoch, interrupted), stop)
             self.callback_list.call("on_evaluation", evaluation)
         return evaluation
 
-    def _judge(self, epoch: int, metrics: dict[str, float], stop: Ending | None) -> Evaluation:
-        """Apply the rules to an evaluation's metrics, and note it in the position."""
-        at = self.state
-        value, sound = metrics.get(str(self.metric)), math.isfinite(metrics["weight_norm/total"])
-        if epoch >= self._settings.epochs and not at.cut_short:
-            stop = self._horizon()
-        if not sound:
-            self.ending = Ending("diverged", f"the weights were not finite after step {at.step}, in epoch {epoch}.")
-        elif value is not None and not at.cut_short and self._is_due(epoch):
+    def _record_evaluation(self, epoch: int, metrics: dict[str, float], stop: Ending | None) -> Evaluation:
+        """Apply the rules to an evaluation's metrics, and note it in the state."""
+        state = self.state
+        value = metrics.get(str(self.metric))
+        weights_finite = math.isfinite(metrics["weight_norm/total"])
+        if epoch >= self._settings.epochs and not state.cut_short:
+            stop = self._epoch_limit()
+        if not weights_finite:
+            self.ending = Ending("diverged", f"the weights were not finite after step {state.step}, in epoch {epoch}.")
+        elif value is not None and not state.cut_short and self._is_scheduled(epoch):
             self._rules.observe(value)
-            self.ending = self._decide(epoch, stop)
+            self.ending = self._apply_rules(epoch, stop)
             if (projected := self._rules.projected_best(self._evaluations_left(epoch))) is not None:
                 metrics["projected_best"] = projected
         elif stop and value is not None and not math.isfinite(value):
             self.ending = Ending("diverged", f"{self.metric} was {value} at epoch {epoch}.")
         else:
             self.ending = stop
-        signed = value * self.goal.sign if sound and value is not None else math.nan
-        is_best = at.best.update(signed, epoch)
-        self._tick()
-        evaluation = Evaluation(epoch, at.step, at.samples, at.seconds - at.evaluated_seconds, metrics, is_best)
-        at.metrics, at.training_seconds = metrics, 0.0
-        at.evaluated_epoch, at.evaluated_step, at.evaluated_seconds = epoch, at.step, at.seconds
-        return evaluation
+        is_best = False
+        if weights_finite and value is not None:
+            is_best = state.best.update(value * self.goal.sign, epoch)
+        self._advance_clock()
+        seconds = state.seconds - state.evaluated_seconds
+        state.metrics = metrics
+        state.training_seconds = 0.0
+        state.evaluated_epoch = epoch
+        state.evaluated_step = state.step
+        state.evaluated_seconds = state.seconds
+        return Evaluation(epoch, state.step, state.samples, seconds, metrics, is_best)
 
-    def _horizon(self) -> Ending:
+    def _epoch_limit(self) -> Ending:
         return Ending("max_epochs", f"trained all {self._settings.epochs} epochs.")
 
-    def _decide(self, epoch: int, stop: Ending | None) -> Ending | None:
+    def _apply_rules(self, epoch: int, stop: Ending | None) -> Ending | None:
         ending = self._rules.ending(str(self.metric), stop, self._evaluations_left(epoch))
         self.state.rules_pending = ending is not None and ending.reason == "max_epochs"
         if ending is None:
             self._rules.drop_if_due()
             self._train_step.averaging.started |= self._rules.averaging_due()
-            self._train_step.optimization.tick("evaluation", self._rules.history.value * self.goal.sign)
+            self._train_step.optimization.step_scheduler("evaluation", self._rules.history.value * self.goal.sign)
         return ending
 
     def state_dict(self) -> dict[str, Any] | None:
@@ -246,6 +295,7 @@ class Trainer:
         state = self._train_step.state_dict()
         if state is None or not math.isfinite(self.learner.weight_norms()["weight_norm/total"]):
             return None
+        # The keys are those of checkpoint format 1.
         own = {
             "position": self.state.state_dict(),
             "ending": self.ending.state_dict() if self.ending else None,
@@ -261,6 +311,9 @@ class Trainer:
         self.callback_list.load_state_dict(trees.frozen(state["callbacks"]))
         self.ending = Ending.from_state_dict(state["ending"]) if state["ending"] else None
         if self.state.epoch >= self._settings.epochs:
-            self.ending = self.ending or self._horizon()
+            self.ending = self.ending or self._epoch_limit()
         elif self.ending and self.ending.reason == "max_epochs":
-            self.ending = self._decide(self.state.epoch, self._limit()) if self.state.rules_pending else self._limit()
+            # The horizon has been raised since.
+            self.ending = self._step_limit()
+            if self.state.rules_pending:
+                self.ending = self._apply_rules(self.state.epoch, self.ending)

@@ -13,16 +13,23 @@ from latebloom.errors import InputError
 _PLAIN = {type(None), bool, int, float, str, bytes, torch.dtype}
 
 
-def each(change: Callable[..., Any], tree: Any, *alike: Any) -> Any:
-    """Apply `change` to every tensor, together with the ones in the same place in `alike`."""
+def each(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Apply `function` to every tensor, together with the ones in the same place in `others`."""
     if isinstance(tree, Tensor):
-        return change(tree, *alike)
+        return function(tree, *others)
     if isinstance(tree, Mapping):
-        return {key: each(change, value, *(other[key] for other in alike)) for key, value in tree.items()}
+        return {key: each(function, value, *(other[key] for other in others)) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
-        items = [each(change, *leaves) for leaves in zip(tree, *alike, strict=True)]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+        items = [each(function, *leaves) for leaves in zip(tree, *others, strict=True)]
+        return _rebuilt(tree, items)
     return tree
+
+
+def _rebuilt(sequence: Any, items: list[Any]) -> Any:
+    """A list, tuple or named tuple of the same type, with other items."""
+    if hasattr(sequence, "_fields"):
+        return type(sequence)(*items)
+    return type(sequence)(items)
 
 
 def moved(tree: Any, device: torch.device) -> Any:
@@ -35,13 +42,15 @@ def moved(tree: Any, device: torch.device) -> Any:
         return {key: moved(value, device) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
         items = [moved(value, device) for value in tree]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+        return _rebuilt(tree, items)
     return tree
 
 
-def joined(trees: list[Any]) -> Any:
+def concatenated(trees: list[Any]) -> Any:
     """Concatenate along the first axis."""
-    return trees[0] if len(trees) == 1 else each(lambda *tensors: torch.cat(tensors), *trees)
+    if len(trees) == 1:
+        return trees[0]
+    return each(lambda *tensors: torch.cat(tensors), *trees)
 
 
 def frozen(tree: Any, where: str = "checkpoint") -> Any:
@@ -56,7 +65,8 @@ def frozen(tree: Any, where: str = "checkpoint") -> Any:
         copy = {frozen(key, where): frozen(value, f"{where}.{key}") for key, value in tree.items()}
         return Counter(copy) if isinstance(tree, Counter) else copy
     if isinstance(tree, list | tuple):
-        return (list if isinstance(tree, list) else tuple)(frozen(value, where) for value in tree)
+        items = [frozen(value, where) for value in tree]
+        return items if isinstance(tree, list) else tuple(items)
     raise InputError(
         f"{where} holds a {type(tree).__name__}, which cannot be loaded without unpickling code. "
         "Keep state as tensors, numbers and text, in lists, tuples and dicts."

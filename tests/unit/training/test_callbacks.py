@@ -172,3 +172,8 @@ def test_a_resume_repeats_no_row(batch, crash, tmp_path):
         file.write("3,9,tra")
     assert len(run("broken").history) == len(run("whole").history) == 4 * (4 + 2 + 4 + 1)
     assert rows_in(tmp_path / "broken/log.csv") == rows_in(tmp_path / "whole/log.csv")
+
+
+def test_a_stops_reason_and_detail_become_text():
+    ending = lb.Stop(404, ValueError("no data")).ending
+    assert (ending.reason, ending.detail) == ("404", "no data")

@@ -93,17 +93,33 @@ def test_an_interruption_at_every_point_of_an_epoch_and_its_evaluation_is_harmle
     assert phases == {"train", "val", "full_train"}
 
 
-def test_a_state_is_frozen_and_can_be_loaded_again_even_into_a_used_loop():
+def test_a_state_keeps_the_stored_names_of_format_1():
+    trainer = build(Blobs(), epochs=1)
+    list(trainer.run(1))
+    state = trainer.state_dict()
+    assert " ".join(state) == (
+        "model carry ranks batch_size counts optimization averaging position ending rules callbacks"
+    )
+    assert " ".join(state["position"]) == (
+        "epoch step samples epoch_steps trained cut_short lap offset evaluated_epoch evaluated_step evaluated_seconds "
+        "seconds training_seconds best best_epoch metrics undecided"
+    )
+    assert " ".join(state["rules"]) == "t value best best_t bests drops last_drop_t"
+    assert " ".join(state["ending"]) == "reason detail"
+    assert " ".join(state["ranks"][0]) == "random sums"
+
+
+def test_a_state_is_frozen_and_can_be_loaded_again_even_into_a_used_trainer():
     class Decaying(Text):
         def scheduler(self, optimizer, hp, steps):
             return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
-    loop = build(Decaying(0.3), **EVERYTHING)
-    list(loop.run(3))
-    state, ends = loop.state_dict(), []
+    trainer = build(Decaying(0.3), **EVERYTHING)
+    list(trainer.run(3))
+    state, ends = trainer.state_dict(), []
     for _ in range(3):
-        ends.append(timeless(list(loop.run(5))[-1].metrics))
-        loop.load_state_dict(state)
+        ends.append(timeless(list(trainer.run(5))[-1].metrics))
+        trainer.load_state_dict(state)
     assert ends[0] == ends[1] == ends[2]
 
 
@@ -241,10 +257,10 @@ def test_damage_is_reported_and_a_lost_best_does_not_cost_the_result(tmp_path):
 
 def test_a_failed_write_is_an_error_that_names_the_place(tmp_path):
     (tmp_path / "epoch_1").write_text("a file in the way")
-    loop = build(Blobs(), epochs=1)
-    checkpointer = Checkpointer(loop, Store(tmp_path), {}, lambda written: None)
+    trainer = build(Blobs(), epochs=1)
+    checkpointer = Checkpointer(trainer, Store(tmp_path), {}, lambda written: None)
     with pytest.raises(StorageFailed, match="epoch_1"):
-        checkpointer.after(next(loop.run(1)))
+        checkpointer.after(next(trainer.run(1)))
         checkpointer.flush()
 
 

@@ -16,20 +16,22 @@ from latebloom.training.parallel import DistributedContext
 from support.loop_tasks import Augmented, Blobs, Noisy, drive, fit, same
 
 
-def batches(dataset, batch_size, size=1, lap=0, start=0, **loop):
+def batches(dataset, batch_size, size=1, data_pass=0, start=0, **loop):
     """Each global batch's first column, put together from what every rank gets."""
     task, per_rank = Blobs(), []
     task.splits["train"], task.hp = dataset, Plain({"batch_size": batch_size})
     for rank in range(size):
         context = DistributedContext()
         context.rank, context.size = rank, size
-        per_rank.append(make_loader(task, "train", LoopSettings(epochs=1, **loop), context).batches(lap, start, True))
+        per_rank.append(
+            make_loader(task, "train", LoopSettings(epochs=1, **loop), context).batches(data_pass, start, True)
+        )
     found = []
     for batches in zip(*per_rank, strict=True):
-        parts = [part for share in batches for part in share.parts]
+        parts = [part for local_batch in batches for part in local_batch.parts]
         assert all(0 < rows == len(batch[0]) <= (loop.get("micro_batch_size") or rows) for rows, batch in parts)
         found.append(torch.cat([batch[0] for _, batch in parts]).tolist())
-        assert {share.size for share in batches} == {len(found[-1])}
+        assert {local_batch.size for local_batch in batches} == {len(found[-1])}
     return found
 
 
@@ -57,7 +59,10 @@ def test_each_row_of_a_streamed_batch_walks_its_own_stretch(count, width, size, 
 
 def test_the_order_follows_from_the_seed_and_the_pass():
     numbers = TensorDataset(torch.arange(30))
-    orders = [str(batches(numbers, 30, lap=lap, seed=seed)) for lap, seed in [(0, 0), (0, 0), (1, 0), (0, 1)]]
+    orders = [
+        str(batches(numbers, 30, data_pass=data_pass, seed=seed))
+        for data_pass, seed in [(0, 0), (0, 0), (1, 0), (0, 1)]
+    ]
     assert orders[0] == orders[1]
     assert len(set(orders)) == 3
 
@@ -80,7 +85,7 @@ def test_augmentation_follows_from_the_seed_the_pass_and_the_index(augmented):
         return sorted(sample for batch in batches(dataset, width, **options) for sample in batch)
 
     assert samples(14) == samples(1) == samples(4, size=3) == samples(5, micro_batch_size=2)
-    assert samples(14, lap=1) != samples(14) != samples(14, seed=1)
+    assert samples(14, data_pass=1) != samples(14) != samples(14, seed=1)
     assert len(set(map(tuple, samples(14)))) == (14 if augmented is Noisy else 2)
 
 

@@ -18,8 +18,8 @@ from support.loop_tasks import Augmented, Blobs, Normed, Text, drive, fit, same
 
 def pooled(metric, *columns, cut):
     sums = Sums()
-    for pieces in zip(*(column.split(cut) for column in columns), strict=True):
-        sums.add({"it": metric(*pieces)})
+    for batch in zip(*(column.split(cut) for column in columns), strict=True):
+        sums.add({"it": metric(*batch)})
     return sums.values()["it"]
 
 

@@ -11,7 +11,7 @@ from support.loop_tasks import Scripted, drive, fit
 NAN = math.nan
 
 
-def judged(values, mode="min", **loop):
+def rules_outcome(values, mode="min", **loop):
     """(evaluation it ended at, reason, best evaluation, evaluations after which the rate dropped)"""
     sign, stop = (1 if mode == "min" else -1), dict(loop.pop("stop", {}))
     if "target" in stop:
@@ -83,7 +83,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_each_rule(name, mode):
     values, loop, expected = CASES[name]
-    assert judged(values, mode, **loop) == expected
+    assert rules_outcome(values, mode, **loop) == expected
 
 
 def test_the_projected_best_counts_scheduled_evaluations():

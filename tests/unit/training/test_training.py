@@ -1,4 +1,4 @@
-"""What a step does, against loops written by hand."""
+"""What a step does, against trainers written by hand."""
 
 import copy
 import itertools
@@ -241,16 +241,16 @@ def test_the_seed_decides_the_trial_and_the_callers_streams_are_left_alone():
     same(torch.get_rng_state(), before)
 
 
-def test_two_loops_on_one_task_can_take_turns():
+def test_two_trainers_on_one_task_can_alternate():
     class Scaled(Blobs):
         def forward(self, model, batch):
             return model(batch[0]) * self.hp.scale
 
     task = Scaled(dropout=0.3)
-    loops = [build(task, {"scale": scale}, epochs=3) for scale in (1, 2)]
-    for _ in zip(*(loop.run(3) for loop in loops), strict=True):
+    trainers = [build(task, {"scale": scale}, epochs=3) for scale in (1, 2)]
+    for _ in zip(*(trainer.run(3) for trainer in trainers), strict=True):
         torch.rand(1)
-    same(loops[0].learner.model.state_dict(), drive(task, {"scale": 1}, epochs=3).weights)
+    same(trainers[0].learner.model.state_dict(), drive(task, {"scale": 1}, epochs=3).weights)
 
 
 def test_a_batch_with_nothing_to_score_is_harmless():

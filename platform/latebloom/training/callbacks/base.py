@@ -78,15 +78,17 @@ class CallbackList:
                     raise InputError(f"{name}.{method} is no event and would never run. {nearest(method, _EVENTS)}")
             self._named[f"{name}#{seen[name]}"] = callback
             seen[name] += 1
-        self._by_event = {event: [getattr(c, event) for c in callbacks if c.wants(event)] for event in _EVENTS}
+        self._by_event = {
+            event: [getattr(callback, event) for callback in callbacks if callback.wants(event)] for event in _EVENTS
+        }
 
     def wants(self, event: str) -> bool:
         return bool(self._by_event[event])
 
     def call(self, event: str, value: Any) -> None:
-        for listener in self._by_event[event]:
+        for method in self._by_event[event]:
             try:
-                listener(value)
+                method(value)
             except Stop as stop:
                 self.stop = self.stop or stop.ending
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from latebloom.training.callbacks.statistics import Recorder, row_of
 from latebloom.training.events import Ending, Start, Step
 
-_SHOWN = 5
+_METRICS_SHOWN = 5
 
 
 class Progress(Recorder):
@@ -18,7 +18,7 @@ class Progress(Recorder):
         super().__init__(per)
         self._start: Start | None = None
         self._unshown: dict[str, Any] | None = None
-        self._next = 0.0
+        self._next_show_time = 0.0
 
     def on_fit_start(self, start: Start) -> None:
         self._start = None if start.rank else start
@@ -28,24 +28,29 @@ class Progress(Recorder):
 
     def _record(self, row: dict[str, Any]) -> None:
         self._unshown = row
-        if time.monotonic() >= self._next:
+        if time.monotonic() >= self._next_show_time:
             self._show()
 
     def _show(self) -> None:
-        row, self._unshown, live = self._unshown, None, sys.stderr.isatty()
-        if row is None or self._start is None:
+        row = self._unshown
+        self._unshown = None
+        start = self._start
+        if row is None or start is None:
             return
-        self._next = time.monotonic() + (0.1 if live else 5)
+        live = sys.stderr.isatty()
+        self._next_show_time = time.monotonic() + (0.1 if live else 5)
         names = [name for name in row if name.startswith(("val/", "full_train/", "train/"))]
-        names.sort(key=lambda name: self._start is not None and name != self._start.metric)
-        numbers = "  ".join(f"{name} {row[name]:.4g}" for name in names[:_SHOWN])
-        line = f"epoch {row['epoch']}/{self._start.epochs}  step {row['step']}  {numbers}"
+        names.sort(key=lambda name: name != start.metric)  # The goal's metric comes first.
+        numbers = "  ".join(f"{name} {row[name]:.4g}" for name in names[:_METRICS_SHOWN])
+        line = f"epoch {row['epoch']}/{start.epochs}  step {row['step']}  {numbers}"
         if live:
             line = f"\r{line[: shutil.get_terminal_size().columns - 1]}\x1b[K"
         print(line, end="" if live else "\n", file=sys.stderr, flush=True)
 
     def on_fit_end(self, ending: Ending | None) -> None:
         self._show()
-        if self._start is not None:
-            said = f"{ending.reason}: {ending.detail}" if ending else "paused"
-            print("\n" * sys.stderr.isatty() + said, file=sys.stderr)
+        if self._start is None:
+            return
+        if sys.stderr.isatty():
+            print(file=sys.stderr)  # Ends the line that was updated in place.
+        print(f"{ending.reason}: {ending.detail}" if ending else "paused", file=sys.stderr)

@@ -9,10 +9,11 @@ from latebloom.training.events import Evaluation, Pass, Step
 
 
 def row_of(event: Step | Evaluation) -> dict[str, Any]:
-    place = {"epoch": event.epoch, "step": event.step}
+    row = {"epoch": event.epoch, "step": event.step}
     if isinstance(event, Evaluation):
-        return {**place, "phase": "evaluation", "seconds": event.seconds, **event.metrics}
-    return {**place, "phase": event.phase, **{f"{event.phase}/{key}": v for key, v in event.metrics.items()}}
+        return {**row, "phase": "evaluation", "seconds": event.seconds, **event.metrics}
+    metrics = {f"{event.phase}/{name}": value for name, value in event.metrics.items()}
+    return {**row, "phase": event.phase, **metrics}
 
 
 class Recorder(Callback):
@@ -28,14 +29,18 @@ class Recorder(Callback):
         return super().wants(event) and (event != "on_batch_end" or self.per == "batch")
 
     def on_batch_end(self, step: Step) -> None:
-        (self._record if step.phase == "train" else self._held.append)(row_of(step))
+        if step.phase == "train":
+            self._record(row_of(step))
+        else:
+            self._held.append(row_of(step))
 
     def on_eval_end(self, done: Pass) -> None:
         if done.reason == "stop_requested":
             self._held = []
 
     def on_evaluation(self, evaluation: Evaluation) -> None:
-        rows, self._held = [*self._held, row_of(evaluation)], []
+        rows = [*self._held, row_of(evaluation)]
+        self._held = []
         for row in rows:
             self._record(row)
 

@@ -1,6 +1,7 @@
-"""From a dataset to this rank's share of each global batch. No sample is padded, dropped or repeated."""
+"""From a dataset to this rank's part of each global batch. No sample is padded, dropped or repeated."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -11,13 +12,15 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
+from latebloom.config.loop_settings import LoopSettings
 from latebloom.errors import InputError
 from latebloom.training import rng, trees
 from latebloom.training.parallel import DistributedContext
 from latebloom.training.task import Task, overrides
 
 _DEVICE_BYTES = 2**30  # a TensorDataset up to this size lives on the GPU
-_GATHERED_BYTES, _GATHERED_BATCHES = 2**18, 64
+_GATHERED_BYTES = 2**18
+_GATHERED_BATCHES = 64
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 _on_device: WeakKeyDictionary[Any, list[Tensor]] = WeakKeyDictionary()
 
@@ -69,63 +72,77 @@ class BatchLoader:
 
     def __len__(self) -> int:
         """The number of batches in a pass."""
-        return -(-len(self.dataset) // self.batch_size)
+        return math.ceil(len(self.dataset) / self.batch_size)
 
     def resized(self, batch_size: int | None) -> "BatchLoader":
         return replace(self, batch_size=min(batch_size, len(self.dataset))) if batch_size else self
 
-    def _order(self, lap: int, shuffle: bool) -> Tensor:
-        count, width = len(self.dataset), self.batch_size
+    def _order(self, data_pass: int, shuffle: bool) -> Tensor:
+        count = len(self.dataset)
+        width = self.batch_size
         if self.ordered:  # The longer stretches come first, so a short last batch is their rows.
-            place = torch.arange(count)
-            stream = place % width
-            return stream * (count // width) + stream.clamp(max=count % width) + place // width
+            position = torch.arange(count)
+            stream = position % width
+            return stream * (count // width) + stream.clamp(max=count % width) + position // width
         if not shuffle:
             return torch.arange(count)
-        return torch.from_numpy(np.random.default_rng([self.seed, lap + 1]).permutation(count))
+        return torch.from_numpy(np.random.default_rng([self.seed, data_pass + 1]).permutation(count))
 
     def _spans(self, size: int) -> list[tuple[int, int]]:
         """The rows of each of this rank's micro-batches, in a batch of `size`."""
         low, high = self.context.rows(self.batch_size if self.ordered else size)
-        high, stride = min(high, size), self.micro_batch_size or size
+        high = min(high, size)
+        stride = self.micro_batch_size or size
         return [(row, min(row + stride, high)) for row in range(low, high, stride)]
 
     def _plan(self, start: int, stop: int) -> Iterator[tuple[int, int, list[tuple[int, int]]]]:
         """Each batch's place in the order, its size and its spans."""
-        count, width, usual = len(self.dataset), self.batch_size, self._spans(self.batch_size)
-        for begin in range(start, min(stop, count), width):
-            size = count - begin
-            yield (begin, width, usual) if size >= width else (begin, size, self._spans(size))
+        count = len(self.dataset)
+        full_spans = self._spans(self.batch_size)
+        for begin in range(start, min(stop, count), self.batch_size):
+            left = count - begin
+            if left >= self.batch_size:
+                yield begin, self.batch_size, full_spans
+            else:
+                yield begin, left, self._spans(left)
 
     def _sliced(self, tensors: list[Tensor], order: Tensor, start: int) -> Iterator[LocalBatch]:
         """Gathers many small batches at once, which costs little more than gathering one."""
-        device, width = self.context.device, self.batch_size
-        order = (order if self.members is None else self.members[order]).to(tensors[0].device)
+        device = self.context.device
+        width = self.batch_size
+        if self.members is not None:
+            order = self.members[order]
+        order = order.to(tensors[0].device)
         batch_bytes = width * sum(tensor.numel() * tensor.element_size() for tensor in tensors) // len(tensors[0])
-        reach = width * max(1, min(_GATHERED_BATCHES, _GATHERED_BYTES // max(batch_bytes, 1)))
+        block_size = width * max(1, min(_GATHERED_BATCHES, _GATHERED_BYTES // max(batch_bytes, 1)))
         # The last bits of a result can depend on where a batch lies in memory, so a resume gathers the same blocks.
-        for first in range(start - (start - start % width) % reach, len(order), reach):
-            plan = list(self._plan(first, first + reach))
+        first_block = start - (start - start % width) % block_size
+        for block in range(first_block, len(order), block_size):
+            plan = list(self._plan(block, block + block_size))
             lengths = [high - low for _, _, spans in plan for low, high in spans]
             if self.context.size == 1:
-                rows = order[first : first + reach]
+                rows = order[block : block + block_size]
             else:
-                rows = torch.cat([order[:0], *(order[at + own[0][0] : at + own[-1][1]] for at, _, own in plan if own)])
-            # Unlike those of `split`, these pieces may be changed in place under autograd.
-            pieces = [_gathered(t, rows).to(device).unsafe_split_with_sizes(lengths) for t in tensors]
-            parts = zip(lengths, map(list, zip(*pieces, strict=True)), strict=True)
+                local_rows = [order[begin + spans[0][0] : begin + spans[-1][1]] for begin, _, spans in plan if spans]
+                rows = torch.cat([order[:0], *local_rows])  # This rank may have none.
+            # Unlike those of `split`, these slices may be changed in place under autograd.
+            columns = [_gathered(tensor, rows).to(device).unsafe_split_with_sizes(lengths) for tensor in tensors]
+            micro_batches = map(list, zip(*columns, strict=True))
+            parts = zip(lengths, micro_batches, strict=True)
             for begin, size, spans in plan:
-                share = LocalBatch(size, list(itertools.islice(parts, len(spans))))
+                local_batch = LocalBatch(size, list(itertools.islice(parts, len(spans))))
                 if begin >= start:
-                    yield share
+                    yield local_batch
 
-    def batches(self, lap: int = -1, start: int = 0, shuffle: bool = False) -> Iterator[LocalBatch]:
-        """Pass number `lap` (-1 for evaluation), from sample `start` of its order."""
-        order = self._order(lap, shuffle)
-        return self._loaded(order, lap, start) if self.tensors is None else self._sliced(self.tensors, order, start)
+    def batches(self, data_pass: int = -1, start: int = 0, shuffle: bool = False) -> Iterator[LocalBatch]:
+        """One pass over the data (number -1 for evaluation), from sample `start` of its order."""
+        order = self._order(data_pass, shuffle)
+        if self.tensors is None:
+            return self._loaded(order, data_pass, start)
+        return self._sliced(self.tensors, order, start)
 
-    def _loaded(self, order: Tensor, lap: int, start: int) -> Iterator[LocalBatch]:
-        loading = _Loading(self.dataset, self.collate, self.seed, lap, self.augmentation)
+    def _loaded(self, order: Tensor, data_pass: int, start: int) -> Iterator[LocalBatch]:
+        loading = _SeededLoading(self.dataset, self.collate, self.seed, data_pass, self.augmentation)
         plan: Any = (
             (size, [order[begin + low : begin + high].tolist() for low, high in spans])
             for begin, size, spans in self._plan(start, len(order))
@@ -149,18 +166,18 @@ def _gathered(tensor: Tensor, rows: Tensor) -> Tensor:
     return tensor[rows] if tensor.dtype in _WIDE_UNSIGNED else tensor.index_select(0, rows)
 
 
-def _unchanged(share: Any) -> Any:
-    return share
+def _unchanged(local_batch: Any) -> Any:
+    return local_batch
 
 
 @dataclass
-class _Loading(Dataset[LocalBatch]):
+class _SeededLoading(Dataset[LocalBatch]):
     """Loads samples so that their augmentation follows from (seed, pass, index), whoever loads them."""
 
     dataset: Any
     collate: Callable[[list[Any]], Any]
     seed: int
-    lap: int
+    data_pass: int
     augmentation: _Augmentation
 
     def __getitem__(self, planned: tuple[int, list[list[int]]]) -> LocalBatch:
@@ -181,14 +198,14 @@ class _Loading(Dataset[LocalBatch]):
         return [(len(rows), self.collate([sample(row) for row in rows])) for rows in parts]
 
     def _seed(self, index: int) -> None:
-        rng.seed(rng.derive(self.seed, self.lap, index))
+        rng.seed(rng.derive(self.seed, self.data_pass, index))
 
     def _seeded_sample(self, index: int) -> Any:
         self._seed(index)
         return self.dataset[index]
 
 
-def make_loader(task: Task, split: str, settings: Any, context: DistributedContext) -> BatchLoader | None:
+def make_loader(task: Task, split: str, settings: LoopSettings, context: DistributedContext) -> BatchLoader | None:
     # One seed for all splits, trials and ranks, so that a task's own random split agrees with itself.
     with rng.fork(0, context.device):
         dataset: Any = task.data(split, task.hp)
@@ -205,22 +222,25 @@ def make_loader(task: Task, split: str, settings: Any, context: DistributedConte
         )
     if not len(dataset):
         raise InputError(f"{name} is empty, so a pass over {split} has no batches. Give it samples, or return None.")
-    tensors, members = (None, None) if overrides(task, "collate") else _sliceable(dataset, context.device)
+    tensors = members = None
+    if not overrides(task, "collate"):
+        tensors, members = _sliceable(dataset, context.device)
     return BatchLoader(
-        dataset,
-        isinstance(dataset, Streams),
-        task.collate,
-        tensors,
-        members,
-        min(task.hp.batch_size, len(dataset)),
-        settings.micro_batch_size,
-        settings.loader_workers,
-        settings.seed,
-        context,
+        dataset=dataset,
+        ordered=isinstance(dataset, Streams),
+        collate=task.collate,
+        tensors=tensors,
+        members=members,
+        batch_size=min(task.hp.batch_size, len(dataset)),
+        micro_batch_size=settings.micro_batch_size,
+        loader_workers=settings.loader_workers,
+        seed=settings.seed,
+        context=context,
     )
 
 
 def _sliceable(dataset: Any, device: torch.device) -> tuple[list[Tensor] | None, Tensor | None]:
+    """The tensors that batches can be sliced out of, if any, and the rows of them in use, if not all."""
     if type(dataset) is Streams:
         return _sliceable(dataset.windows, device)
     if type(dataset) is Subset:
