@@ -48,40 +48,47 @@ def run(table: Curves, scheduler: str, budget: int, workers: int, repeats: int, 
 def optuna_hyperband(table: Curves, budget: int, repeats: int) -> Replay:
     """Optuna's own loop, TPE and Hyperband pruner at their defaults, finding configurations as a replay does."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    coordinates, found = Coordinates(table.curves), []
+    coordinates = Coordinates(table.curves)
+    found = []
     for seed in range(repeats):
         study = optuna.create_study(
             study_name=str(seed),  # Hyperband hashes it to assign brackets
             sampler=optuna.samplers.TPESampler(seed=seed),
             pruner=optuna.pruners.HyperbandPruner(min_resource=1, max_resource=table.horizon),
         )
-        generator, unused = np.random.default_rng(seed), []
-        left, best = budget * table.horizon, math.inf
+        generator = np.random.default_rng(seed)
+        unused = []
+        left = budget * table.horizon
+        best = math.inf
         while left:
             trial = study.ask()
-            point = {
-                d.key: trial.suggest_categorical(d.key, d.distribution.values)
-                if isinstance(d.distribution, Choice)
-                else trial.suggest_float(d.key, 0, 1)
-                for d in coordinates.space.dimensions
-            }
-            unused = unused or generator.permutation(len(table.curves)).tolist()
+            point = {}
+            for dimension in coordinates.space.dimensions:
+                if isinstance(dimension.distribution, Choice):
+                    point[dimension.key] = trial.suggest_categorical(dimension.key, dimension.distribution.values)
+                else:
+                    point[dimension.key] = trial.suggest_float(dimension.key, 0, 1)
+            if not unused:
+                unused = generator.permutation(len(table.curves)).tolist()
             curve = table.curves[unused.pop(int(coordinates.distances(point)[unused].argmin()))]
-            reached, own = 0, math.inf
+            reached = 0
+            trial_best = math.inf
             for epoch, value in zip(curve.epochs, curve.values, strict=True):
                 if epoch - reached > left:
                     left = 0
                     break
-                left, reached = left - (epoch - reached), epoch
-                own = min(own, value) if math.isfinite(value) else own
+                left -= epoch - reached
+                reached = epoch
+                if math.isfinite(value):
+                    trial_best = min(trial_best, value)
                 trial.report(value, epoch)
                 if epoch < curve.epochs[-1] and trial.should_prune():
                     break
             if reached == curve.epochs[-1] and not curve.diverged:
-                study.call(trial, own)
+                study.tell(trial, trial_best)
             else:
-                study.call(trial, state=optuna.trial.TrialState.PRUNED)
-            best = min(best, own)
+                study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+            best = min(best, trial_best)
         found.append(best)
     return Replay([], regrets(table, found))
 
@@ -135,7 +142,8 @@ def with_sampler(title: str, tables: Tables, budget: int, repeats: int, peer_rep
     heading(f"{title}: budget {budget}, workers 1, {repeats} repeats ({peer_repeats} for asha)", "table", *columns)
     rows = []
     for name, table in tables.items():
-        ours, peer = run(table, "promote", budget, 1, repeats, "tpe"), run(table, "asha", budget, 1, peer_repeats)
+        ours = run(table, "promote", budget, 1, repeats, "tpe")
+        peer = run(table, "asha", budget, 1, peer_repeats)
         rows.append([ours, optuna_hyperband(table, budget, repeats), peer])
         show(name, *map(cell, rows[-1]))
     results = list(zip(*rows, strict=True))

@@ -36,7 +36,9 @@ def main() -> None:
     arguments = parser.parse_args()
 
     torch.set_num_threads(1)
-    task, sampler, rows = Grokking(), Random(SPACE, seed=0), []
+    task = Grokking()
+    sampler = Random(SPACE, seed=0)
+    rows = []
     for number in range(arguments.configurations):
         point = sampler.sample(number, {}, [])
         result = lb.fit(

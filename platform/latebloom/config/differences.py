@@ -18,14 +18,18 @@ def flattened(tree: Mapping[str, Any], under: str = "") -> dict[str, Any]:
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any], ignore: Collection[str] = ()) -> list[str]:
     """A phrase for each changed key that is not, and is not under, one in `ignore`."""
-    before, after = flattened(old), flattened(new)
-    return [
-        f"{key} was {_shown(before, key)} and is now {_shown(after, key)}"
-        for key in {**before, **after}
-        if _shown(before, key, None) != _shown(after, key, None) and before.get(key) != after.get(key)
-        if not any(key == free or key.startswith(free + ".") for free in ignore)
-    ]
+    before = flattened(old)
+    after = flattened(new)
+    phrases = []
+    for key in {**before, **after}:
+        if any(key == ignored or key.startswith(ignored + ".") for ignored in ignore):
+            continue
+        if _shown(before, key, None) != _shown(after, key, None) and before.get(key) != after.get(key):
+            phrases.append(f"{key} was {_shown(before, key)} and is now {_shown(after, key)}")
+    return phrases
 
 
 def _shown(flat: Mapping[str, Any], key: str, limit: int | None = 80) -> str:
-    return "unset" if flat.get(key) in (None, {}) else json.dumps(flat[key], ensure_ascii=False)[:limit]
+    if flat.get(key) in (None, {}):
+        return "unset"
+    return json.dumps(flat[key], ensure_ascii=False)[:limit]

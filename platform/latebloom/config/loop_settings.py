@@ -21,7 +21,7 @@ class Segment(Checked):
     end: Annotated[Number, Field(ge=0)] | None = None
 
     @model_validator(mode="after")
-    def _ends(self) -> Self:
+    def _check_ends(self) -> Self:
         if self.kind == "exponential" and not (self.end and self.start != 0):
             raise ValueError("an exponential segment needs start and end above 0. Try end: 0.01.")
         if self.kind in ("constant", "inverse_sqrt") and self.end is not None:
@@ -37,7 +37,7 @@ class StopRules(Checked):
     give_up_beyond: list[Number] | None = None
 
     @model_validator(mode="after")
-    def _needs_patience(self) -> Self:
+    def _check_patience(self) -> Self:
         for key in ("min_rate", "give_up_beyond", "patience_ramp"):
             if getattr(self, key) and self.patience is None:
                 raise ValueError(f"{key} works over a window of evaluations. Set patience too.")
@@ -97,7 +97,7 @@ class LoopSettings(Checked):
     activations: Activations | None = None
 
     @model_validator(mode="after")
-    def _segment_lengths(self) -> Self:
+    def _check_segment_lengths(self) -> Self:
         if any(segment.steps is None for segment in self.schedule[:-1]):
             raise ValueError("only the last segment of schedule takes the rest. Give the others their steps.")
         return self
@@ -115,7 +115,7 @@ class Goal(Checked):
         return 1 if self.mode == "min" else -1
 
     @model_validator(mode="after")
-    def _not_test(self) -> Self:
+    def _check_not_test(self) -> Self:
         if self.metric and self.metric.startswith("test/"):
-            raise ValueError(f"the test split never steers a search. Try val/{self.metric[5:]}.")
+            raise ValueError(f"the test split never steers a search. Try val/{self.metric.removeprefix('test/')}.")
         return self

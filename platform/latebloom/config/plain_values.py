@@ -32,7 +32,8 @@ def plain(value: Any, key: str) -> Any:
 
 def _from_tune(domain: Any, key: str) -> dict[str, Any]:
     # Told apart by name, so that reading a sweep never imports Ray.
-    kind, sampler = type(domain).__name__, domain.get_sampler()
+    kind = type(domain).__name__
+    sampler = domain.get_sampler()
     if kind == "Categorical":
         return {"choice": plain(domain.categories, key)}
     step = getattr(sampler, "q", None)
@@ -41,9 +42,16 @@ def _from_tune(domain: Any, key: str) -> dict[str, Any]:
         raise SettingError(
             key, "this Tune space has no bounds to record. Use a uniform, loguniform, randint or choice."
         )
-    log, low, high = "log" * (shape == "LogUniform"), domain.lower, domain.upper
+    log = "log" if shape == "LogUniform" else ""
+    low = domain.lower
+    high = domain.upper
     if kind == "Float":
-        return {f"{log}uniform": [low, high], **({"step": step} if step else {})}
+        notation: dict[str, Any] = {f"{log}uniform": [low, high]}
+        if step:
+            notation["step"] = step
+        return notation
     if step and step != 1:  # Tune's quantised integers are the multiples of q, and may reach the upper end.
         return {f"{log}int": [math.ceil(low / step) * step, high // step * step], "step": step}
-    return {f"{log}int": [low, high - 1]} if high - 1 != low else {"choice": [low]}
+    if high - 1 == low:
+        return {"choice": [low]}
+    return {f"{log}int": [low, high - 1]}

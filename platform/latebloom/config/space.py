@@ -22,8 +22,9 @@ class Range:
     @property
     def count(self) -> int | None:
         """How many values there are, or None for a continuous range."""
-        step = self.step or (1 if self.integer else None)
-        return None if step is None else math.floor((self.high - self.low) / step + 1e-9) + 1
+        if not self.step and not self.integer:
+            return None
+        return math.floor((self.high - self.low) / (self.step or 1) + 1e-9) + 1
 
     def nth(self, index: int) -> float:
         value = self.low + index * (self.step or 1)
@@ -98,16 +99,17 @@ class Space:
     dimensions: tuple[Dimension, ...]
     template: Mapping[str, Any] = field(default_factory=dict)
 
-    def point(self, pick: Callable[[Dimension], Any]) -> Point:
-        """Ask `pick` for the value of each dimension that is active given the earlier ones."""
+    def point(self, pick: Callable[[Dimension], Any], fixed: Point | None = None) -> Point:
+        """Ask `pick` for the value of each dimension that is active given the earlier ones, unless it is `fixed`."""
+        fixed = fixed or {}
         point: Point = {}
         for dimension in self.dimensions:
             if dimension.active(point):
-                point[dimension.key] = pick(dimension)
+                point[dimension.key] = fixed[dimension.key] if dimension.key in fixed else pick(dimension)
         return point
 
-    def middle(self) -> Point:
-        return self.point(lambda dimension: dimension.distribution.at(0.5))
+    def middle(self, fixed: Point | None = None) -> Point:
+        return self.point(lambda dimension: dimension.distribution.at(0.5), fixed)
 
     def configuration(self, point: Point) -> dict[str, Any]:
         """The template with the point's values put in, and its inactive dimensions left out."""

@@ -10,6 +10,7 @@ from latebloom.config.differences import flattened
 from latebloom.config.space import Choice, Dimension, Distribution, Range, Space
 from latebloom.errors import SettingError, nearest
 
+# Each kind of range: whether it is on a log scale, and whether it holds whole numbers.
 _RANGES = {"uniform": (False, False), "loguniform": (True, False), "int": (False, True), "logint": (True, True)}
 _KINDS = [*_RANGES, "choice", "grid", "value"]
 _OTHER_TOOLS = {
@@ -22,13 +23,13 @@ _OTHER_TOOLS = {
     "grid_search": "{grid: [...]}",
     "categorical": "{choice: [...]}",
 }
-_OFF = object()  # a key whose condition can never hold
+_NEVER_ACTIVE = object()  # a key whose condition can never hold
 
 
 def read_space(sections: Mapping[str, Mapping[str, Any]]) -> Space:
     """`sections` is `{"params": ..., "loop": ...}`."""
     found: dict[str, Dimension] = {}
-    template = {name: _group(section, name, found) for name, section in sections.items()}
+    template = {name: _read_group(section, name, found) for name, section in sections.items()}
     known = flattened(template)
     conditions = {key: _conditions(dimension, known) for key, dimension in found.items()}
     try:
@@ -37,27 +38,32 @@ def read_space(sections: Mapping[str, Mapping[str, Any]]) -> Space:
     except CycleError as cycle:
         circle = cycle.args[1]
         raise SettingError(circle[0], f"its `when` goes in a circle: {' > '.join(circle)}. Remove one.") from None
-    settled: dict[str, Any] = {}
+    resolved: dict[str, Any] = {}
 
-    def settle(key: str) -> Any:
-        if key not in settled:
-            live = {other: allowed for other, allowed in conditions[key].items() if other in found}
-            possible = all(settle(other) is not _OFF for other in live)
-            possible &= all(known[other] in allowed for other, allowed in conditions[key].items() if other not in live)
-            settled[key] = Dimension(key, found[key].distribution, live) if possible else _OFF
-        return settled[key]
+    def resolve(key: str) -> Any:
+        """The dimension with only its conditions on searched keys. Those keys come before it in `resolved`."""
+        if key not in resolved:
+            on_searched = {other: allowed for other, allowed in conditions[key].items() if other in found}
+            on_fixed = {other: allowed for other, allowed in conditions[key].items() if other not in found}
+            searched_can_hold = all(resolve(other) is not _NEVER_ACTIVE for other in on_searched)
+            fixed_hold = all(known[other] in allowed for other, allowed in on_fixed.items())
+            if searched_can_hold and fixed_hold:
+                resolved[key] = Dimension(key, found[key].distribution, on_searched)
+            else:
+                resolved[key] = _NEVER_ACTIVE
+        return resolved[key]
 
     def place(node: Any) -> Any:
         if isinstance(node, Dimension):
-            return settle(node.key)
+            return resolve(node.key)
         if isinstance(node, dict):
-            return {key: placed for key, value in node.items() if (placed := place(value)) is not _OFF}
+            return {key: placed for key, value in node.items() if (placed := place(value)) is not _NEVER_ACTIVE}
         if isinstance(node, list):
-            return [placed for value in node if (placed := place(value)) is not _OFF]
+            return [placed for value in node if (placed := place(value)) is not _NEVER_ACTIVE]
         return node
 
     template = place(template)
-    return Space(tuple(dimension for dimension in settled.values() if dimension is not _OFF), template)
+    return Space(tuple(dimension for dimension in resolved.values() if dimension is not _NEVER_ACTIVE), template)
 
 
 def full_key(name: str) -> str:
@@ -67,44 +73,47 @@ def full_key(name: str) -> str:
 def _conditions(dimension: Dimension, known: Mapping[str, Any]) -> dict[str, Any]:
     conditions = {}
     for name, allowed in dimension.when.items():
-        key, where = full_key(name), f"{dimension.key}.when.{name}"
+        key = full_key(name)
+        where = f"{dimension.key}.when.{name}"
         if key not in known:
-            raise SettingError(
-                where, "is not a parameter. " + nearest(name, (k.removeprefix("params.") for k in known))
-            )
-        for value in allowed if isinstance(known[key], Dimension) else ():
-            if not known[key].distribution.holds(value):
-                raise SettingError(where, f"{name} is never {value!r}. Use one of its values.")
+            names = [other.removeprefix("params.") for other in known]
+            raise SettingError(where, "is not a parameter. " + nearest(name, names))
+        if isinstance(known[key], Dimension):
+            for value in allowed:
+                if not known[key].distribution.holds(value):
+                    raise SettingError(where, f"{name} is never {value!r}. Use one of its values.")
         conditions[key] = allowed
     return conditions
 
 
-def _group(node: Mapping[str, Any], key: str, found: dict[str, Dimension]) -> dict[str, Any]:
+def _read_group(node: Mapping[str, Any], key: str, found: dict[str, Dimension]) -> dict[str, Any]:
     group: dict[str, Any] = {}
     for name, value in node.items():
         *parents, leaf = name.split(".")
         inner = group
         for parent in parents:
             inner = inner.setdefault(parent, {}) if isinstance(inner, dict) else None
-        read = _node(value, f"{key}.{name}", found)
+        read = _read_node(value, f"{key}.{name}", found)
         if not isinstance(inner, dict) or leaf in inner:
             raise SettingError(f"{key}.{name}", "is set twice, once with a dotted key. Keep one of the two.")
         inner[leaf] = read
     return group
 
 
-def _node(node: Any, key: str, found: dict[str, Dimension]) -> Any:
+def _read_node(node: Any, key: str, found: dict[str, Dimension]) -> Any:
     if isinstance(node, list):
-        return [_node(item, f"{key}.{index}", found) for index, item in enumerate(node)]
+        return [_read_node(item, f"{key}.{index}", found) for index, item in enumerate(node)]
     if not isinstance(node, Mapping):
         return node
     kinds = [name for name in node if name in _KINDS and (name != "value" or node.keys() <= {"value", "when"})]
     if not kinds:
         _refuse_lookalike(node, key)
-        return _group(node, key, found)
+        return _read_group(node, key, found)
     kind = kinds[0]
-    for extra in node.keys() - {kind, "when", *(["step"] if kind in _RANGES else [])}:
-        hint = "Keep one." if extra in _KINDS else nearest(extra, ["when", "step"] if kind in _RANGES else ["when"])
+    options = ["when", "step"] if kind in _RANGES else ["when"]
+    if extras := node.keys() - {kind, *options}:
+        extra = min(extras)
+        hint = "Keep one." if extra in _KINDS else nearest(extra, options)
         raise SettingError(f"{key}.{extra}", f"does not go with {kind}. {hint}")
     when = node.get("when", {})
     if not isinstance(when, Mapping):
@@ -119,13 +128,21 @@ def _node(node: Any, key: str, found: dict[str, Dimension]) -> Any:
 def _refuse_lookalike(node: Mapping[str, Any], key: str) -> None:
     """A misspelt distribution would otherwise pass as a nested, fixed parameter."""
     names = [name for name in node if name not in ("step", "when")]
-    if len(names) == 1 and isinstance(node[names[0]], list):
-        name, close = names[0], difflib.get_close_matches(names[0].lower(), _KINDS, n=1, cutoff=0.75)
-        if name in _OTHER_TOOLS or close:
-            advice = _OTHER_TOOLS.get(name) or ('"choice"' if close == ["value"] else f'"{close[0]}"')
-            raise SettingError(
-                f"{key}.{name}", f"unknown distribution. Did you mean {advice}? A fixed mapping goes in {{value: ...}}."
-            )
+    if len(names) != 1 or not isinstance(node[names[0]], list):
+        return
+    name = names[0]
+    close = difflib.get_close_matches(name.lower(), _KINDS, n=1, cutoff=0.75)
+    if name in _OTHER_TOOLS:
+        advice = _OTHER_TOOLS[name]
+    elif close == ["value"]:
+        advice = '"choice"'
+    elif close:
+        advice = f'"{close[0]}"'
+    else:
+        return
+    raise SettingError(
+        f"{key}.{name}", f"unknown distribution. Did you mean {advice}? A fixed mapping goes in {{value: ...}}."
+    )
 
 
 def _distribution(kind: str, given: Any, step: Any, key: str) -> Distribution:
@@ -136,7 +153,12 @@ def _distribution(kind: str, given: Any, step: Any, key: str) -> Distribution:
             raise SettingError(key, f"{kind} needs a list of one value or more, got {given!r}. Try [1, 2, 4].")
         return Choice(tuple(given), grid=kind == "grid")
     log, integer = _RANGES[kind]
-    example = "[1, 8]" if integer else "[1e-5, 1e-1]" if log else "[0, 0.5]"
+    if integer:
+        example = "[1, 8]"
+    elif log:
+        example = "[1e-5, 1e-1]"
+    else:
+        example = "[0, 0.5]"
     if not isinstance(given, list) or len(given) != 2 or not all(_is_number(end, integer) for end in given):
         numbers = "whole numbers" if integer else "finite numbers"
         raise SettingError(key, f"{kind} needs two {numbers}, got {given!r:.80}. Try {example}.")
@@ -148,8 +170,8 @@ def _distribution(kind: str, given: Any, step: Any, key: str) -> Distribution:
     if log and low <= 0:
         raise SettingError(key, f"{kind} needs low > 0, got {low:g}. Try {example}.")
     if step is not None and not (_is_number(step, integer) and 0 < step <= (high - low) * (1 + 1e-9)):
-        whole = "whole " * integer
-        raise SettingError(f"{key}.step", f"needs a {whole}number above 0 and at most {high - low:g}, got {step!r}.")
+        number = "whole number" if integer else "number"
+        raise SettingError(f"{key}.step", f"needs a {number} above 0 and at most {high - low:g}, got {step!r}.")
     return Range(low, high, log, integer, step)
 
 

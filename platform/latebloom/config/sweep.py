@@ -76,7 +76,7 @@ class Resources(Checked):
     gpus: Annotated[Number, Field(ge=0, le=1)] = 0.0
 
     @model_validator(mode="after")
-    def _shape(self) -> Self:
+    def _check_shape(self) -> Self:
         if self.workers > 1 and 0 < self.gpus < 1:
             raise ValueError("NCCL cannot put two workers of a trial on one GPU. Use gpus: 1, or workers: 1.")
         if self.cpus > 1 and self.cpus % 1:
@@ -152,14 +152,17 @@ class Sweep(Checked):
     @cached_property
     def enumerated(self) -> list[Dimension]:
         """The dimensions whose every combination is tried, instead of being sampled."""
-        every = self.search.sampler == "grid"
+        if self.search.sampler == "grid":
+            return list(self.space.dimensions)
         return [
-            d for d in self.space.dimensions if every or (isinstance(d.distribution, Choice) and d.distribution.grid)
+            dimension
+            for dimension in self.space.dimensions
+            if isinstance(dimension.distribution, Choice) and dimension.distribution.grid
         ]
 
     @cached_property
     def first_points(self) -> list[Point]:
-        return [self._first_point(f"search.first.{n}", given) for n, given in enumerate(self.search.first)]
+        return [self._first_point(f"search.first.{index}", given) for index, given in enumerate(self.search.first)]
 
     def configuration(self, point: Point) -> dict[str, Any]:
         """`params` and `loop` for one trial. Trials share one seed, so that they differ by their values alone."""
@@ -170,15 +173,16 @@ class Sweep(Checked):
         """Points that between them hold every choice and each end of every range, for checking settings early."""
         yield self.space.middle()
         for dimension in self.space.dimensions:
-            spread = dimension.distribution
-            for value in (spread.at(0), spread.at(1)) if isinstance(spread, Range) else spread.values[:100]:
-                yield self._around(
-                    {**{key: allowed[0] for key, allowed in dimension.when.items()}, dimension.key: value}
-                )
-        yield from map(self._around, self.first_points)
-
-    def _around(self, fixed: Point) -> Point:
-        return self.space.point(lambda d: fixed[d.key] if d.key in fixed else d.distribution.at(0.5))
+            distribution = dimension.distribution
+            if isinstance(distribution, Range):
+                values: tuple[Any, ...] = (distribution.at(0), distribution.at(1))
+            else:
+                values = distribution.values[:100]
+            activating = {key: allowed[0] for key, allowed in dimension.when.items()}
+            for value in values:
+                yield self.space.middle({**activating, dimension.key: value})
+        for point in self.first_points:
+            yield self.space.middle(point)
 
     def _check_grid(self) -> None:
         cells = 1
@@ -196,7 +200,8 @@ class Sweep(Checked):
             )
 
     def _first_point(self, where: str, given: Mapping[str, Any], under: str = "") -> Point:
-        dimensions, point = {dimension.key: dimension for dimension in self.space.dimensions}, {}
+        dimensions = {dimension.key: dimension for dimension in self.space.dimensions}
+        point: Point = {}
         fixed = flattened(self.space.template)
         for name, value in given.items():
             key = full_key(under + name)

@@ -21,14 +21,17 @@ def read_sweep(source: str | os.PathLike[str] | Sweep, overrides: Sequence[str] 
             return source
         document = Document(source.name, {**source.recorded(), "task": source.task})
         return _build(document, source._folder, overrides)
-    shown, path = os.fspath(source), Path(source)
+    shown = os.fspath(source)
+    path = Path(source)
     folder = path.absolute().parent
     if not os.path.isfile(path):
         shipped = shipped_sweeps()
         if shown not in shipped:
             known = [*shipped, *(str(path.parent / near.name) for near in folder.glob("*.y*ml"))]
             raise InputError(f'"{shown:.200}" is neither a file nor a shipped sweep. {nearest(shown, known)}')
-        path, folder, shown = shipped[shown], Path.cwd(), f"{shown}.yaml"
+        path = shipped[shown]
+        folder = Path.cwd()
+        shown = f"{shown}.yaml"
     document = read_document(path, shown)
     document.values.setdefault("name", path.stem)
     return _build(document, folder, overrides)
@@ -41,7 +44,8 @@ def _build(document: Document, folder: Path, overrides: Sequence[str]) -> Sweep:
         sweep = Sweep(**document.values)
     except SettingError as error:
         raise document.locate(error) from None
-    sweep._document, sweep._folder = document, folder
+    sweep._document = document
+    sweep._folder = folder
     return sweep
 
 
@@ -56,7 +60,7 @@ def one_configuration(sweep: Sweep) -> Sweep:
         "search": search,
         "params": params,
         "loop": middle["loop"],
+        "tracking": {**sweep.tracking.model_dump(), "register_as": None},  # That name is for the search's winner.
     }
-    changed["tracking"] = {**sweep.tracking.model_dump(), "register_as": None}  # That name is for the search's winner.
     origins = sweep._document.origins if sweep._document else {}
     return _build(Document(sweep.name, {**sweep.recorded(), **changed}, origins), sweep._folder, ())

@@ -38,7 +38,8 @@ def check(model: type[Model], values: Mapping[str, Any], under: str = "") -> Mod
 def explain(model: type[BaseModel], error: ValidationError, under: str = "") -> SettingError:
     # A misspelt key also leaves the right one missing, and is the better clue.
     found = min(error.errors(), key=lambda finding: finding["type"] != "extra_forbidden")
-    path, kind = found["loc"], found["type"]
+    path = found["loc"]
+    kind = found["type"]
     if kind == "extra_forbidden":
         problem = "unknown key. " + nearest(str(path[-1]), _keys(model, path[:-1]))
     elif kind == "missing":

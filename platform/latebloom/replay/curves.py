@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 from latebloom.config.best import Best
 from latebloom.errors import InputError, nearest
 
-_NAMES = ("config_id", "trial")
-_NOT_METRICS = (*_NAMES, "epoch")
+_ID_COLUMNS = ("config_id", "trial")
+_NOT_METRICS = (*_ID_COLUMNS, "epoch")
 _TEST = re.compile(r"test[_/]", re.IGNORECASE)
 _VALIDATION = re.compile(r"val(?:id|idation)?([_/].+)")
 
@@ -55,7 +55,10 @@ class Curves:
 
 
 def read_curves(path: str | Path, metric: str, mode: str, train_metric: str | None = None) -> Curves:
-    """Read a table, or the folder of a sweep. `train_metric` is by default the metric's twin; "none" is none."""
+    """Read a table, or the folder of a sweep. `train_metric` defaults to the metric's training counterpart.
+
+    A `train_metric` of "none" asks for none.
+    """
     if mode not in ("min", "max"):
         raise InputError(f'mode must be "min" or "max", got "{mode}".')
     path = Path(path).expanduser()
@@ -63,7 +66,7 @@ def read_curves(path: str | Path, metric: str, mode: str, train_metric: str | No
         path /= "metrics.parquet"
     table = _read(path)
     columns = table.column_names
-    name = next((name for name in _NAMES if name in columns), None)
+    name = next((name for name in _ID_COLUMNS if name in columns), None)
     if name is None or "epoch" not in columns:
         raise InputError(
             f"{path} needs the columns config_id (or trial) and epoch, with a row per evaluation. "
@@ -72,41 +75,59 @@ def read_curves(path: str | Path, metric: str, mode: str, train_metric: str | No
     if not table.num_rows:
         raise InputError(f"{path} has no rows.")
     sign = 1 if mode == "min" else -1
-    values = _metric(path, table, metric, sign)
+    values = _signed_values(path, table, metric, sign)
     if train_metric is None:
-        train_metric = _twin(metric, columns)
+        train_metric = _training_counterpart(metric, columns)
     elif train_metric == "none" and "none" not in columns:
         train_metric = None
-    trains = _metric(path, table, train_metric, sign) if train_metric else [None] * table.num_rows
+    trains = _signed_values(path, table, train_metric, sign) if train_metric else [None] * table.num_rows
 
-    rows: dict[Any, dict[int, int]] = defaultdict(dict)
-    for row, (key, epoch) in enumerate(zip(table[name].to_pylist(), _epochs(path, table), strict=True)):
-        if key is None:
-            raise InputError(f"{path}: row {row + 1} has no {name}.")
-        if rows[key].setdefault(epoch, row) != row:
-            raise InputError(f"{path}: {name} {key} has two rows for epoch {epoch}. Give each run its own {name}.")
-    params, reruns = _sweep_trials(path) if name == "trial" else ({}, set())
-    firsts = table.select([c for c in columns if c.startswith("hp_")]).take([min(r.values()) for r in rows.values()])
-    if firsts.num_columns:
-        params = dict(zip(rows, firsts.to_pylist(), strict=True))
+    rows = _rows_by_run(path, table, name)
+    params: dict[Any, dict[str, Any]] = {}
+    reruns: set[Any] = set()
+    if name == "trial":
+        params, reruns = _sweep_trials(path)
+    if param_columns := [column for column in columns if column.startswith("hp_")]:
+        first_rows = [min(by_epoch.values()) for by_epoch in rows.values()]
+        params = dict(zip(rows, table.select(param_columns).take(first_rows).to_pylist(), strict=True))
 
-    curves, horizon = [], 0
+    curves = []
+    horizon = 0
     for key in sorted(rows.keys() - reruns):
+        by_epoch = rows[key]
         # Epoch 0 measures the initial weights, which no budget pays for.
-        trained = sorted(item for item in rows[key].items() if item[0] > 0)
-        measured = [item for item in trained if values[item[1]] is not None] or trained[:1]
-        if not measured:
+        trained = sorted(epoch for epoch in by_epoch if epoch > 0)
+        epochs = [epoch for epoch in trained if values[by_epoch[epoch]] is not None] or trained[:1]
+        if not epochs:
             continue
-        horizon = max(horizon, measured[-1][0])
-        found = [math.nan if (value := values[row]) is None else value for _, row in measured]
+        horizon = max(horizon, epochs[-1])
+        found = [_nan_if_none(values[by_epoch[epoch]]) for epoch in epochs]
         # A live trial ends when it diverges, so the rows after that cost nothing.
         while len(found) > 1 and not math.isfinite(found[-1]) and not math.isfinite(found[-2]):
             found.pop()
-        measured = measured[: len(found)]
-        curves.append(Curve([e for e, _ in measured], found, [trains[r] for _, r in measured], params.get(key, {})))
+            epochs.pop()
+        curves.append(Curve(epochs, found, [trains[by_epoch[epoch]] for epoch in epochs], params.get(key, {})))
     if not any(math.isfinite(curve.best) for curve in curves):
         raise InputError(f'{path} has no finite value of "{metric}" after epoch 0.')
     return Curves(curves, horizon, metric, train_metric, mode)
+
+
+def _rows_by_run(path: Path, table: pa.Table, id_column: str) -> dict[Any, dict[int, int]]:
+    """Each run's row numbers, by epoch."""
+    rows: dict[Any, dict[int, int]] = defaultdict(dict)
+    for row, (key, epoch) in enumerate(zip(table[id_column].to_pylist(), _epochs(path, table), strict=True)):
+        if key is None:
+            raise InputError(f"{path}: row {row + 1} has no {id_column}.")
+        if epoch in rows[key]:
+            raise InputError(
+                f"{path}: {id_column} {key} has two rows for epoch {epoch}. Give each run its own {id_column}."
+            )
+        rows[key][epoch] = row
+    return rows
+
+
+def _nan_if_none(value: float | None) -> float:
+    return math.nan if value is None else value
 
 
 def _read(path: Path) -> pa.Table:
@@ -124,29 +145,32 @@ def _read(path: Path) -> pa.Table:
         raise InputError(f"cannot read {path}: {error}") from error
 
 
-def _numeric(kind: pa.DataType) -> bool:
+def _is_numeric(kind: pa.DataType) -> bool:
     return pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_decimal(kind)
 
 
-def _metric(path: Path, table: pa.Table, name: str, sign: int) -> list[float | None]:
+def _signed_values(path: Path, table: pa.Table, name: str, sign: int) -> list[float | None]:
     if _TEST.match(name):
         raise InputError(f'"{name}" is measured on the test split, which a search must never see. Use a val metric.')
     known = [
         field.name
         for field in table.schema
-        if _numeric(field.type) and field.name not in _NOT_METRICS and not _TEST.match(field.name)
+        if _is_numeric(field.type) and field.name not in _NOT_METRICS and not _TEST.match(field.name)
     ]
     if name in table.column_names and name not in known:
         raise InputError(f'{path}: "{name}" is not a metric: it must be a column of numbers, measured each epoch.')
     if name not in known:
-        raise InputError(f'{path} has no metric "{name}". {nearest(name, (k for k in known if k[:3] != "hp_"))}')
+        metrics = [column for column in known if not column.startswith("hp_")]
+        raise InputError(f'{path} has no metric "{name}". {nearest(name, metrics)}')
     return [None if value is None else sign * float(value) for value in table[name].to_pylist()]
 
 
-def _twin(metric: str, columns: list[str]) -> str | None:
+def _training_counterpart(metric: str, columns: list[str]) -> str | None:
     match = _VALIDATION.fullmatch(metric)
-    twins = [split + match[1] for split in ("full_train", "train")] if match else []
-    return next((twin for twin in twins if twin in columns), None)
+    if match is None:
+        return None
+    candidates = [split + match[1] for split in ("full_train", "train")]
+    return next((candidate for candidate in candidates if candidate in columns), None)
 
 
 def _epochs(path: Path, table: pa.Table) -> list[int]:

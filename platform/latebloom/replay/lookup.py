@@ -47,12 +47,13 @@ class Coordinates:
         return {key: column[row].item() for key, column in self._columns.items()}
 
     def distances(self, point: Point) -> np.ndarray:
-        squares = [
-            self._columns[d.key] != point[d.key]
-            if isinstance(d.distribution, Choice)
-            else (self._columns[d.key] - point[d.key]) ** 2
-            for d in self.space.dimensions
-        ]
+        squares = []
+        for dimension in self.space.dimensions:
+            column = self._columns[dimension.key]
+            if isinstance(dimension.distribution, Choice):
+                squares.append(column != point[dimension.key])
+            else:
+                squares.append((column - point[dimension.key]) ** 2)
         return np.sum(squares, axis=0, dtype=float)
 
 
@@ -60,15 +61,17 @@ class Shuffled:
     """Every configuration once, in random order, and then again in another."""
 
     def __init__(self, count: int, seed: int) -> None:
-        self._count, self._generator = count, np.random.default_rng(seed)
+        self._count = count
+        self._generator = np.random.default_rng(seed)
         self._unused: list[int] = []
 
-    def take(self, tried: Callable[[], list[tuple[int, int]]]) -> int:
+    def take(self, progress: Callable[[], list[tuple[int, int]]]) -> int:
         self._refill()
         return self._unused.pop()
 
     def _refill(self) -> None:
-        self._unused = self._unused or self._generator.permutation(self._count).tolist()
+        if not self._unused:
+            self._unused = self._generator.permutation(self._count).tolist()
 
 
 class Nearest(Shuffled):
@@ -76,21 +79,23 @@ class Nearest(Shuffled):
 
     def __init__(self, curves: Sequence[Curve], coordinates: Coordinates, make: MakeSampler, seed: int) -> None:
         super().__init__(len(curves), seed)
-        self._curves, self._coordinates, self._sampler = curves, coordinates, make(coordinates.space, seed)
-        self._tried: list[TrialHistory] = []
+        self._curves = curves
+        self._coordinates = coordinates
+        self._sampler = make(coordinates.space, seed)
+        self._history: list[TrialHistory] = []
 
-    def take(self, tried: Callable[[], list[tuple[int, int]]]) -> int:
-        """`tried` gives each trial so far as its row and the number of its evaluations that have been paid for."""
-        for number, (row, paid) in enumerate(tried()):
-            history = self._tried[number]
+    def take(self, progress: Callable[[], list[tuple[int, int]]]) -> int:
+        """`progress` gives each trial so far as its row and the number of its evaluations that have been paid for."""
+        for number, (row, paid) in enumerate(progress()):
+            history = self._history[number]
             curve = self._curves[row]
             for index in range(len(history.epochs), paid):
                 history.add(curve.epochs[index], curve.values[index])
             history.failed = paid == len(curve.epochs) and curve.diverged
         self._refill()
-        distances = self._coordinates.distances(self._sampler.sample(len(self._tried), {}, self._tried))
+        distances = self._coordinates.distances(self._sampler.sample(len(self._history), {}, self._history))
         row = self._unused.pop(int(distances[self._unused].argmin()))
-        self._tried.append(TrialHistory(self._coordinates.point(row)))
+        self._history.append(TrialHistory(self._coordinates.point(row)))
         return row
 
 

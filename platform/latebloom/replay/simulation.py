@@ -63,9 +63,8 @@ def replay(
             order: Shuffled = Nearest(table.curves, coordinates, make_sampler, own_seed)
         else:
             order = Shuffled(len(table.curves), own_seed)
-        outcomes.append(
-            _Search(table, make_scheduler(table.horizon), order, RemainingBudget(trials, epochs, workers)).run()
-        )
+        search = _Search(table, make_scheduler(table.horizon), order, RemainingBudget(trials, epochs, workers))
+        outcomes.append(search.run())
     return Replay(outcomes, regrets(table, [outcome.best for outcome in outcomes]))
 
 
@@ -88,15 +87,20 @@ class _Trial:
 
 class _Search:
     def __init__(self, table: Curves, scheduler: Scheduler, order: Shuffled, budget: RemainingBudget) -> None:
-        self._table, self._scheduler, self._order, self._budget = table, scheduler, order, budget
+        self._table = table
+        self._scheduler = scheduler
+        self._order = order
+        self._budget = budget
         self._trials: list[_Trial] = []
         self._paused: dict[str, _Trial] = {}
         self._running: list[tuple[int, int, _Trial]] = []  # a heap, by the time of the next evaluation
-        self._now = self._events = self._promised = 0
+        self._now = 0
+        self._events = 0  # scheduled so far, which orders those that fall at the same time
+        self._promised = 0  # epochs
         self._best = Best()
 
     def run(self) -> Outcome:
-        self._fill()
+        self._fill_workers()
         while self._running:
             self._now, _, trial = heapq.heappop(self._running)
             self._evaluate(trial)
@@ -104,42 +108,44 @@ class _Search:
         return Outcome(self._best.value, len(self._trials), finished, self._promised, self._now)
 
     @property
-    def _left(self) -> float:
+    def _epochs_left(self) -> float:
         return math.inf if self._budget.epochs is None else self._budget.epochs - self._promised
 
-    def _fill(self) -> None:
+    def _fill_workers(self) -> None:
         limit = self._budget
-        while len(self._running) < limit.workers and self._left > 0:
+        while len(self._running) < limit.workers and self._epochs_left > 0:
             trials = None if limit.trials is None else limit.trials - len(self._trials)
-            job = self._scheduler.choose(RemainingBudget(trials, limit.epochs and self._left, limit.workers))
+            epochs = None if limit.epochs is None else self._epochs_left
+            job = self._scheduler.choose(RemainingBudget(trials, epochs, limit.workers))
             if job is None:
                 return
-            trial = self._new() if isinstance(job, NewTrial) else self._paused.pop(job.trial)
+            trial = self._new_trial() if isinstance(job, NewTrial) else self._paused.pop(job.trial)
             self._start(trial, job)
 
-    def _new(self) -> _Trial:
+    def _new_trial(self) -> _Trial:
         row = self._order.take(lambda: [(trial.row, trial.paid) for trial in self._trials])
         self._trials.append(_Trial(str(len(self._trials)), row, self._table.curves[row]))
         return self._trials[-1]
 
     def _start(self, trial: _Trial, job: Job | NewTrial) -> None:
-        # A sparse curve has nothing to show between its evaluations, so the piece pays its way to the next.
+        # A sparse curve has nothing to show between its evaluations, so the job pays its way to the next.
         until = max(job.until, trial.epoch + 1)
         recorded = trial.curve.epochs
         if until <= recorded[-1]:
             until = recorded[bisect_left(recorded, until)]
-        # A piece is promised whole even where the curve will stop first: the allowance must not give that away.
-        trial.until = int(min(until, trial.epoch + self._left))
+        # A job is promised whole even where the curve will stop first: the remaining budget must not give that away.
+        trial.until = int(min(until, trial.epoch + self._epochs_left))
         self._promised += trial.until - trial.epoch
-        self._advance(trial)
+        self._schedule_evaluation(trial)
 
-    def _advance(self, trial: _Trial) -> None:
+    def _schedule_evaluation(self, trial: _Trial) -> None:
         self._events += 1
         wait = min(trial.curve.epochs[trial.paid], trial.until) - trial.epoch
         heapq.heappush(self._running, (self._now + wait, self._events, trial))
 
     def _evaluate(self, trial: _Trial) -> None:
-        curve, scheduler = trial.curve, self._scheduler
+        curve = trial.curve
+        scheduler = self._scheduler
         trial.epoch = min(curve.epochs[trial.paid], trial.until)
         if trial.epoch == curve.epochs[trial.paid]:
             value = curve.values[trial.paid]
@@ -150,7 +156,7 @@ class _Search:
             self._promised -= trial.until - trial.epoch
             scheduler.end(trial.name)
         elif trial.epoch < trial.until:
-            self._advance(trial)
+            self._schedule_evaluation(trial)
             return
         else:
             decision = scheduler.review(trial.name, trial.epoch)
@@ -158,6 +164,6 @@ class _Search:
                 self._paused[trial.name] = trial
             elif isinstance(decision, Prune):
                 scheduler.end(trial.name)
-            elif self._left > 0:
+            elif self._epochs_left > 0:
                 self._start(trial, decision)
-        self._fill()
+        self._fill_workers()

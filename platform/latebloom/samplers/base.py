@@ -34,8 +34,9 @@ class TrialHistory:
 
 class Sampler(ABC):
     def __init__(self, space: Space, seed: int) -> None:
-        self.space, self.seed = space, seed
+        self.space = space
+        self.seed = seed
 
     @abstractmethod
-    def sample(self, index: int, fixed: Point, tried: Sequence[TrialHistory]) -> Point:
-        """Point number `index`, which keeps the `fixed` values. `tried` holds every trial so far, in order."""
+    def sample(self, index: int, fixed: Point, history: Sequence[TrialHistory]) -> Point:
+        """Point number `index`, which keeps the `fixed` values. `history` holds every trial so far, in order."""

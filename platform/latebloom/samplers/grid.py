@@ -19,7 +19,8 @@ def grid_cells(dimensions: Sequence[Dimension]) -> list[Point]:
     for indices in itertools.product(*(range(dimension.distribution.count or 1) for dimension in dimensions)):
         cell: Point = {}
         for dimension, index in zip(dimensions, indices, strict=True):
-            if all(key in cell and cell[key] in allowed for key, allowed in dimension.when.items() if key in keys):
+            conditions = {key: allowed for key, allowed in dimension.when.items() if key in keys}
+            if all(key in cell and cell[key] in allowed for key, allowed in conditions.items()):
                 cell[dimension.key] = dimension.distribution.nth(index)
             elif index:
                 break

@@ -8,8 +8,8 @@ from latebloom.samplers.base import Sampler, TrialHistory
 
 
 class Random(Sampler):
-    def sample(self, index: int, fixed: Point, tried: Sequence[TrialHistory]) -> Point:
-        return self.space.point(lambda d: fixed[d.key] if d.key in fixed else d.distribution.at(self._unit(index, d)))
+    def sample(self, index: int, fixed: Point, history: Sequence[TrialHistory]) -> Point:
+        return self.space.point(lambda dimension: dimension.distribution.at(self._unit(index, dimension)), fixed)
 
     def _unit(self, index: int, dimension: Dimension) -> float:
         digest = hashlib.blake2b(f"{self.seed}/{index}/{dimension.key}".encode(), digest_size=6).digest()

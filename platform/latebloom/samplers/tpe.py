@@ -17,7 +17,7 @@ from latebloom.samplers.random import Random
 
 _STARTUP = 10  # Optuna's own default
 _RANDOM_EVERY = 3  # most results are early ones, and TPE alone would crowd around whatever starts fastest
-_SHOWN = 100  # bounds the cost of a sample, which the driver pays between pieces
+_SHOWN = 100  # bounds the cost of a sample, which the driver pays between jobs
 _GOOD = _SHOWN // 10  # TPE models the best tenth of what it is shown
 
 
@@ -30,38 +30,34 @@ class Tpe(Random):
 
     def __init__(self, space: Space, seed: int) -> None:
         super().__init__(space, seed)
-        self._distributions: dict[str, BaseDistribution] = {
-            d.key: CategoricalDistribution(range(d.distribution.count))
-            if isinstance(d.distribution, Choice)
-            else FloatDistribution(0, 1)
-            for d in space.dimensions
-        }
+        self._distributions = {dimension.key: _optuna_distribution(dimension) for dimension in space.dimensions}
 
-    def sample(self, index: int, fixed: Point, tried: Sequence[TrialHistory]) -> Point:
-        scored = [number for number, trial in enumerate(tried) if trial.failed or len(trial.values)]
+    def sample(self, index: int, fixed: Point, history: Sequence[TrialHistory]) -> Point:
+        scored = [number for number, trial in enumerate(history) if trial.failed or len(trial.values)]
         if len(scored) < _STARTUP or index % _RANDOM_EVERY == 0:
-            return super().sample(index, fixed, tried)
-        ranked = sorted(scored, key=lambda number: _objective(tried[number]))
+            return super().sample(index, fixed, history)
+        ranked = sorted(scored, key=lambda number: _objective(history[number]))
         if len(ranked) > _SHOWN:
             rest = np.linspace(_GOOD, len(ranked) - 1, _SHOWN - _GOOD).astype(int)
             ranked = ranked[:_GOOD] + [ranked[place] for place in rest]
         places = sorted((number, place) for place, number in enumerate(ranked))
-        starting = [trial for trial in tried[-_SHOWN // 4 :] if not trial.failed and not len(trial.values)]
+        starting = [trial for trial in history[-_SHOWN // 4 :] if not trial.failed and not len(trial.values)]
         seed = int(np.random.SeedSequence([self.seed % 2**64, index]).generate_state(1)[0])
         with _quiet():
             sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_STARTUP, multivariate=True, group=True)
             study = optuna.create_study(sampler=sampler)
-            study.add_trials(self._frozen(tried[number].point, place) for number, place in places)
-            study.add_trials(self._frozen(trial.point, None) for trial in starting)
+            study.add_trials(self._optuna_trial(history[number].point, place) for number, place in places)
+            study.add_trials(self._optuna_trial(trial.point, None) for trial in starting)
             asked = study.ask()
-            return self.space.point(lambda d: fixed[d.key] if d.key in fixed else _suggest(asked, d))
+            return self.space.point(lambda dimension: _suggest(asked, dimension), fixed)
 
-    def _frozen(self, point: Point, place: int | None) -> FrozenTrial:
-        params = {
-            d.key: position
-            for d in self.space.dimensions
-            if d.key in point and (position := _position(d.distribution, point[d.key])) is not None
-        }
+    def _optuna_trial(self, point: Point, place: int | None) -> FrozenTrial:
+        params = {}
+        for dimension in self.space.dimensions:
+            if dimension.key in point:
+                position = _position(dimension.distribution, point[dimension.key])
+                if position is not None:
+                    params[dimension.key] = position
         return create_trial(
             state=TrialState.RUNNING if place is None else TrialState.COMPLETE,
             value=place,
@@ -73,6 +69,12 @@ class Tpe(Random):
 def _objective(trial: TrialHistory) -> float:
     """The best value so far. It favours trials that trained longer, which the scheduler chose on evidence."""
     return math.inf if trial.failed else trial.best.value
+
+
+def _optuna_distribution(dimension: Dimension) -> BaseDistribution:
+    if isinstance(dimension.distribution, Choice):
+        return CategoricalDistribution(range(dimension.distribution.count))
+    return FloatDistribution(0, 1)
 
 
 def _suggest(trial: optuna.Trial, dimension: Dimension) -> Any:
@@ -88,11 +90,13 @@ def _position(distribution: Distribution, value: Any) -> float | None:
         return None
     if isinstance(distribution, Choice):
         return distribution.values.index(value)
-    count, low = distribution.count, distribution.low
+    count = distribution.count
+    low = distribution.low
     if count is None:
         return distribution.unit(value) if distribution.high > low else 0.5
     step = distribution.step or 1
-    middle, top = value + step / 2, low + count * step
+    middle = value + step / 2
+    top = low + count * step
     unit = math.log(middle / low) / math.log(top / low) if distribution.log else (middle - low) / (top - low)
     return min(unit, 1.0)
 

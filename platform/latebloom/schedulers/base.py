@@ -35,7 +35,7 @@ class RemainingBudget:
     """What the budget still permits. None is no limit."""
 
     trials: int | None  # new configurations
-    epochs: float | None  # over all workers, less those promised to running pieces
+    epochs: float | None  # over all workers, less those promised to running jobs
     workers: int
 
 
@@ -54,7 +54,7 @@ class Scheduler(ABC):
 
     @abstractmethod
     def review(self, trial: str, epoch: int) -> Job | Prune | None:
-        """The trial has done its piece, short of the horizon. Go on in place, prune it, or (None) pause it.
+        """The trial has done its job, short of the horizon. Go on in place, prune it, or (None) pause it.
 
         A paused trial may be named by a later `choose`, even the very next. A resumed search also calls
         this for every trial that is paused, or that finished a shorter horizon.

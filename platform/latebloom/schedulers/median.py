@@ -14,7 +14,7 @@ class Median(RayRule):
     def __init__(self, epochs: int, grace: int | None = None) -> None:
         first = grace or 1
         rule = MedianStoppingRule("epoch", "value", "min", grace_period=first)
-        super().__init__(epochs, rule, first, lambda at: max(at + 1, int(at * _MEDIAN_GROWTH)))
+        super().__init__(epochs, rule, first, lambda epoch: max(epoch + 1, int(epoch * _MEDIAN_GROWTH)))
 
-    def _grounds(self) -> str:
+    def _criterion(self) -> str:
         return "and its best value is worse than the median of the other trials' running means"

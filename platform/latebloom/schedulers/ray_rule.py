@@ -26,6 +26,17 @@ class _Controller:
         return []
 
 
+def _decision_epochs(first: int, following: Callable[[float], float], horizon: int) -> list[int]:
+    """`first`, `following(first)` and so on, rounded up, each once and short of the horizon."""
+    epochs: list[int] = []
+    exact: float = first
+    while (epoch := math.ceil(exact)) < horizon:
+        if not epochs or epoch != epochs[-1]:
+            epochs.append(epoch)
+        exact = following(exact)
+    return epochs
+
+
 class RayRule(Scheduler):
     """Shows a Ray rule one finite value per trial and decision epoch.
 
@@ -36,21 +47,16 @@ class RayRule(Scheduler):
         super().__init__(epochs)
         self._rule = rule
         self._controller = _Controller()
-        self._decisions: list[int] = []
-        at: float = first
-        while math.ceil(at) < epochs:
-            if math.ceil(at) not in self._decisions[-1:]:
-                self._decisions.append(math.ceil(at))
-            at = following(at)
-        self._values: dict[int, list[float]] = {epoch: [] for epoch in self._decisions}
-        self._passed: dict[str, int] = {}
+        self._decision_epochs = _decision_epochs(first, following, epochs)
+        self._values: dict[int, list[float]] = {epoch: [] for epoch in self._decision_epochs}
+        self._passed: dict[str, int] = {}  # how many decision epochs each trial has reached
         self._pruned: dict[str, Prune] = {}
 
     def observe(self, trial: str, epoch: int, value: float, train: float | None) -> None:
         if trial not in self._passed:
             self._passed[trial] = 0
             self._rule.on_trial_add(self._controller, _Trial(trial))
-        passed = bisect_right(self._decisions, epoch)
+        passed = bisect_right(self._decision_epochs, epoch)
         if passed == self._passed[trial] or epoch >= self.epochs:
             return
         self._passed[trial] = passed
@@ -58,23 +64,24 @@ class RayRule(Scheduler):
         if not math.isfinite(value):
             self._pruned[trial] = Prune(f"its metric was not finite at epoch {epoch}")
             return
-        decision = self._decisions[passed - 1]
+        decision = self._decision_epochs[passed - 1]
         values = self._values[decision]
         values.append(value)
         action = self._rule.on_trial_result(self._controller, _Trial(trial), {"epoch": decision, "value": value})
         if action == TrialScheduler.STOP:
             rank = 1 + sum(other < value for other in values)
-            self._pruned[trial] = Prune(f"ranked {rank} of {len(values)} at epoch {epoch}, {self._grounds()}")
+            self._pruned[trial] = Prune(f"ranked {rank} of {len(values)} at epoch {epoch}, {self._criterion()}")
 
     def review(self, trial: str, epoch: int) -> Job | Prune:
-        return self._pruned.get(trial) or Job(trial, self._after(epoch))
+        return self._pruned.get(trial) or Job(trial, self._next_stop(epoch))
 
     def choose(self, budget: RemainingBudget) -> NewTrial | None:
-        return NewTrial(self._after(0)) if budget.trials != 0 else None
+        return NewTrial(self._next_stop(0)) if budget.trials != 0 else None
 
-    def _after(self, epoch: int) -> int:
-        index = bisect_right(self._decisions, epoch)
-        return self._decisions[index] if index < len(self._decisions) else self.epochs
+    def _next_stop(self, epoch: int) -> int:
+        index = bisect_right(self._decision_epochs, epoch)
+        return self._decision_epochs[index] if index < len(self._decision_epochs) else self.epochs
 
     @abstractmethod
-    def _grounds(self) -> str: ...
+    def _criterion(self) -> str:
+        """The end of the sentence that says why a trial was pruned."""

@@ -23,4 +23,6 @@ def make_scheduler(name: str, epochs: int, grace: int | None = None, factor: flo
     from latebloom.schedulers.asha import Asha
     from latebloom.schedulers.median import Median
 
-    return Asha(epochs, grace, factor) if name == "asha" else Median(epochs, grace)
+    if name == "asha":
+        return Asha(epochs, grace, factor)
+    return Median(epochs, grace)

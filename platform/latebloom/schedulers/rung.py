@@ -5,21 +5,23 @@ from bisect import bisect_left, insort
 from collections import deque
 
 _PEERS = 30  # each arrival is compared with this many before it, so that its cost does not grow with the search
-_BENEFIT_OF_DOUBT = 4  # imagined trials in agreement, so that the first few real ones cannot swing a verdict
+_BENEFIT_OF_DOUBT = 4  # imagined trials in agreement, so that the first few real ones cannot swing the estimate
 
 _Key = tuple[float, float, int]
-_Turn = tuple[float, bool, int]  # when, whether it yields to the forecast on a tie, and whose
+_Priority = tuple[float, bool, int]  # lower goes first: a weighted place, whether it yields on a tie, the trial
 
 
 def forecast(value: float, before: float | None) -> float:
     """The value at the next rung, if the last change repeats. A loss falls by a ratio, and never through zero."""
     if before is None or math.isinf(before) or math.isinf(value):
         return value
-    return value * (value / before) if value > 0 and before > 0 else value + (value - before)
+    if value > 0 and before > 0:
+        return value * (value / before)
+    return value + (value - before)
 
 
 class _Ranking:
-    """Trials sorted by one sign. Those that wait are also listed apart, so that finding the first takes no search."""
+    """Trials sorted by one key. Those that wait are also listed apart, so that finding the first takes no search."""
 
     def __init__(self) -> None:
         self.keys: dict[int, _Key] = {}
@@ -45,7 +47,7 @@ class _Ranking:
 class Rung:
     """Trials are known by number. Lower is better, and what is not finite comes as infinity.
 
-    With full trust, trials rank by forecast. With none, the forecast takes turns with two signs of a late
+    With full trust, trials rank by forecast. With none, the forecast alternates with two signs of a late
     bloomer: the best training metric, and the best change since the previous rung.
     """
 
@@ -55,10 +57,15 @@ class Rung:
         self.waiting: set[int] = set()
         self.promoted: set[int] = set()
         self.settled: set[int] = set()  # promoted, and ended past their peak before the next rung
-        self._by_forecast, self._by_train, self._by_change = _Ranking(), _Ranking(), _Ranking()
+        self._by_forecast = _Ranking()
+        self._by_train = _Ranking()
+        self._by_change = _Ranking()
         self._rankings = (self._by_forecast, self._by_train, self._by_change)
         self._peers: deque[tuple[float, float]] = deque(maxlen=_PEERS)
-        self._agreeing = self._compared = self._improved = self._worsened = 0
+        self._compared = 0  # pairs of trials, by value and by training metric
+        self._agreeing = 0  # the pairs that both put in the same order
+        self._improved = 0
+        self._worsened = 0
 
     def __len__(self) -> int:
         return len(self.values)
@@ -117,19 +124,34 @@ class Rung:
         """How many trials are more promising."""
         if trust >= 1:
             return self._by_forecast.place(number)
-        own = min(self._turn(by, by.place(number), trust) for by in self._rankings if number in by.keys)
-        return len(set().union(*(self._before(own, by, trust) for by in self._rankings)))
+        priority = min(
+            self._priority(ranking, ranking.place(number), trust)
+            for ranking in self._rankings
+            if number in ranking.keys
+        )
+        ahead: set[int] = set()
+        for ranking in self._rankings:
+            ahead.update(self._ahead_in(ranking, priority, trust))
+        return len(ahead)
 
     def first_waiting(self, trust: float) -> int:
         """The most promising trial that waits here."""
         if trust >= 1:
             return self._by_forecast.waiting[0]
-        return min(self._turn(by, by.place(by.waiting[0]), trust) for by in self._rankings if by.waiting)[2]
+        _, _, number = min(
+            self._priority(ranking, ranking.place(ranking.waiting[0]), trust)
+            for ranking in self._rankings
+            if ranking.waiting
+        )
+        return number
 
-    def _turn(self, by: _Ranking, place: int, trust: float) -> _Turn:
-        other = by is not self._by_forecast
-        return (place + 1) / (1 - trust if other else 1), other, by.numbers[place]
+    def _priority(self, ranking: _Ranking, place: int, trust: float) -> _Priority:
+        """Merges the rankings: the more the forecast is trusted, the further back a place in another counts."""
+        if ranking is self._by_forecast:
+            return place + 1, False, ranking.numbers[place]
+        return (place + 1) / (1 - trust), True, ranking.numbers[place]
 
-    def _before(self, turn: _Turn, by: _Ranking, trust: float) -> list[int]:
-        places = range(len(by.numbers))
-        return by.numbers[: bisect_left(places, turn, key=lambda place: self._turn(by, place, trust))]
+    def _ahead_in(self, ranking: _Ranking, priority: _Priority, trust: float) -> list[int]:
+        places = range(len(ranking.numbers))
+        count = bisect_left(places, priority, key=lambda place: self._priority(ranking, place, trust))
+        return ranking.numbers[:count]

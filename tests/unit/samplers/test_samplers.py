@@ -4,6 +4,7 @@ import statistics
 
 import pytest
 
+from latebloom.config.best import Best
 from latebloom.config.space import Choice, Dimension, Range, Space
 from latebloom.samplers.base import TrialHistory
 from latebloom.samplers.grid import grid_cells, grid_size
@@ -29,12 +30,12 @@ def loss(point):
 
 def search(sampler, count, fixed=None):
     """Most trials stop early; some have no result yet, some give NaN and some fail."""
-    tried = []
+    history = []
     for index in range(count):
-        point = sampler.sample(index, fixed or {}, tried)
+        point = sampler.sample(index, fixed or {}, history)
         values = {3: [], 5: [math.nan], 7: [loss(point), loss(point) - 0.1]}.get(index % 11, [loss(point)])
-        tried.append(TrialHistory(point, range(1, len(values) + 1), values, failed=index % 13 == 12))
-    return tried
+        history.append(TrialHistory(point, range(1, len(values) + 1), values, failed=index % 13 == 12))
+    return history
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
@@ -56,9 +57,9 @@ def test_fixed_values_are_kept_even_outside_the_space(name):
 
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_a_new_sampler_carries_on_where_the_old_one_stopped(name):
-    tried = search(make_sampler(name, SPACE, 7), 20)
-    assert make_sampler(name, SPACE, 7).sample(19, {}, tried[:19]) == tried[19].point
-    assert make_sampler(name, SPACE, 8).sample(19, {}, tried[:19]) != tried[19].point
+    history = search(make_sampler(name, SPACE, 7), 20)
+    assert make_sampler(name, SPACE, 7).sample(19, {}, history[:19]) == history[19].point
+    assert make_sampler(name, SPACE, 8).sample(19, {}, history[:19]) != history[19].point
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
@@ -79,6 +80,14 @@ def test_a_grid_has_each_combination_once_and_no_cells_for_what_is_switched_off(
     cells = grid_cells(dimensions)
     assert cells == [*({"optimizer": "sgd", "momentum": value} for value in (0, 0.5, 1)), {"optimizer": "adam"}]
     assert grid_size(dimensions) >= len(cells)
+
+
+def test_a_historys_best_is_its_lowest_finite_value_after_epoch_0():
+    epochs, values = [0, 1, 2, 3, 4, 5], [0.0, math.nan, 2.0, -math.inf, 1.0, 1.0]
+    grown = TrialHistory({})
+    for epoch, value in zip(epochs, values, strict=True):
+        grown.add(epoch, value)
+    assert grown.best == TrialHistory({}, epochs, values).best == Best(1.0, at=4)
 
 
 def test_tpe_learns_from_trials_that_never_finish():

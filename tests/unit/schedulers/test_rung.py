@@ -8,7 +8,7 @@ from latebloom.schedulers.rung import Rung, forecast
 VALUES = st.sampled_from([-1.0, 0.5, 1.0, 2.0, 3.0, math.inf])  # few, so that ties are common
 
 
-def in_turns(arrivals, trust):
+def merged_order(arrivals, trust):
     """Every trial, most promising first, from sorting everything afresh."""
     by_forecast, by_train, by_change = [], [], []
     for number, (value, before, train) in enumerate(arrivals):
@@ -18,10 +18,10 @@ def in_turns(arrivals, trust):
             by_train.append((train, expected, number))
         if trust < 1 and value < math.inf and before is not None and before < math.inf:
             by_change.append((value - before, expected, number))
-    turns = [(place, 0, key[2]) for place, key in enumerate(sorted(by_forecast), 1)]
+    priorities = [(place, 0, key[2]) for place, key in enumerate(sorted(by_forecast), 1)]
     for keys in (by_train, by_change):
-        turns += [(place / (1 - trust), 1, key[2]) for place, key in enumerate(sorted(keys), 1)]
-    return list(dict.fromkeys(number for *_, number in sorted(turns)))
+        priorities += [(place / (1 - trust), 1, key[2]) for place, key in enumerate(sorted(keys), 1)]
+    return list(dict.fromkeys(number for *_, number in sorted(priorities)))
 
 
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)
@@ -38,7 +38,7 @@ def test_places_and_the_next_in_line_match_a_full_sort_as_trials_come_and_go(ste
         rung.wait(number)
         rung.wake(woken)
         waiting = (waiting | {number}) - {woken}
-        order = in_turns(arrivals, trust)
+        order = merged_order(arrivals, trust)
         assert [rung.ahead_of(trial, trust) for trial in order] == list(range(len(order)))
         assert rung.waiting == waiting
         if waiting:

@@ -19,15 +19,25 @@ EVERY = ["promote", "none", *RAY_RULES]
 
 
 class Driver:
-    """Finishes pieces in a random order, with sparse evaluations, and may lose trials or restart the scheduler."""
+    """Finishes jobs in a random order, with sparse evaluations, and may lose trials or restart the scheduler."""
 
     def __init__(self, make, horizon, trials, workers=1, seed=0, trouble=0.0, epochs=None):
-        self.make, self.horizon, self.trials, self.workers, self.left = make, horizon, trials, workers, epochs
-        self.random, self.trouble, self.scheduler = random.Random(seed), trouble, make(horizon)
-        self.record, self.epoch, self.running, self.paused, self.pruned = [], {}, {}, set(), {}
+        self.make = make
+        self.horizon = horizon
+        self.trials = trials
+        self.workers = workers
+        self.left = epochs
+        self.trouble = trouble
+        self.random = random.Random(seed)
+        self.scheduler = make(horizon)
+        self.record = []
+        self.epoch = {}
+        self.running = {}
+        self.paused = set()
+        self.pruned = {}
         self.stops = []
 
-    def call(self, call, *arguments):
+    def tell(self, call, *arguments):
         self.record.append((call, arguments))
         getattr(self.scheduler, call)(*arguments)
 
@@ -54,7 +64,7 @@ class Driver:
             self.paused.add(trial)
         elif isinstance(decision, Prune):
             self.pruned[trial] = decision.why
-            self.call("end", trial)
+            self.tell("end", trial)
         else:
             assert decision.trial == trial
             self.start(trial, decision)
@@ -83,14 +93,17 @@ class Driver:
             trial = self.random.choice(sorted(self.running))
             until = self.running.pop(trial)
             if self.random.random() < self.trouble:
-                self.call("end", trial)
+                self.tell("end", trial)
             else:
                 due = {until, *(2**n for n in range(20) if self.epoch[trial] < 2**n < until)}
                 for epoch in sorted(due | ({0} if not self.epoch[trial] and self.trouble else set())):
-                    self.call("observe", trial, epoch, self.value(trial, epoch), self.value(trial, epoch))
+                    self.tell("observe", trial, epoch, self.value(trial, epoch), self.value(trial, epoch))
                 self.epoch[trial] = until
                 self.stops.append(until)
-                self.call("end", trial) if until == self.horizon else self.review(trial)
+                if until == self.horizon:
+                    self.tell("end", trial)
+                else:
+                    self.review(trial)
             if self.random.random() < self.trouble:
                 self.resume()
             self.fill()
@@ -118,7 +131,7 @@ def named(name, **options):
     trouble=st.sampled_from([0, 0.03, 0.3]),
     seed=st.integers(0, 1000),
 )
-def test_any_search_gives_legal_pieces_and_ends(name, horizon, trials, workers, grace, factor, budget, trouble, seed):
+def test_any_search_gives_legal_jobs_and_ends(name, horizon, trials, workers, grace, factor, budget, trouble, seed):
     make = named(name, grace=grace, factor=factor)
     driver = Driver(make, horizon, trials, workers, seed, trouble, budget and budget * horizon).run()
     assert all(stop >= min(grace or 1, horizon) for stop in driver.stops)
@@ -140,7 +153,7 @@ def test_the_best_of_curves_that_never_cross_is_trained_to_the_horizon(name, wor
 
 
 @pytest.mark.parametrize("name", EVERY)
-def test_a_search_resumed_after_every_piece_matches_an_uninterrupted_one(name):
+def test_a_search_resumed_after_every_job_matches_an_uninterrupted_one(name):
     class Forgetful(Driver):
         def fill(self):
             self.resume()
@@ -178,11 +191,11 @@ def test_asha_stops_the_trials_that_rays_scheduler_stops_when_it_sees_every_epoc
 @pytest.mark.parametrize("name", RAY_RULES)
 @pytest.mark.parametrize("broken", [math.nan, math.inf, -math.inf])
 def test_a_value_that_is_not_finite_is_pruned_and_spoils_no_rung(name, broken):
-    scheduler, verdicts = make_scheduler(name, 16), []
+    scheduler, decisions = make_scheduler(name, 16), []
     for trial, value in enumerate([broken, 3.0, 2.0, 1.0, 9.0, 0.5]):
         scheduler.observe(str(trial), 1, value, None)
-        verdicts.append(type(scheduler.review(str(trial), 1)))
-    assert verdicts == [Prune, Job, Job, Job, Prune, Job]
+        decisions.append(type(scheduler.review(str(trial), 1)))
+    assert decisions == [Prune, Job, Job, Job, Prune, Job]
 
 
 def test_a_misspelt_name_or_an_impossible_setting_is_explained():
