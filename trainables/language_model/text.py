@@ -1,6 +1,5 @@
 """Reading text files, so that the way they were saved makes no difference."""
 
-import codecs
 import os
 import unicodedata
 from collections.abc import Sequence
@@ -10,15 +9,6 @@ from typing import NamedTuple
 import latebloom as lb
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 
 
 class Document(NamedTuple):
@@ -42,13 +32,17 @@ def read_all(key: str, files: Files, encoding: str) -> list[Document]:
 
 
 def read(path: Path, encoding: str) -> Document:
+    # Imported here, because loading an exported model imports this module and reads no text.
+    from bs4.dammit import EncodingDetector
+
     try:
         raw = path.read_bytes()
     except FileNotFoundError:
         raise lb.InputError(f"the corpus {path} does not exist (looked for {path.absolute()}).") from None
     except OSError as error:
         raise lb.InputError(f"the corpus {path} cannot be read: {error.strerror}. Name a text file.") from None
-    encoding = next((marked for mark, marked in _MARKS.items() if raw.startswith(mark)), encoding)
+    raw, marked_encoding = EncodingDetector.strip_byte_order_mark(raw)
+    encoding = marked_encoding or encoding
     remedy = "Save it as UTF-8 text, or set task_args.encoding (cp1252 or utf-16-le, say)."
     try:
         text = raw.decode(encoding)

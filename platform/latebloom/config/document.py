@@ -9,6 +9,7 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.nodes import MappingNode, ScalarNode
+from ruamel.yaml.reader import ReaderError
 
 from latebloom.errors import InputError, SettingError
 
@@ -65,13 +66,9 @@ def read_document(path: Path, shown: str) -> Document:
         raise InputError(f"{shown}: cannot be read: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise InputError(f"{shown} is over 1 MB, the limit for a sweep file. Keep data in files that the task loads.")
-    try:
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{shown}:{line}: byte {raw[error.start]:#x} is not UTF-8. Save the file as UTF-8.") from None
     reader = _Reader(shown, numbered=True)
-    values = reader.read(text)
+    # ruamel.yaml skips one byte-order mark, and a tool that adds one to a marked file leaves two.
+    values = reader.read(raw.removeprefix(codecs.BOM_UTF8))
     if not isinstance(values, dict):
         raise InputError(f"{shown}:1: a sweep file holds keys such as task and params. `latebloom init` writes one.")
     return Document(shown, values, reader.origins)
@@ -88,20 +85,29 @@ class _Reader:
     def _at(self, mark: Any) -> str:
         return f"{self._name}:{mark.line + 1}" if self._numbered and mark else self._name
 
-    def read(self, text: str) -> Any:
+    def read(self, source: str | bytes) -> Any:
         try:
-            root = self._yaml.compose(text)
-        except MaxDepthExceededError as error:
-            raise InputError(f"{self._at(error.problem_mark)}: nested over {MAX_DEPTH} deep. Flatten it.") from None
+            root = self._yaml.compose(source)
         except YAMLError as error:
-            mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
-            hint = "Check indentation, quotes and brackets."
-            if "\\t" in str(problem):
-                hint = "Indent with spaces, not tabs."
-            elif "\xa0" in text:
-                hint = "It has no-break spaces, as text copied from a page does. Type plain ones."
-            raise InputError(f"{self._at(mark)}: not valid YAML: {' '.join(str(problem).split())}. {hint}") from None
+            raise InputError(self._explain(error, source)) from None
         return None if root is None else self._value(root, ())
+
+    def _explain(self, error: YAMLError, source: str | bytes) -> str:
+        # A ReaderError names the codec that failed, or "unicode" for a character that YAML forbids.
+        if isinstance(error, ReaderError) and error.encoding != "unicode" and isinstance(source, bytes):
+            line = source.count(b"\n", 0, error.position) + 1
+            return f"{self._name}:{line}: byte {error.character:#x} is not UTF-8. Save the file as UTF-8."
+        mark = getattr(error, "problem_mark", None)
+        if isinstance(error, MaxDepthExceededError):
+            return f"{self._at(mark)}: nested over {MAX_DEPTH} deep. Flatten it."
+        problem = str(getattr(error, "problem", None) or error)
+        if "\\t" in problem:
+            hint = "Indent with spaces, not tabs."
+        elif mark and "\xa0" in mark.buffer:
+            hint = "It has no-break spaces, as text copied from a page does. Type plain ones."
+        else:
+            hint = "Check indentation, quotes and brackets."
+        return f"{self._at(mark)}: not valid YAML: {' '.join(problem.split())}. {hint}"
 
     def _value(self, node: Any, path: tuple[str, ...]) -> Any:
         self._values += 1

@@ -1,6 +1,5 @@
 """A table as people keep one: Parquet, or CSV in whatever form a spreadsheet saved it."""
 
-import codecs
 import csv
 import io
 import math
@@ -14,9 +13,14 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from bs4 import UnicodeDammit
+
 from latebloom.errors import InputError, nearest
 
 MAX_BYTES = 50_000_000
+# Tried in order, after the one that a byte-order mark names. cp1252 leaves five bytes undefined and palmos, its near
+# twin, none, so no file gets as far as a statistical guess.
+_ENCODINGS = ("utf-8", "cp1252", "palmos")
 _HEADER_WITHIN = 100  # rows
 _MISSING = {"", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "na", "n/a", "#n/a", "nan", "null", "none", "inf", "infinity"}
 _SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|average|mean|median):?", re.IGNORECASE)
@@ -149,11 +153,7 @@ def read_sheet(path: Path, wanted: Sequence[str]) -> Sheet:
 
 
 def _decoded(content: bytes, path: Path) -> str:
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
+    text = UnicodeDammit(content, user_encodings=_ENCODINGS).unicode_markup or ""
     if "\0" in text:
         raise InputError(f"{path} is neither CSV text nor Parquet. Save a workbook as CSV in UTF-8.")
     return text.replace("\ufeff", "").replace("\u200b", "").rstrip("\x1a")

@@ -46,6 +46,18 @@ def test_line_ends_and_byte_order_marks_change_nothing(read, encoding, newline):
     assert read(GOOD.replace("\n", newline).encode(encoding)).recorded() == read(GOOD).recorded()
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be"])
+def test_accents_survive_behind_a_byte_order_mark(read, encoding):
+    text = "\ufeff" + GOOD.replace("country: no", "country: España")
+    assert read(text.encode(encoding)).space.template["params"]["country"] == "España"
+
+
+@pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
+def test_a_byte_that_is_not_utf8_is_named_with_its_line(read, mark):
+    with pytest.raises(lb.InputError, match=r"sweep.yaml:5: byte 0xf1 is not UTF-8. Save the file as UTF-8"):
+        read(mark + GOOD.replace("country: no", "country: España").encode("cp1252"))
+
+
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
@@ -72,6 +84,8 @@ def test_line_ends_and_byte_order_marks_change_nothing(read, encoding, newline):
         ("trials: 4", "sampler: grid", r":4: params.lr: sampler: grid cannot list a continuous range"),
         ("trials: 4", "first: [{lr: 5}]", r":11: search.first.0.lr: 5 is outside"),
         ("trials: 4", "budget: {time: soon}", r":11: search.budget.time: needs a length of time"),
+        ("  country: no", "  country: [no\n\xa0", r"not valid YAML.*no-break spaces"),
+        ("country: no", "country: \x07", r"not valid YAML: unacceptable character #x0007"),
         ("  epochs", "\tepochs", r":9: not valid YAML.*spaces, not tabs"),
         ("country: no", "country: !!python/object/apply:os.getcwd []", r":5: params.country: .*runs no code"),
         ("country: no", "country: &a [*a]", r"over the limit"),

@@ -39,6 +39,22 @@ def test_a_spreadsheets_csv_reads_like_the_clean_one(read, content):
     assert (runs.kept.tolist(), runs.notes) == (RUNS, [])
 
 
+@pytest.mark.parametrize("label", ["wéb", "ÉÀ", "5 €"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [("", "utf-8"), ("", "cp1252"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be")],
+)
+def test_a_label_is_the_same_in_every_encoding(read, label, mark, encoding):
+    content = mark + CLEAN.replace("web", label) + "other,1,1,1\n"
+    assert read(content.encode(encoding), [f"set={label}"]).kept.tolist() == RUNS
+
+
+def test_another_windows_code_page_keeps_its_numbers_and_dashes(read):
+    content = CLEAN.replace("web", "síť") + "web,9,9,\N{EN DASH}\n"
+    runs = read(content.encode("cp1250"))
+    assert runs.kept.tolist() == RUNS and "line 4" in runs.notes[0]
+
+
 @pytest.mark.parametrize(
     ("extra", "note"),
     [("Total,31500,47000000,5.375", '"Total"'), ("web,9,9,NaN", "line 4"), ("web,9,9", "shorter than the header")],
