@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from latebloom.errors import InputError, nearest
-from latebloom.scaling.spreadsheet import Sheet, caseless, parquet_records, read_sheet
+from latebloom.scaling.cells import caseless
+from latebloom.scaling.sheet import Sheet
+from latebloom.scaling.table_file import parquet_records, read_sheet
 from latebloom.storage.record_files import FOLDER
 from latebloom.storage.state import read_state, sweep_names
 from latebloom.storage.status import FAILURES

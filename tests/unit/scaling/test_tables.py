@@ -32,6 +32,7 @@ def read(tmp_path):
         "model_size;tokens;loss\n1\u00a0500;2,00E+06;3,250\n30 000;4,5E+07;2,125\n",
         'model_size,tokens,loss\n"1,500","2,000,000",3.250\n"30,000","45,000,000",2.125\n',
         "model_size,tokens,loss\n1500,2e6,3.250\nmodel_size,tokens,loss\n30000,45e6,2.125\n",
+        'set, model_size, tokens, loss\n"a, ""b""" , "1,500", 2e6, 3.25,,\r "c,d", 30000, 45e6, "2.125',
     ],
 )
 def test_a_spreadsheets_csv_reads_like_the_clean_one(read, content):
@@ -81,8 +82,10 @@ def test_an_ambiguous_decimal_mark_is_named_and_can_be_settled(read):
         (CLEAN.replace("set", "loss"), "columns 1 and 4"),
         (CLEAN.replace("3.25", "3,25"), "line 2 has 5 cells"),
         (CLEAN.replace("30000", "30k"), 'line 3: model_size is "30k"'),
+        ('"Runs,\nMay"\n\n' + CLEAN.replace("web", '"w\r\neb"', 1).replace("30000", "30k"), "line 7: model_size"),
         (CLEAN.replace("web", '"web', 1), "line 2: a quote runs on"),
         (b"PK\x03\x04\x00\x00", "Save a workbook as CSV"),
+        pytest.param("a," * 70_000, "over 65,536 cells in a row", id="too wide"),
         (b"PAR1 torn", "cannot read"),
     ],
 )

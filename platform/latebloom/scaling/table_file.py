@@ -1,0 +1,53 @@
+"""From a file to a sheet: Parquet, or CSV in the encoding that a spreadsheet saved it in."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from bs4 import UnicodeDammit
+
+from latebloom.errors import InputError
+from latebloom.scaling.csv_sheet import csv_sheet
+from latebloom.scaling.sheet import Sheet
+
+MAX_BYTES = 50_000_000
+# Tried in order, after the one that a byte-order mark names. cp1252 leaves five bytes undefined and palmos, its near
+# twin, none, so no file gets as far as a statistical guess.
+_ENCODINGS = ("utf-8", "cp1252", "palmos")
+
+
+def read_sheet(path: Path, wanted: Sequence[str]) -> Sheet:
+    """The header of a CSV file is the row that holds the most of `wanted`."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES // 10**6} MB. Keep one row per run, and only the columns needed.")
+    if content.startswith(b"PAR1"):
+        sheet = Sheet.of_records(str(path), parquet_records(content, str(path)))
+    else:
+        sheet = csv_sheet(str(path), _text(content, path), wanted)
+    if not sheet.rows:
+        raise InputError(f"{path} has no rows. It needs a header, and a row for each run.")
+    return sheet
+
+
+def parquet_records(content: bytes, source: str) -> list[dict[str, Any]]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        return pq.ParquetFile(pa.BufferReader(content)).read().to_pylist()
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"cannot read {source}: {error} Write the file again.") from None
+
+
+def _text(content: bytes, path: Path) -> str:
+    if not content:  # UnicodeDammit takes an empty result for a failure, and logs a warning.
+        return ""
+    text = UnicodeDammit(content, user_encodings=_ENCODINGS).unicode_markup or ""
+    if "\0" in text:
+        raise InputError(f"{path} is neither CSV text nor Parquet. Save a workbook as CSV in UTF-8.")
+    return text.replace("\ufeff", "").replace("\u200b", "").rstrip("\x1a")
