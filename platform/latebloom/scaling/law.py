@@ -93,7 +93,9 @@ class ScalingLaw:
         """Draw the runs, the law and its errors in a .png, .svg or .pdf file."""
         from latebloom.scaling.plot import draw
 
-        draw(self, self._runs, path)
+        title = f"L = {self.E:.3g} + {self.A:.3g} / N^{self.alpha:.3f} + {self.B:.3g} / D^{self.beta:.3f}"
+        held_out = np.array([[run.size, run.data, run.loss, run.error] for run in self.held_out]).reshape(-1, 4)
+        draw(path, title, self.columns, self.predict, self._runs, held_out)
 
     def as_dict(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if not name.startswith("_")}

@@ -1,8 +1,9 @@
 """A scaling law against its runs: loss by data for each size, and the errors by size."""
 
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -13,41 +14,47 @@ from matplotlib.ticker import LogFormatter, NullFormatter, PercentFormatter
 
 from latebloom.errors import InputError
 
-if TYPE_CHECKING:
-    from latebloom.scaling.law import ScalingLaw
-
 _MAX_CURVES = 12
-_HELD: dict[str, Any] = {"marker": "D", "s": 46, "edgecolors": "crimson", "linewidths": 1.3, "zorder": 3}
+_HELD_OUT_STYLE: dict[str, Any] = {"marker": "D", "s": 46, "edgecolors": "crimson", "linewidths": 1.3, "zorder": 3}
 
 
-def draw(law: "ScalingLaw", runs: np.ndarray, path: str | os.PathLike[str]) -> None:
+def draw(
+    path: str | os.PathLike[str],
+    title: str,
+    columns: Mapping[str, str],
+    predict: Callable[[Any, Any], np.ndarray],
+    runs: np.ndarray,
+    held_out: np.ndarray,
+) -> None:
+    """`runs` are rows (size, data, loss), and `held_out` are rows (size, data, loss, error)."""
     path = Path(path).expanduser()
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"cannot tell the format of the plot {path}. End its name in .png, .svg or .pdf.")
-    held = np.array([[run.size, run.data, run.loss, run.error] for run in law.held_out]).reshape(-1, 4)
-    every = np.vstack([runs, held[:, :3]])
-    names = {role: name.replace("$", r"\$") for role, name in law.columns.items()}
+    all_runs = np.vstack([runs, held_out[:, :3]])
+    names = {role: name.replace("$", r"\$") for role, name in columns.items()}
     shades = ListedColormap(colormaps["viridis"](np.linspace(0, 0.9, 256)))
-    colours = ScalarMappable(LogNorm(every[:, 0].min(), every[:, 0].max()), shades)
+    colours = ScalarMappable(LogNorm(all_runs[:, 0].min(), all_runs[:, 0].max()), shades)
     figure = Figure(figsize=(10, 4), layout="constrained")
     curves, errors = figure.subplots(1, 2, width_ratios=(3, 2))
-    figure.suptitle(f"L = {law.E:.3g} + {law.A:.3g} / N^{law.alpha:.3f} + {law.B:.3g} / D^{law.beta:.3f}")
+    figure.suptitle(title)
 
-    sizes, data = np.unique(every[:, 0]), np.geomspace(every[:, 1].min(), every[:, 1].max(), 100)
+    sizes = np.unique(all_runs[:, 0])
+    data = np.geomspace(all_runs[:, 1].min(), all_runs[:, 1].max(), 100)
     for size in sizes[np.linspace(0, len(sizes) - 1, min(len(sizes), _MAX_CURVES)).round().astype(int)]:
-        curves.plot(data, law.predict(size, data), color=colours.to_rgba(size), linewidth=1)
+        curves.plot(data, predict(size, data), color=colours.to_rgba(size), linewidth=1)
     curves.scatter(runs[:, 1], runs[:, 2], c=colours.to_rgba(runs[:, 0]), s=18)
     curves.set(xscale="log", yscale="log", xlabel=f"D: {names['data']}", ylabel=f"L: {names['loss']}")
     for set_formatter in (curves.yaxis.set_major_formatter, curves.yaxis.set_minor_formatter):
-        set_formatter(_Plain(minor_thresholds=(1, 0.6)))
+        set_formatter(_PlainFormatter(minor_thresholds=(1, 0.6)))
     figure.colorbar(colours, ax=curves, label=f"N: {names['size']}")
 
     errors.axhline(0, color="grey", linewidth=0.8)
-    missed = law.predict(runs[:, 0], runs[:, 1]) / runs[:, 2] - 1
+    missed = predict(runs[:, 0], runs[:, 1]) / runs[:, 2] - 1
     errors.scatter(runs[:, 0], missed, c=colours.to_rgba(runs[:, 0]), s=18, label="fitted")
-    if len(held):
-        curves.scatter(held[:, 1], held[:, 2], c=colours.to_rgba(held[:, 0]), **_HELD)
-        errors.scatter(held[:, 0], held[:, 3], c=colours.to_rgba(held[:, 0]), label="held out", **_HELD)
+    if len(held_out):
+        held_out_colours = colours.to_rgba(held_out[:, 0])
+        curves.scatter(held_out[:, 1], held_out[:, 2], c=held_out_colours, **_HELD_OUT_STYLE)
+        errors.scatter(held_out[:, 0], held_out[:, 3], c=held_out_colours, label="held out", **_HELD_OUT_STYLE)
     errors.set(xscale="log", xlabel=f"N: {names['size']}", ylabel="prediction above the measured loss")
     errors.yaxis.set_major_formatter(PercentFormatter(1))
     errors.legend()
@@ -60,7 +67,7 @@ def draw(law: "ScalingLaw", runs: np.ndarray, path: str | os.PathLike[str]) -> N
         raise InputError(f"cannot write the plot {path}: {error.strerror}. Choose another place.") from None
 
 
-class _Plain(LogFormatter):
+class _PlainFormatter(LogFormatter):
     """Losses span less than a decade, where 2.5 reads better than a power of ten."""
 
     def __call__(self, x: float, pos: int | None = None) -> str:
