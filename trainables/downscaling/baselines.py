@@ -15,7 +15,9 @@ _MAX_RIDGE_SAMPLES = 4096  # bounds the memory and time of the decomposition
 
 class Baselines:
     def __init__(self, grids: Grids, scales: Scales) -> None:
-        self._train, self._factor, self._scales = grids.splits["train"], grids.factor, scales
+        self._train = grids.splits["train"]
+        self._factor = grids.factor
+        self._scales = scales
 
     def _filled(self, coarse: Tensor) -> Tensor:
         return filled(coarse, self._scales.coarse_mean.to(coarse.device))

@@ -40,7 +40,8 @@ class Grids(NamedTuple):
 
 
 def load(source: Source, split: Sequence[float]) -> Grids:
-    path, masks = source.path, [source.mask] if source.mask else []
+    path = source.path
+    masks = [source.mask] if source.mask else []
     names = [*source.variables, *source.coarse, *source.static, *masks] if source.variables else []
     arrays = {name: torch.from_numpy(array) for name, array in read_arrays(path, names).items()}
     for name, array in arrays.items():
@@ -61,7 +62,8 @@ def load(source: Source, split: Sequence[float]) -> Grids:
         planes = [arrays[name].reshape(-1, *arrays[name].shape[-2:]) for name in names]
         return torch.stack(planes, 1) if planes else torch.empty(1, 0, *shape[-2:])
 
-    fine, static = stacked(source.variables, shape), stacked(source.static, shape[-2:])
+    fine = stacked(source.variables, shape)
+    static = stacked(source.static, shape[-2:])
     valid = fine.isfinite().all(1, keepdim=True)
     if masks:
         valid &= stacked(masks, shape[-2:], shape).nan_to_num() != 0
@@ -88,7 +90,8 @@ def load(source: Source, split: Sequence[float]) -> Grids:
 
 
 def _factor_between(source: Source, fine: Tensor, coarse: Tensor) -> tuple[int, int]:
-    (down, odd_rows), (across, odd_columns) = (divmod(fine.shape[axis], coarse.shape[axis]) for axis in (2, 3))
+    down, odd_rows = divmod(fine.shape[2], coarse.shape[2])
+    across, odd_columns = divmod(fine.shape[3], coarse.shape[3])
     if odd_rows or odd_columns or source.factor not in (None, (down, across)):
         times = source.factor or "a whole number of"
         raise lb.InputError(
@@ -113,7 +116,8 @@ def _by_time(source: Source, samples: Samples, split: Sequence[float], tiled: bo
     scale = 1 if split[0] >= 1 else count
     first, second = (int(share * scale + 1e-6) for share in (split[0], sum(split)))
     if not 0 < first < second <= count:
-        unit, remedy = ("tiles", "task_args.tile or task_args.split") if tiled else ("time steps", "task_args.split")
+        unit = "tiles" if tiled else "time steps"
+        remedy = "task_args.tile or task_args.split" if tiled else "task_args.split"
         raise lb.InputError(
             f"{source.path} has {count} {unit}, too few for a training and a validation split of {list(split)}. "
             f"Use more data, or change {remedy}."

@@ -12,7 +12,8 @@ from .scales import Scales, filled, interpolate
 class Residual(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.first, self.second = (nn.Conv2d(width, width, 3, padding=1) for _ in range(2))
+        self.first = nn.Conv2d(width, width, 3, padding=1)
+        self.second = nn.Conv2d(width, width, 3, padding=1)
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.second(F.gelu(self.first(x)))
@@ -27,7 +28,8 @@ class ULevel(nn.Module):
 
     def __init__(self, width: int, blocks: int, below: int) -> None:
         super().__init__()
-        self.before, self.after = _stack(width, blocks), _stack(width, blocks)
+        self.before = _stack(width, blocks)
+        self.after = _stack(width, blocks)
         self.detour = nn.Sequential(
             nn.Conv2d(width, 2 * width, 3, stride=2, padding=1),
             ULevel(2 * width, blocks, below - 1) if below > 1 else _stack(2 * width, blocks),
@@ -68,15 +70,19 @@ class Downscaler(nn.Module):
 
     def __init__(self, network: nn.Module, factor: tuple[int, int], scales: Scales, static: Tensor | None) -> None:
         super().__init__()
-        self.network, self.factor = network, factor
+        self.network = network
+        self.factor = factor
         for name, value in {**scales._asdict(), "static": static}.items():
             self.register_buffer(name, None if value is None else value.clone())
 
     def forward(self, coarse: Tensor, static: Tensor | None = None) -> Tensor:
-        coarse, (down, across) = filled(coarse, self.coarse_mean), self.factor
+        coarse = filled(coarse, self.coarse_mean)
+        down, across = self.factor
         features = (coarse - self.coarse_mean) / self.coarse_spread
         if len(self.static_mean):
-            static = ((self._static(coarse) if static is None else static) - self.static_mean) / self.static_spread
+            if static is None:
+                static = self._static(coarse)
+            static = (static - self.static_mean) / self.static_spread
             cells = static.nan_to_num().unflatten(3, (-1, across)).unflatten(2, (-1, down))
             features = torch.cat([features, cells.permute(0, 1, 3, 5, 2, 4).flatten(1, 3)], 1)
         cells = self.network(features).unflatten(1, (-1, down, across))  # (n, variables, down, across, h, w)

@@ -11,7 +11,8 @@ class Patches(Dataset[list[Tensor]]):
     """`each` squares of `size` coarse cells per sample. The loop seeds the draw from the pass and the index."""
 
     def __init__(self, samples: Samples, size: int, each: int) -> None:
-        self._samples, self._each = samples, each
+        self._samples = samples
+        self._each = each
         self._grid = samples.coarse.shape[2:]
         self._size = [min(size, length) for length in self._grid]
 

@@ -9,7 +9,8 @@ class Ridge:
 
     def __init__(self, features: Tensor, targets: Tensor) -> None:
         x, y = features.double(), targets.double()
-        self._x_mean, self._y_mean = x.mean(0), y.nanmean(0).nan_to_num()
+        self._x_mean = x.mean(0)
+        self._y_mean = y.nanmean(0).nan_to_num()
         u, self._singular, self._directions = torch.linalg.svd(x - self._x_mean, full_matrices=False)
         self._projected = u.T @ (y - self._y_mean).nan_to_num()
 

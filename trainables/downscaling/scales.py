@@ -43,7 +43,8 @@ def _size(values: Tensor) -> Tensor:
 
 
 def measure(train: Samples, factor: tuple[int, int]) -> Scales:
-    coarse_mean, static_mean = _average(train.coarse), _average(train.static)
+    coarse_mean = _average(train.coarse)
+    static_mean = _average(train.static)
     smooth = interpolate(filled(train.coarse, coarse_mean)[:, : train.fine.shape[1]], factor)
     detail = _size((train.fine - smooth).where(train.valid, torch.nan))
     return Scales(

@@ -58,23 +58,31 @@ class Downscaling(lb.Task):
         tile: int = 8,
     ) -> None:
         if path is None:
-            path, variables = bundled_elevation(), variables or "elevation"
-        self._variables, self._vector = _names("variables", variables), vector
+            path = bundled_elevation()
+            variables = variables or "elevation"
+        self._variables = _names("variables", variables)
+        self._vector = vector
         predictors = _names("coarse", coarse)
         factors: Any = (factor, factor) if isinstance(factor, int) else factor
-        for key, value, holds, wanted in (
-            ("path", path, isinstance(path, str | os.PathLike), "one file"),
-            ("factor", factor, factor is None or _is_pair(factors, int), "a whole number, or [rows, columns]"),
-            ("coarse", coarse, not 0 < len(predictors) < len(self._variables), "a name for each of variables"),
-            ("mask", mask, mask is None or isinstance(mask, str), "one variable's name"),
-            ("vector", vector, isinstance(vector, bool), "true or false"),
-            ("vector", vector, not vector or len(self._variables) > 1, "two or more variables, its components"),
-            ("split", split, _is_split(split), "training and validation shares or counts: [0.7, 0.15] or [520, 112]"),
-            ("tile", tile, type(tile) is int and tile > 0, "a whole number of coarse cells"),
-        ):
-            if not holds:
-                raise lb.InputError(f"task_args.{key} needs {wanted}, got {value!r}.")
-        file, factors = Path(path).expanduser(), factors and tuple(factors)
+        if not isinstance(path, str | os.PathLike):
+            raise _bad_argument("path", path, "one file")
+        if factor is not None and not _is_pair(factors, int):
+            raise _bad_argument("factor", factor, "a whole number, or [rows, columns]")
+        if 0 < len(predictors) < len(self._variables):
+            raise _bad_argument("coarse", coarse, "a name for each of variables")
+        if mask is not None and not isinstance(mask, str):
+            raise _bad_argument("mask", mask, "one variable's name")
+        if not isinstance(vector, bool):
+            raise _bad_argument("vector", vector, "true or false")
+        if vector and len(self._variables) < 2:
+            raise _bad_argument("vector", vector, "two or more variables, its components")
+        if not _is_split(split):
+            raise _bad_argument("split", split, "training and validation shares or counts: [0.7, 0.15] or [520, 112]")
+        if type(tile) is not int or tile < 1:
+            raise _bad_argument("tile", tile, "a whole number of coarse cells")
+        if factors is not None:
+            factors = tuple(factors)
+        file = Path(path).expanduser()
         source = Source(file, self._variables, predictors, _names("static", static), mask, factors, tile)
         self._grids = load(source, split)
         self._whole = {name: TensorDataset(*samples) for name, samples in self._grids.splits.items()}
@@ -87,9 +95,11 @@ class Downscaling(lb.Task):
         return self._whole.get(split)
 
     def model(self, hp: Params) -> Downscaler:
-        train, factor = self._grids.splits["train"], self._grids.factor
+        train = self._grids.splits["train"]
+        factor = self._grids.factor
         cells = factor[0] * factor[1]
-        inputs, outputs = train.coarse.shape[1] + train.static.shape[1] * cells, train.fine.shape[1] * cells
+        inputs = train.coarse.shape[1] + train.static.shape[1] * cells
+        outputs = train.fine.shape[1] * cells
         body = network(hp.network, inputs, outputs, hp.width, hp.blocks, hp.levels)
         return Downscaler(body, factor, self._scales, None if self._grids.tiled else train.static[0])
 
@@ -109,8 +119,10 @@ class Downscaling(lb.Task):
         return (output - fine) / self._scales.detail.to(output.device)
 
     def losses(self, output: Tensor, batch: list[Tensor]) -> dict[str, lb.Mean]:
-        hp, (*_, fine, valid) = self.hp, batch
-        error, losses = self._relative_error(output, fine), {}
+        hp = self.hp
+        *_, fine, valid = batch
+        error = self._relative_error(output, fine)
+        losses = {}
         if hp.mse_weight:
             losses["mse"] = lb.mean(error.square(), valid)
         if hp.mae_weight:
@@ -143,10 +155,14 @@ class Downscaling(lb.Task):
         return {"bilinear": known.bilinear, "bicubic": known.bicubic, "ridge": known.ridge}
 
 
+def _bad_argument(key: str, value: Any, wanted: str) -> lb.InputError:
+    return lb.InputError(f"task_args.{key} needs {wanted}, got {value!r}.")
+
+
 def _names(key: str, names: Any) -> list[str]:
     listed = [names] if isinstance(names, str) else names or []
     if not (isinstance(listed, Sequence) and all(isinstance(name, str) for name in listed)):
-        raise lb.InputError(f"task_args.{key} needs a variable's name or a list of names, got {names!r}.")
+        raise _bad_argument(key, names, "a variable's name or a list of names")
     return list(listed)
 
 

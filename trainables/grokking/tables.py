@@ -47,11 +47,13 @@ def element_count(operation: str, modulus: int) -> int:
 def table(operation: str, modulus: int) -> tuple[Tensor, Tensor]:
     """Every pair of operands (n, 2) that has an answer, and the answers (n,). S5 is numbered in lexical order."""
     count = element_count(operation, modulus)
-    operands = torch.cartesian_prod(torch.arange(count), torch.arange(int(operation == "x/y"), count))
+    first_y = 1 if operation == "x/y" else 0
+    operands = torch.cartesian_prod(torch.arange(count), torch.arange(first_y, count))
     x, y = operands.unbind(1)
     if operation in MODULAR:
         return operands, MODULAR[operation](x, y, modulus) % modulus
-    elements, places = torch.tensor(list(itertools.permutations(range(5)))), 5 ** torch.arange(4, -1, -1)
+    elements = torch.tensor(list(itertools.permutations(range(5))))
+    places = 5 ** torch.arange(4, -1, -1)
     return operands, torch.searchsorted(elements @ places, ON_S5[operation](elements[x], elements[y]) @ places)
 
 
@@ -61,7 +63,8 @@ def split_table(
 ) -> dict[str, TensorDataset]:
     """Each split has at least one equation. A `label_noise` share of the training answers is wrong."""
     operands, answers = table(operation, modulus)
-    count, random = element_count(operation, modulus), torch.Generator().manual_seed(seed)
+    count = element_count(operation, modulus)
+    random = torch.Generator().manual_seed(seed)
     order = torch.randperm(len(answers), generator=random)
     operands, answers = operands[order], answers[order]
     train = min(max(round(train_fraction * len(answers)), 1), len(answers) - 1)

@@ -24,8 +24,12 @@ def _by_position(values: Tensor, rows: Tensor | None) -> list[Tensor]:
 class Block(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
-        self.heads, self.dropout = heads, dropout
-        self.query, self.key, self.value, self.out = (nn.Linear(width, width, bias=False) for _ in range(4))
+        self.heads = heads
+        self.dropout = dropout
+        self.query = nn.Linear(width, width, bias=False)
+        self.key = nn.Linear(width, width, bias=False)
+        self.value = nn.Linear(width, width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
         self.attention_norm = nn.LayerNorm(width)
         self.up = nn.Linear(width, 4 * width, bias=False)
         self.down = nn.Linear(4 * width, width, bias=False)
@@ -33,7 +37,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, query: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:
         """`x` and `query` (n, q, width) are the last q positions. Each of k keys and values is (n, width)."""
-        (count, q, width), k = query.shape, len(keys)
+        count, q, width = query.shape
+        k = len(keys)
         size = width // self.heads
         query = query.view(count, q, self.heads, size)
         # Over four positions, small products that stay in the cache beat matrix products and the attention kernel.
@@ -55,12 +60,13 @@ class Transformer(nn.Module):
     def __init__(self, elements: int, layers: int, width: int, heads: int, dropout: float, operator: bool) -> None:
         super().__init__()
         self.dropout = dropout
-        self.embedding = nn.Embedding(elements + 1 + operator, width)  # the elements, `=`, the operator
+        operator_tokens = [elements + 1] if operator else []
+        self.embedding = nn.Embedding(elements + 1 + len(operator_tokens), width)  # the elements, `=`, the operator
         # Learned, because sinusoids make the first positions too alike for one layer to tell a from b.
-        self.positions = nn.Parameter(torch.randn(3 + operator, width))
+        self.positions = nn.Parameter(torch.randn(3 + len(operator_tokens), width))
         self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
         self.answer = nn.Linear(width, elements, bias=False)
-        equations = [[n, *[elements + 1] * operator, n, elements] for n in range(elements)]
+        equations = [[n, *operator_tokens, n, elements] for n in range(elements)]
         self.register_buffer("tokens", torch.tensor(equations), persistent=False)
 
     def forward(self, operands: Tensor) -> Tensor:
@@ -69,7 +75,9 @@ class Transformer(nn.Module):
         a: Tensor | None = operands[:, 0]
         b: Tensor | None = operands[:, 1]
         if self.training and self.dropout:  # Each equation draws its own masks, so none can share a row.
-            lead, tail, a, b = _look_up(lead, a), _look_up(tail, b), None, None
+            lead = _look_up(lead, a)
+            tail = _look_up(tail, b)
+            a = b = None
         block: Block
         for depth, block in enumerate(self.blocks, 1):  # type: ignore[assignment]
             lead_key, lead_value = block.key(lead), block.value(lead)
@@ -79,5 +87,6 @@ class Transformer(nn.Module):
                 lead = block(lead, block.query(lead), lead_key.unbind(1), lead_value.unbind(1))
             else:
                 tail = tail[:, -1:].contiguous()
-            tail, b = block(_look_up(tail, b), _look_up(block.query(tail), b), keys, values), None
+            tail = block(_look_up(tail, b), _look_up(block.query(tail), b), keys, values)
+            b = None
         return self.answer(tail.squeeze(1))

@@ -15,7 +15,8 @@ import latebloom as lb
 
 from .text import Document
 
-UNKNOWN, END_OF_LINE = 0, 1  # the latter also starts every sequence
+UNKNOWN = 0
+END_OF_LINE = 1  # also starts every sequence
 UNSCORED = -100  # a target that is padding or context
 MIN_TOKENS = 10
 
@@ -50,7 +51,9 @@ class Tokenizer:
 
     def stream(self, documents: list[Document]) -> Sequence[str]:
         text = "".join(document.text for document in documents)
-        return [token for line in text.split("\n")[:-1] for token in (*line.split(), "\n")] if self.by_word else text
+        if not self.by_word:
+            return text
+        return [token for line in text.split("\n")[:-1] for token in (*line.split(), "\n")]
 
     def lines(self, documents: list[Document]) -> list[Line]:
         return [
@@ -84,14 +87,16 @@ class Episodes(Dataset[tuple[Tensor, Tensor]]):
         return len(self._contexts)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        ids, context = self._ids[self._bounds[index] : self._bounds[index + 1]], self._contexts[index]
+        ids = self._ids[self._bounds[index] : self._bounds[index + 1]]
+        context = self._contexts[index]
         return _inputs_for(ids), F.pad(ids[context:], (context, 0), value=UNSCORED)
 
 
 def windows(ids: Tensor, length: int) -> lb.Streams:
     """Consecutive windows in which every token is a target exactly once."""
     padding = (0, -len(ids) % length)
-    inputs, targets = F.pad(_inputs_for(ids), padding, value=END_OF_LINE), F.pad(ids, padding, value=UNSCORED)
+    inputs = F.pad(_inputs_for(ids), padding, value=END_OF_LINE)
+    targets = F.pad(ids, padding, value=UNSCORED)
     return lb.Streams(TensorDataset(inputs.view(-1, length), targets.view(-1, length)))
 
 
@@ -117,7 +122,8 @@ class Corpus:
         splits: dict[str, Sequence[Any]] = {split: tokenize(texts) for split, texts in documents.items()}
         if "val" not in splits:
             splits = cut(splits.pop("train"), shares) | splits
-        least, unit = (1, "lines") if episodic else (MIN_TOKENS, "tokens")
+        least = 1 if episodic else MIN_TOKENS
+        unit = "lines" if episodic else "tokens"
         for split, items in splits.items():
             if len(items) < least:
                 names = ", ".join(document.name for document in documents.get(split, documents["train"]))

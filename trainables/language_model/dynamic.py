@@ -21,7 +21,8 @@ def _with_gradients(
 
 
 def gradient_rms(model: Lstm, predictor: Predictor, batches: Iterable[Batch]) -> list[Tensor]:
-    squares, count = [torch.zeros_like(weight) for weight in model.parameters()], 0
+    squares = [torch.zeros_like(weight) for weight in model.parameters()]
+    count = 0
     for *_, gradients in _with_gradients(model, predictor, batches):
         torch._foreach_addcmul_(squares, gradients, gradients)
         count += 1
@@ -35,7 +36,8 @@ def adapting(
     weights = [weight.detach() for weight in model.parameters()]
     initial = [weight.clone() for weight in weights]
     typical = torch.cat([each.flatten() for each in rms]).mean().clamp(min=1e-30)
-    pulls, rates = [(decay * each / typical).clamp(max=1) for each in rms], [-lr / (each + eps) for each in rms]
+    pulls = [(decay * each / typical).clamp(max=1) for each in rms]
+    rates = [-lr / (each + eps) for each in rms]
     try:
         for logits, targets, gradients in _with_gradients(model, predictor, segments):
             yield logits, targets

@@ -33,7 +33,9 @@ class Shape:
     def parameters(self) -> int:
         v, e, h = self.vocabulary, self.embedding, self.hidden
         recurrent = 4 * h * (e + h + 2) + (self.layers - 1) * 4 * h * (2 * h + 2)
-        return v * e + recurrent + self.projects * h * e + (not self.tied) * h * v + v
+        projection = h * e if self.projects else 0
+        output = 0 if self.tied else h * v
+        return v * e + recurrent + projection + output + v
 
     def hidden_within(self, budget: float) -> int:
         sizes = range(1, int(budget**0.5) + 1)
@@ -68,7 +70,8 @@ class Lstm(nn.Module):
     def advance(self, tokens: Tensor, state: State | None, dropout: float | None = None) -> tuple[Tensor, State]:
         """Carry on from `state`. `dropout` multiplies the rates; by default it is 1 in training and 0 otherwise."""
         strength = float(self.training) if dropout is None else dropout
-        x, after = self.embedding(tokens) * self.embedding.embedding_dim**0.5, []
+        x = self.embedding(tokens) * self.embedding.embedding_dim**0.5
+        after = []
         for index, (layer, rate) in enumerate(zip(self.layers, self._rates, strict=True)):
             before = None if state is None else tuple(part[None] for part in state[index])
             # Under autocast, oneDNN's LSTM raises on a CPU without half-precision instructions.

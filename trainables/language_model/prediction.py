@@ -77,7 +77,8 @@ def _leading(state: Any, rows: int) -> Any:
 
 def fit_temperature(predictions: Iterable[tuple[Tensor, Tensor]], max_tokens: int) -> float:
     """The temperature from 0.1 to 10 with the lowest cross-entropy on the first `max_tokens` scored tokens."""
-    kept, room = [], max_tokens
+    kept = []
+    room = max_tokens
     for logits, targets in predictions:
         scored = targets != UNSCORED
         kept.append((logits[scored][:room].float(), targets[scored][:room]))
@@ -89,5 +90,8 @@ def fit_temperature(predictions: Iterable[tuple[Tensor, Tensor]], max_tokens: in
     low, high = 0.1, 10.0
     for _ in range(16):  # The loss is convex in 1 / temperature, so the sign of its slope says which way to go.
         middle = math.sqrt(low * high)
-        low, high = (middle, high) if ((gaps / middle).softmax(1) * gaps).sum() > 0 else (low, middle)
+        if ((gaps / middle).softmax(1) * gaps).sum() > 0:
+            low = middle
+        else:
+            high = middle
     return math.sqrt(low * high)

@@ -40,17 +40,20 @@ class LanguageModel(lb.Task):
         separator: str | None = None,
         encoding: str = "utf-8",
     ) -> None:
-        for key, value, holds, wanted in (
-            ("split", split, _are_shares(split), "the training and validation shares, such as [0.9, 0.05]"),
-            ("unit", unit, unit in ("character", "word"), "character or word"),
-            ("min_count", min_count, min_count is None or (type(min_count) is int and min_count > 0), "1 or more"),
-            ("episodic", episodic, isinstance(episodic, bool), "true or false"),
-            ("separator", separator, separator is None or isinstance(separator, str), "text in quotes"),
-            ("separator", separator, episodic or not separator, "episodic: true"),
-            ("encoding", encoding, isinstance(encoding, str), "a name such as utf-8"),
-        ):
-            if not holds:
-                raise lb.InputError(f"task_args.{key} needs {wanted}, got {value!r}.")
+        if not _are_shares(split):
+            raise _bad_argument("split", split, "the training and validation shares, such as [0.9, 0.05]")
+        if unit not in ("character", "word"):
+            raise _bad_argument("unit", unit, "character or word")
+        if min_count is not None and (type(min_count) is not int or min_count < 1):
+            raise _bad_argument("min_count", min_count, "1 or more")
+        if not isinstance(episodic, bool):
+            raise _bad_argument("episodic", episodic, "true or false")
+        if separator is not None and not isinstance(separator, str):
+            raise _bad_argument("separator", separator, "text in quotes")
+        if separator and not episodic:
+            raise _bad_argument("separator", separator, "episodic: true")
+        if not isinstance(encoding, str):
+            raise _bad_argument("encoding", encoding, "a name such as utf-8")
         documents = {"train": [python_reference()] if text is None else read_all("text", text, encoding)}
         for name, files in (("val", val_text), ("test", test_text)):
             if files is not None:
@@ -91,7 +94,8 @@ class LanguageModel(lb.Task):
         return {"perplexity": math.inf if loss > 700 else math.exp(loss), "bits_per_token": loss / math.log(2)}
 
     def evaluate(self, model: Lstm, split: str, evaluator: lb.Evaluator) -> Mapping[str, float]:
-        hp, predictor = self.hp, self._predictor(model)
+        hp = self.hp
+        predictor = self._predictor(model)
         fitted = {}
         if hp.temperature == "fit":
             seen = prediction.in_order(predictor, evaluator.batches("val"))
@@ -108,7 +112,8 @@ class LanguageModel(lb.Task):
         return evaluator.score(split, predictor) | fitted
 
     def _predictor(self, model: Lstm) -> Predictor:
-        hp, predictor = self.hp, prediction.deterministic(model)
+        hp = self.hp
+        predictor = prediction.deterministic(model)
         powers = {"arithmetic": 1.0, "geometric": 0.0, "power": hp.power}
         if hp.evaluation in powers:
             predictor = prediction.monte_carlo(model, hp.samples, powers[hp.evaluation], hp.dropout_multiplier)
@@ -118,7 +123,8 @@ class LanguageModel(lb.Task):
         self, model: Lstm, predictor: Predictor, split: str, evaluator: lb.Evaluator, adapts: bool, file: str | None
     ) -> dict[str, float]:
         """Score the split as one stream, in the text's order."""
-        hp, segments = self.hp, evaluator.batches(split, batch_size=1)
+        hp = self.hp
+        segments = evaluator.batches(split, batch_size=1)
         if adapts:
             model.train()  # cuDNN has no gradients in eval mode. The predictor keeps dropout off.
             training = itertools.islice(evaluator.batches("train", hp.batch_size), hp.dynamic_batches)
@@ -136,6 +142,10 @@ class LanguageModel(lb.Task):
             write_tokens(path, [self.vocabulary.tokens[index] for index in ids.tolist()], log_p.tolist())
         means = {"loss": -log_p.double().mean().item(), "unknown": (ids == UNKNOWN).double().mean().item()}
         return means | self.derived_metrics(means)
+
+
+def _bad_argument(key: str, value: Any, wanted: str) -> lb.InputError:
+    return lb.InputError(f"task_args.{key} needs {wanted}, got {value!r}.")
 
 
 def _are_shares(split: Any) -> bool:

@@ -50,7 +50,8 @@ class Document:
             if depth == len(path) - 1:
                 node[place] = _Reader(origin, numbered=False).read(value)
             else:
-                if not isinstance(node[place] if isinstance(node, list) else node.get(place), dict | list):
+                child = node[place] if isinstance(node, list) else node.get(place)
+                if not isinstance(child, dict | list):
                     node[place] = {}
                 node = node[place]
         key = ".".join(path)
@@ -76,10 +77,12 @@ def read_document(path: Path, shown: str) -> Document:
 
 class _Reader:
     def __init__(self, name: str, numbered: bool) -> None:
-        self._name, self._numbered = name, numbered
+        self._name = name
+        self._numbered = numbered
         self._yaml = YAML(typ="safe", pure=True)
         self._yaml.max_depth = MAX_DEPTH + 1  # The root counts as one.
-        self._values = self._characters = 0
+        self._values = 0
+        self._characters = 0
         self.origins: dict[str, str] = {}
 
     def _at(self, mark: Any) -> str:
@@ -111,13 +114,15 @@ class _Reader:
 
     def _value(self, node: Any, path: tuple[str, ...]) -> Any:
         self._values += 1
-        self._characters += len(node.value) if isinstance(node, ScalarNode) else 0
+        if isinstance(node, ScalarNode):
+            self._characters += len(node.value)
         if self._values > MAX_VALUES or self._characters > 2 * MAX_BYTES or len(path) > MAX_DEPTH:
             raise InputError(
                 f"{self._at(node.start_mark)}: with its aliases expanded this is over the limit of {MAX_VALUES:,} "
                 f"values, 2 MB of text or {MAX_DEPTH} levels. Use fewer aliases."
             )
-        kind, where = str(node.tag).removeprefix(_CORE), f"{self._at(node.start_mark)}: {'.'.join(path)}"
+        kind = str(node.tag).removeprefix(_CORE)
+        where = f"{self._at(node.start_mark)}: {'.'.join(path)}"
         if isinstance(node, MappingNode) and kind == "map":
             return self._mapping(node, path)
         if not isinstance(node, ScalarNode | MappingNode) and kind == "seq":
@@ -146,7 +151,9 @@ class _Reader:
             key = key_node.value
             if str(key_node.tag) == _CORE + "merge":
                 sources = self._value(value_node, (*path, key))
-                for source in reversed(sources) if isinstance(sources, list) else [sources]:
+                if not isinstance(sources, list):
+                    sources = [sources]
+                for source in reversed(sources):
                     if not isinstance(source, Mapping):
                         raise InputError(f"{at}: << merges mappings only. Point it at one.")
                     merged |= source
@@ -156,6 +163,7 @@ class _Reader:
                 raise InputError(f"{at}: {dotted}: repeats the key on line {lines[key]}. Keep one of the two.")
             if "\xa0" in key:
                 raise InputError(f"{at}: {key.strip()}: has a no-break space in or before it. Type plain spaces.")
-            lines[key], self.origins[dotted] = key_node.start_mark.line + 1, at
+            lines[key] = key_node.start_mark.line + 1
+            self.origins[dotted] = at
             own[key] = self._value(value_node, (*path, key))
         return merged | own

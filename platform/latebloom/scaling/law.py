@@ -14,12 +14,12 @@ from latebloom.scaling.solver import DELTA, MAX_EXPONENT, best_law, objective, p
 
 RESAMPLES = 500
 COEFFICIENTS = ("E", "A", "B", "alpha", "beta")
-_LEAST_POINTS = 6  # one more than the law has coefficients
+_MIN_POINTS = 6  # one more than the law has coefficients
 _FEW_POINTS = 15
-_LEAST_HELD_OUT = 3
-_APART = 0.05  # in log: sizes, or amounts of data, that are closer count as one
-_POOR = 0.03  # relative error in loss
-_OUTLIER = 1.5  # ratio between a loss and the law's
+_MIN_HELD_OUT = 3
+_MIN_LOG_GAP = 0.05  # in log: sizes, or amounts of data, that are closer count as one
+_POOR_ERROR = 0.03  # relative error in loss
+_OUTLIER_RATIO = 1.5  # ratio between a loss and the law's
 
 Interval = tuple[float, float]
 
@@ -69,11 +69,14 @@ class ScalingLaw:
 
     def forecast(self, size: float, data: float | None = None) -> Forecast:
         """The loss of a model of this size. Without `data`, on the amount for which that size is the best."""
-        _check_positive(size=size, data=1 if data is None else data)
+        _check_positive(size=size)
+        if data is not None:
+            _check_positive(data=data)
+            return self._forecast(size, data)
         _, a, b, alpha, beta = self._laws.T
         with np.errstate(all="ignore"):
-            best = np.exp((np.log(beta / alpha) + b - a + alpha * math.log(size)) / beta)
-        return self._forecast(size, best if data is None else data)
+            best_data = np.exp((np.log(beta / alpha) + b - a + alpha * math.log(size)) / beta)
+        return self._forecast(size, best_data)
 
     def best_split(self, budget: float, cost: float = 6) -> Forecast:
         """The size and data with the lowest loss, where `cost` * size * data = `budget`."""
@@ -117,8 +120,10 @@ def fit_scaling_law(
     list of dicts. `size`, `data` and `loss` name columns, and a sweep needs none of them. `where` holds conditions
     such as "params<1e9". Raises `InputError` for runs that cannot determine the law.
     """
-    read = read_runs(table, (size, data, loss), [where] if isinstance(where, str) else where, os.fspath(dir), decimal)
-    runs, columns = read.kept, read.columns
+    conditions = [where] if isinstance(where, str) else where
+    read = read_runs(table, (size, data, loss), conditions, os.fspath(dir), decimal)
+    runs = read.kept
+    columns = read.columns
     if problem := _design_problem(runs, columns):
         raise InputError(" ".join([problem, *(f"Note: {note}" for note in read.notes)]))
     law = best_law(runs)
@@ -127,9 +132,14 @@ def fit_scaling_law(
     values = dict(zip(COEFFICIENTS, np.hstack([np.exp(laws[:, :3]), laws[:, 3:]]).T, strict=True))
     intervals = {name: _interval(found[1:]) for name, found in values.items()}
     mean_error = float(np.mean([abs(run.error) for run in _predictions(law, runs)]))
-    held_out = _predictions(law, read.larger) or _hold_out_largest(runs, columns)
-    warnings = [*read.notes, *_doubts(law, runs, intervals, mean_error)]
-    if not held_out:
+    warnings = [*read.notes, *_fit_warnings(law, runs, intervals, mean_error)]
+    held_out_by: Literal["where", "refit"] | None
+    if held_out := _predictions(law, read.larger):
+        held_out_by = "where"
+    elif held_out := _hold_out_largest(runs, columns):
+        held_out_by = "refit"
+    else:
+        held_out_by = None
         warnings.append("no runs could be held out, so nothing tests the law beyond them. Add a larger size.")
     return ScalingLaw(
         **{name: float(found[0]) for name, found in values.items()},
@@ -139,7 +149,7 @@ def fit_scaling_law(
         runs=len(runs),
         mean_error=mean_error,
         held_out=held_out,
-        held_out_by="where" if len(read.larger) else "refit" if held_out else None,
+        held_out_by=held_out_by,
         warnings=warnings,
         _runs=runs,
         _laws=laws,
@@ -161,26 +171,27 @@ def _levels(values: np.ndarray) -> np.ndarray:
     """Each value's rank among those that differ by enough to tell a slope."""
     steps: list[float] = []
     for value in np.sort(np.log(values)):
-        if not steps or value - steps[-1] > _APART:
+        if not steps or value - steps[-1] > _MIN_LOG_GAP:
             steps.append(value)
     return np.searchsorted(steps, np.log(values), side="right") - 1
 
 
 def _design_problem(runs: np.ndarray, columns: Sequence[str]) -> str | None:
-    if (points := len(np.unique(runs[:, :2], axis=0))) < _LEAST_POINTS:
+    if (points := len(np.unique(runs[:, :2], axis=0))) < _MIN_POINTS:
         return (
-            f"the law has five coefficients, so it needs at least {_LEAST_POINTS} runs that differ in {columns[0]} or "
+            f"the law has five coefficients, so it needs at least {_MIN_POINTS} runs that differ in {columns[0]} or "
             f"{columns[1]}, and there are {points}. Train a grid, such as four sizes on four amounts of data."
         )
     for name, values in zip(columns[:2], runs.T, strict=False):
         if (levels := _levels(values).max() + 1) < 3:
+            noun = "values" if levels > 1 else "value"
             return (
-                f"{name} takes only {levels} value{'s' * int(levels > 1)}, and an exponent needs at least 3 that are "
-                f"more than {_APART:.0%} apart. Add runs with other values of it."
+                f"{name} takes only {levels} {noun}, and an exponent needs at least 3 that are "
+                f"more than {_MIN_LOG_GAP:.0%} apart. Add runs with other values of it."
             )
     logs = np.log(runs[:, :2])
     across = np.linalg.svd(logs - logs.mean(axis=0), compute_uv=False)[-1] / math.sqrt(len(runs))
-    if across < _APART / 2:
+    if across < _MIN_LOG_GAP / 2:
         return (
             f"{columns[1]} follows from {columns[0]} in these runs, so their effects cannot be told apart. "
             "Train some sizes on several amounts of data."
@@ -205,35 +216,36 @@ def _predictions(law: np.ndarray, runs: np.ndarray) -> list[Prediction]:
 
 def _hold_out_largest(runs: np.ndarray, columns: Sequence[str]) -> list[Prediction]:
     """Whole sizes go, from the top, until there are enough runs to show a bias or too few would remain."""
-    levels, held = _levels(runs[:, 0]), np.zeros(len(runs), bool)
+    levels = _levels(runs[:, 0])
+    held = np.zeros(len(runs), bool)
     for level in range(levels.max(), 0, -1):
-        if held.sum() >= _LEAST_HELD_OUT or _design_problem(runs[levels < level], columns):
+        if held.sum() >= _MIN_HELD_OUT or _design_problem(runs[levels < level], columns):
             break
         held = levels >= level
     return _predictions(best_law(runs[~held]), runs[held]) if held.any() else []
 
 
-def _doubts(law: np.ndarray, runs: np.ndarray, intervals: dict[str, Interval], mean_error: float) -> list[str]:
-    doubts = []
+def _fit_warnings(law: np.ndarray, runs: np.ndarray, intervals: dict[str, Interval], mean_error: float) -> list[str]:
+    warnings = []
     points, firsts = np.unique(runs[:, :2], axis=0, return_index=True)
     if len(points) < _FEW_POINTS:
-        doubts.append(f"with only {len(points)} different runs, the intervals are too narrow. Aim for 20 or more.")
+        warnings.append(f"with only {len(points)} different runs, the intervals are too narrow. Aim for 20 or more.")
     spread = (np.maximum.reduceat(runs[:, 2], firsts) / np.minimum.reduceat(runs[:, 2], firsts)).max() - 1
-    if spread > _POOR:
-        doubts.append(
+    if spread > _POOR_ERROR:
+        warnings.append(
             f"runs of the same size and data differ by up to {spread:.0%} in loss. "
             "If they mix data sets or settings, choose one with --where."
         )
-    if mean_error > _POOR:
-        doubts.append(f"the law misses its own runs by {mean_error:.1%} on average, so it describes them poorly.")
+    if mean_error > _POOR_ERROR:
+        warnings.append(f"the law misses its own runs by {mean_error:.1%} on average, so it describes them poorly.")
     misses = np.abs(np.log(predict(law, runs[:, 0], runs[:, 1]) / runs[:, 2]))
-    if misses.max() > math.log(_OUTLIER):
+    if misses.max() > math.log(_OUTLIER_RATIO):
         size, data, loss = runs[misses.argmax()]
-        doubts.append(f"the loss {loss:g}, at size {size:g} and data {data:g}, is far from the law. Check that run.")
+        warnings.append(f"the loss {loss:g}, at size {size:g} and data {data:g}, is far from the law. Check that run.")
     for name in ("alpha", "beta"):
         low, high = intervals[name]
         if high > 4 * low or high >= MAX_EXPONENT:
-            doubts.append(f"these runs hardly determine {name}. Widen their range before you extrapolate.")
+            warnings.append(f"these runs hardly determine {name}. Widen their range before you extrapolate.")
     if math.exp(law[0]) < DELTA * runs[:, 2].min():
-        doubts.append("E is about 0: these runs show no floor yet, so far forecasts are likely too low.")
-    return doubts
+        warnings.append("E is about 0: these runs show no floor yet, so far forecasts are likely too low.")
+    return warnings

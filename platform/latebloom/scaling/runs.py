@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from latebloom.storage.store import Store, is_uri
 MAX_RUNS = 2000
 _SWEEP_COLUMNS = ("parameters", "samples", "best_value")
 _CONDITION = re.compile(r"\s*([^<>=!]*[^<>=!\s])\s*(<=|>=|!=|==|=|<|>)\s*([^<>=\s].*?)\s*")
-_COMPARE = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "=": operator.eq}
+_COMPARE = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,12 @@ class Runs:
     kept: np.ndarray  # (runs, 3), sorted, so that the order of a table's rows changes nothing
     larger: np.ndarray  # those left out only for being larger in size or data than any that is kept
     notes: list[str]
+
+
+class _Condition(NamedTuple):
+    column: str
+    sign: str
+    value: str
 
 
 def read_runs(table: Any, columns: Sequence[str | None], where: Sequence[str], dir: str, decimal: str | None) -> Runs:
@@ -54,12 +60,17 @@ def read_runs(table: Any, columns: Sequence[str | None], where: Sequence[str], d
     if len(set(used)) < 3:
         raise InputError(f"--size, --data and --loss need three different columns, got {', '.join(names)}.")
 
-    rows = list(range(len(sheet.rows)))
+    # Conditions on size and data come last, because the larger runs that only they leave out can test the law.
+    on_scale = []
+    alike = list(range(len(sheet.rows)))
     for condition in conditions:
-        rows = rows if sheet.find(condition[0]) in used[:2] else _matching(sheet, rows, *condition)
-    alike = rows
-    for condition in conditions:
-        rows = _matching(sheet, rows, *condition) if sheet.find(condition[0]) in used[:2] else rows
+        if sheet.find(condition.column) in used[:2]:
+            on_scale.append(condition)
+        else:
+            alike = _matching(sheet, alike, condition)
+    rows = alike
+    for condition in on_scale:
+        rows = _matching(sheet, rows, condition)
     values = dict(zip(alike, np.array([sheet.numbers(column, alike) for column in used]).T, strict=True))
     kept = _sorted([values[row] for row in _complete(sheet, rows, values, names)])
     if len(kept) > MAX_RUNS:
@@ -75,7 +86,9 @@ def _sorted(runs: Sequence[np.ndarray]) -> np.ndarray:
 
 def _complete(sheet: Sheet, rows: list[int], values: Mapping[int, np.ndarray], names: Sequence[str]) -> list[int]:
     if lacking := [sheet.places[row] for row in rows if not np.isfinite(values[row]).all()]:
-        listed = ", ".join(lacking[:5]) + f" and {len(lacking) - 5} more" * (len(lacking) > 5)
+        listed = ", ".join(lacking[:5])
+        if len(lacking) > 5:
+            listed += f" and {len(lacking) - 5} more"
         sheet.notes.append(f"left out for lack of a finite {names[0]}, {names[1]} or {names[2]}: {listed}.")
     complete = [row for row in rows if np.isfinite(values[row]).all()]
     for row in complete:
@@ -88,43 +101,51 @@ def _complete(sheet: Sheet, rows: list[int], values: Mapping[int, np.ndarray], n
     return complete
 
 
-def _condition(text: str) -> tuple[str, str, str]:
+def _condition(text: str) -> _Condition:
     if not (found := _CONDITION.fullmatch(text)):
         raise InputError(
             f'--where "{text}" is not a column, one of = != < <= > >=, and a value. '
             "Try --where 'params<1e9', and repeat the option for each condition."
         )
-    return found[1], found[2].replace("==", "="), found[3].strip("'\"")
+    return _Condition(found[1], found[2].replace("==", "="), found[3].strip("'\""))
 
 
-def _matching(sheet: Sheet, rows: list[int], name: str, sign: str, value: str) -> list[int]:
-    column, said = sheet.find(name), f"--where '{name}{sign}{value}'"
-    texts = ["" if (cell := sheet.rows[row][column]) is None else str(cell).strip() for row in rows]
+def _matching(sheet: Sheet, rows: list[int], condition: _Condition) -> list[int]:
+    name, sign, value = condition
+    column = sheet.find(name)
+    option = f"--where '{name}{sign}{value}'"
+    cells = [sheet.rows[row][column] for row in rows]
+    texts = ["" if cell is None else str(cell).strip() for cell in cells]
     equality = sign in ("=", "!=")
     try:
         number = float(value)
     except ValueError:
         if not equality:
-            raise InputError(f'{said}: {sign} needs a number such as 1e9 or 0.5, got "{value}".') from None
+            raise InputError(f'{option}: {sign} needs a number such as 1e9 or 0.5, got "{value}".') from None
         number = math.nan
     holds = [caseless(text) == caseless(value) for text in texts]
     if not math.isnan(number):
+        compare = operator.eq if equality else _COMPARE[sign]
         try:
-            holds = [_COMPARE["=" if equality else sign](cell, number) for cell in sheet.numbers(column, rows)]
+            holds = [compare(cell, number) for cell in sheet.numbers(column, rows)]
         except InputError:
             if not equality or not any(holds):  # A column of labels may hold one that looks like a number.
                 raise
-    elif near := [t for t, held in zip(texts, holds, strict=True) if not held and _bare(t) == _bare(value)]:
-        sheet.notes.append(f"{said} takes {near[0]!r} for another value. If it is the same, correct the table.")
-    matching = [row for row, held in zip(rows, holds, strict=True) if held != (sign == "!=")]
+    elif near := [
+        t for t, held in zip(texts, holds, strict=True) if not held and _alphanumeric(t) == _alphanumeric(value)
+    ]:
+        sheet.notes.append(f"{option} takes {near[0]!r} for another value. If it is the same, correct the table.")
+    if sign == "!=":
+        holds = [not held for held in holds]
+    matching = [row for row, held in zip(rows, holds, strict=True) if held]
     if not matching:
         known = list(dict.fromkeys(filter(None, texts)))
         hint = nearest(value, known[:30]) if sign == "=" else "Loosen it."
-        raise InputError(f"{said} leaves no rows of {sheet.source}. {hint}")
+        raise InputError(f"{option} leaves no rows of {sheet.source}. {hint}")
     return matching
 
 
-def _bare(text: str) -> str:
+def _alphanumeric(text: str) -> str:
     return re.sub(r"[\W_]", "", caseless(text))
 
 

@@ -40,7 +40,8 @@ def resampled_laws(runs: np.ndarray, law: np.ndarray, count: int) -> np.ndarray:
     logs, centre = _centred(runs)
     drawn = np.random.default_rng(0).multinomial(len(runs), np.full(len(runs), 1 / len(runs)), count).astype(float)
     starts = np.stack([_shifted(law[None], -centre)[0], [*np.log([0.5, 0.25, 0.25]), 0.35, 0.35]])
-    (near, near_costs), (far, far_costs) = (_descend(np.tile(start, (count, 1)), logs, drawn) for start in starts)
+    near, near_costs = _descend(np.tile(starts[0], (count, 1)), logs, drawn)
+    far, far_costs = _descend(np.tile(starts[1], (count, 1)), logs, drawn)
     return _shifted(np.where((near_costs <= far_costs)[:, None], near, far), centre)
 
 
@@ -75,13 +76,19 @@ def _linearised(laws: np.ndarray, logs: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 def _descend(starts: np.ndarray, logs: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Levenberg-Marquardt. `counts` (starts, runs) is how often each run enters each start's objective."""
-    low, high = np.array([-30, -60, -60, 0, 0]), np.array([30, 30, 30, MAX_EXPONENT, MAX_EXPONENT])
-    laws, active, dampings = starts.copy(), np.arange(len(starts)), np.ones(len(starts))
+    low = np.array([-30, -60, -60, 0, 0])
+    high = np.array([30, 30, 30, MAX_EXPONENT, MAX_EXPONENT])
+    laws = starts.copy()
+    active = np.arange(len(starts))
+    dampings = np.ones(len(starts))
     residuals, jacobians = _linearised(laws, logs)
     costs = (counts * _huber(residuals)).sum(axis=1)
     for _ in range(_MAX_STEPS):
-        law, count, damping = laws[active], counts[active], dampings[active, None]
-        residual, jacobian = residuals[active], jacobians[active]
+        law = laws[active]
+        count = counts[active]
+        damping = dampings[active, None]
+        residual = residuals[active]
+        jacobian = jacobians[active]
         gradient = (jacobian @ (count * residual.clip(-DELTA, DELTA))[..., None])[..., 0]
         # Beyond delta the loss has no curvature. Damping lends it that of reweighted least squares, which is safe
         # but slow, and takes it back as steps succeed.
@@ -95,9 +102,12 @@ def _descend(starts: np.ndarray, logs: np.ndarray, counts: np.ndarray) -> tuple[
         residual, jacobian = _linearised(tried, logs)
         cost = (count * _huber(residual)).sum(axis=1)
         gain = costs[active] - cost
-        better, moved = gain > 0, active[gain > 0]
-        laws[moved], costs[moved] = tried[better], cost[better]
-        residuals[moved], jacobians[moved] = residual[better], jacobian[better]
+        better = gain > 0
+        moved = active[better]
+        laws[moved] = tried[better]
+        costs[moved] = cost[better]
+        residuals[moved] = residual[better]
+        jacobians[moved] = jacobian[better]
         dampings[active] = (dampings[active] * np.where(better, 0.4, 4)).clip(min=1e-9)
         active = active[np.abs(gain) > 1e-10 * cost + 1e-22]
         if not len(active):

@@ -34,7 +34,16 @@ def advise(throughput: Mapping[int, float], capacity: int, trials: int, concurre
     at_once = {workers: min(capacity // workers, trials, concurrency or trials) for workers in sorted(throughput)}
     times = {workers: math.ceil(trials / count) / throughput[workers] for workers, count in at_once.items()}
     speedups = {workers: throughput[workers] / throughput[fewest] for workers in at_once}
-    layouts = {w: Layout(w, speedups[w], speedups[w] * fewest / w, at_once[w], times[w] / times[fewest]) for w in times}
+    layouts = {
+        workers: Layout(
+            workers=workers,
+            speedup=speedup,
+            efficiency=speedup * fewest / workers,
+            trials_at_once=at_once[workers],
+            search_time=times[workers] / times[fewest],
+        )
+        for workers, speedup in speedups.items()
+    }
     search = layouts[min(w for w in times if times[w] <= _MARGIN * min(times.values()))]
     single = layouts[min(w for w in speedups if _MARGIN * speedups[w] >= max(speedups.values()))]
 
