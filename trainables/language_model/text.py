@@ -1,5 +1,6 @@
 """Reading text files, so that the way they were saved makes no difference."""
 
+import codecs
 import os
 import unicodedata
 from collections.abc import Sequence
@@ -41,6 +42,8 @@ def read(path: Path, encoding: str) -> Document:
         raise lb.InputError(f"the corpus {path} does not exist (looked for {path.absolute()}).") from None
     except OSError as error:
         raise lb.InputError(f"the corpus {path} cannot be read: {error.strerror}. Name a text file.") from None
+    if raw in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # EncodingDetector misses these with no text after them.
+        raw = b""
     raw, marked_encoding = EncodingDetector.strip_byte_order_mark(raw)
     encoding = marked_encoding or encoding
     remedy = "Save it as UTF-8 text, or set task_args.encoding (cp1252 or utf-16-le, say)."

@@ -1,6 +1,6 @@
 """YAML 1.2 as plain values that remember their lines, with command-line overrides laid over them."""
 
-import codecs
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +17,8 @@ MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000  # once aliases are expanded
 MAX_DEPTH = 32
 _CORE = "tag:yaml.org,2002:"
+# ruamel.yaml skips one byte-order mark, and a tool that adds one to a marked file leaves two.
+_DOUBLED_MARK = re.compile(rb"\A(\xef\xbb\xbf|\xff\xfe|\xfe\xff)\1")
 
 
 @dataclass
@@ -68,8 +70,7 @@ def read_document(path: Path, shown: str) -> Document:
     if len(raw) > MAX_BYTES:
         raise InputError(f"{shown} is over 1 MB, the limit for a sweep file. Keep data in files that the task loads.")
     reader = _Reader(shown, numbered=True)
-    # ruamel.yaml skips one byte-order mark, and a tool that adds one to a marked file leaves two.
-    values = reader.read(raw.removeprefix(codecs.BOM_UTF8))
+    values = reader.read(_DOUBLED_MARK.sub(rb"\1", raw))
     if not isinstance(values, dict):
         raise InputError(f"{shown}:1: a sweep file holds keys such as task and params. `latebloom init` writes one.")
     return Document(shown, values, reader.origins)

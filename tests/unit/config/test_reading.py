@@ -46,7 +46,7 @@ def test_line_ends_and_byte_order_marks_change_nothing(read, encoding, newline):
     assert read(GOOD.replace("\n", newline).encode(encoding)).recorded() == read(GOOD).recorded()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_accents_survive_behind_a_byte_order_mark(read, encoding):
     text = "\ufeff" + GOOD.replace("country: no", "country: España")
     assert read(text.encode(encoding)).space.template["params"]["country"] == "España"

@@ -219,6 +219,7 @@ def test_the_way_a_file_was_saved_makes_no_difference(write, saved, options):
         (None, {}, "corpus.txt does not exist"),
         ("", {}, "corpus.txt is empty"),
         ("\ufeff \r\n", {}, "is empty"),
+        ("".encode("utf-16"), {"encoding": "cp1252"}, "is empty"),
         ("one\r\ncafé au lait".encode("cp1252"), {}, "corpus.txt:2: byte 0xe9 is not valid utf-8"),
         (b"\xef\xbb\xbfone\ncaf\xe9 noir", {"encoding": "cp1252"}, "corpus.txt:2: byte 0xe9 is not valid utf-8"),
         (("plain text" * 50).encode("utf-16-le"), {}, "NUL bytes"),
