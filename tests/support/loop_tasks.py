@@ -260,19 +260,19 @@ def drive(task, params=None, *, saved=None, until=10**6, halt=None, halt_rank=0,
     return outcome
 
 
-def serve_rank(rank: int, size: int, meeting: str, pipe) -> None:
-    """One process of a gloo group, which drives each trainer that it is sent."""
+def serve_rank(rank: int, size: int, meeting: str, pipe, device: str, backend: str) -> None:
+    """One process of a group, which drives each trainer that it is sent."""
     import os
     import pickle
     import traceback
     import warnings
     from datetime import timedelta
 
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     torch.set_num_threads(1)
     timeout = timedelta(seconds=60)
-    torch.distributed.init_process_group("gloo", f"file://{meeting}", timeout, size, rank)
-    context = DistributedContext("cpu", distributed=True)
+    torch.distributed.init_process_group(backend, f"file://{meeting}", timeout, size, rank)
+    context = DistributedContext(device, distributed=True)
     warnings.simplefilter("error", FutureWarning)
     while work := pickle.loads(pipe.recv_bytes()):
         try:
@@ -282,13 +282,15 @@ def serve_rank(rank: int, size: int, meeting: str, pipe) -> None:
         pipe.send_bytes(pickle.dumps(answer))
 
 
-def on_ranks(size, folder):
-    """For a fixture: yields a function like `drive` that runs on real gloo processes and returns each outcome."""
+def on_ranks(size, folder, device="cpu", backend="gloo"):
+    """For a fixture: yields a function like `drive` that runs on real processes and returns each outcome."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "latebloom.training.fit"])
     meeting = str(folder / "meeting")
     pipes = [context.Pipe() for _ in range(size)]
-    processes = [context.Process(target=serve_rank, args=(n, size, meeting, pipes[n][1])) for n in range(size)]
+    processes = [
+        context.Process(target=serve_rank, args=(n, size, meeting, pipes[n][1], device, backend)) for n in range(size)
+    ]
     for process in processes:
         process.start()
 

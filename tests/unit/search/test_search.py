@@ -9,7 +9,7 @@ import latebloom as lb
 from latebloom.config.sweep import Keep
 from latebloom.errors import SearchError
 from latebloom.results.selection import select_winner
-from latebloom.search import maintenance
+from latebloom.search import controller, maintenance
 from latebloom.search.retention import surplus
 from latebloom.storage.events import Evaluated, TrialPaused, TrialStarted
 from latebloom.storage.status import TrialStatus
@@ -246,7 +246,7 @@ def test_retention_frees_checkpoints_while_the_search_runs_and_when_it_ends(tmp_
 
 def test_a_silent_worker_is_found_hung_and_replaced(tmp_path, monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr("latebloom.search.controller.time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(controller, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     def silence_first(run, messages):
         if run.state.trials["t0001"].status is TrialStatus.RUNNING:

@@ -57,3 +57,22 @@ def test_the_model_exports_from_the_first_part_of_a_batch(case):
 
 def test_training_runs_in_bf16(case):
     assert lb.fit(*case, epochs=1, steps_per_epoch=2, precision="bf16", callbacks=[]).reason == "max_epochs"
+
+
+@pytest.mark.cuda
+def test_a_gpu_scores_like_the_cpu(case):
+    task, params = case
+    params = {key: value for key, value in params.items() if key != "update_noise"}  # A GPU draws other noise.
+    on_gpu, on_cpu = (
+        lb.fit(task, params, epochs=2, steps_per_epoch=3, callbacks=[], device=device) for device in ("cuda", "cpu")
+    )
+    assert on_gpu.best_value == pytest.approx(on_cpu.best_value, rel=5e-3)
+    assert on_gpu.baselines == pytest.approx(on_cpu.baselines, rel=5e-3)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_gpu_trains_in_half_precision(case, precision):
+    options = {"epochs": 1, "steps_per_epoch": 2, "callbacks": [], "device": "cuda", "average": {}}
+    half, full = (lb.fit(*case, precision=each, **options) for each in (precision, "fp32"))
+    assert half.reason == "max_epochs" and half.best_value == pytest.approx(full.best_value, rel=0.1)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import latebloom as lb
-from latebloom.training.data import loader as batches
+from latebloom.training.data import loader
 from latebloom.training.parallel import DistributedContext
-from support.loop_tasks import Augmented, Blobs, Masked, Normed, Poisoned, Text, drive, fit, same
+from support.loop_tasks import Augmented, Blobs, Masked, Normed, Poisoned, Text, drive, fit, on_ranks, same
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -26,7 +26,7 @@ def test_a_gpu_trains_and_scores_like_the_cpu(task, micro_batch_size):
 
 def test_data_too_large_for_the_gpu_gives_the_same_result(monkeypatch):
     resident = drive(Blobs(), context=DistributedContext("cuda"), epochs=2)
-    monkeypatch.setattr(batches, "_DEVICE_BYTES", 0)
+    monkeypatch.setattr(loader, "_DEVICE_BYTES", 0)
     same(drive(Blobs(), context=DistributedContext("cuda"), epochs=2).weights, resident.weights)
 
 
@@ -60,3 +60,34 @@ def test_the_last_gpu_is_seeded_though_it_is_not_the_current_one():
     first = fit(Blobs(dropout=0.5), epochs=1, device=device)
     torch.rand(9, device=device)
     same(fit(Blobs(dropout=0.5), epochs=1, device=device).best_weights, first.best_weights)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_trains_like_the_eager_one():
+    eager, compiled = (fit(Blobs(), epochs=2, device="cuda", compile=flag) for flag in (False, True))
+    torch.testing.assert_close(compiled.best_weights, eager.best_weights, rtol=0, atol=1e-4)
+
+
+@pytest.fixture(scope="module", params=[(2, "gloo"), (1, "nccl")], ids=["two ranks on gloo", "one rank on NCCL"])
+def group(request, tmp_path_factory):
+    """What one GPU can show of several: NCCL refuses two ranks on a device, and gloo does not."""
+    size, backend = request.param
+    yield from on_ranks(size, tmp_path_factory.mktemp("ranks"), "cuda", backend)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("micro_batch_size", [None, 2])
+@pytest.mark.parametrize("task", [Correlated(), Masked(), Text()])
+def test_a_group_on_the_gpu_trains_and_scores_like_one_cpu(group, task, micro_batch_size):
+    outcomes = group(task, epochs=2, micro_batch_size=micro_batch_size)
+    for outcome in outcomes:
+        torch.testing.assert_close(outcome.metrics, drive(task, epochs=2).metrics, rtol=0, atol=5e-3)
+        same(outcome.weights, outcomes[0].weights)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_group_on_the_gpu_resumes_bit_for_bit(group, precision):
+    task, options = Normed(30, dropout=0.3), {"epochs": 3, "precision": precision}
+    saved = group(task, halt=2, **options)[0].saved
+    same(group(task, saved=saved, **options)[0].weights, group(task, **options)[0].weights)
