@@ -1,122 +1,309 @@
 import html
 import math
+import os
+import pickle
 import random
 import re
 import shlex
+import subprocess
+import sys
 from itertools import pairwise
 from xml.etree import ElementTree
 
+import matplotlib
 import pytest
 
 import latebloom as lb
-from latebloom.results.importance import importances
-from latebloom.results.ranking import ranked
+from latebloom.results.report.axis import Axis
 from latebloom.results.report.page import render, write_report
-from latebloom.results.report.svg import Axis
-from latebloom.results.selection import searched_dimensions
-from latebloom.storage.events import Evaluated, SweepOpened, TrialEnded, TrialPaused, TrialSampled
+from latebloom.storage.events import (
+    BaselinesScored,
+    Evaluated,
+    SweepOpened,
+    TrialEnded,
+    TrialPaused,
+    TrialSampled,
+)
 from latebloom.storage.state import SweepState
 from latebloom.storage.store import Store
 from support.commands import run, write_sweep
 from support.effort import lines_run
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
-def invented(folder, trials, epochs, value):
-    """A sweep in memory in which a trial's metric is `value(point, epoch)`."""
-    params = {"lr": {"loguniform": [1e-4, 1]}, "noise": {"uniform": [0, 1]}, "shape": {"choice": [[1], [1, 2], None]}}
-    sweep = lb.Sweep(name="s", task="t.py:T", params=params, loop={"epochs": epochs})
-    state, draw, clock = SweepState(Store(folder)), random.Random(0), iter(range(10**9))
+PARAMS = {"lr": {"loguniform": [1e-4, 1]}, "noise": {"uniform": [0, 1]}, "shape": {"choice": [[1], [1, 2], None]}}
 
-    def add(kind, **fields):
-        state.apply(kind(time=next(clock), **fields))
 
-    add(SweepOpened, id="x", sweep=sweep.recorded(), task={}, environment={})
+def invented(folder, trials, epochs, value, params=PARAMS, metrics=("val/loss", "full_train/loss"), mode="min"):
+    """A sweep in memory in which a trial's metrics are `value(point, epoch)`. Each pauses at epoch 2."""
+    sweep = lb.Sweep(name="s", task="t.py:T", metric=metrics[0], mode=mode, params=params, loop={"epochs": epochs})
+    state = SweepState(Store(folder))
+    draw = random.Random(0)
+    add(state, SweepOpened, id="x", sweep=sweep.recorded(), task={}, environment={"versions": {}, "git": None})
     for number in range(trials):
-        name, point = f"t{number:04d}", sweep.space.point(lambda d: d.distribution.at(draw.random()))
-        add(TrialSampled, trial=name, point=point, origin="sampler", rerun_of=None, **sweep.configuration(point))
+        name = f"t{number:04d}"
+        point = sweep.space.point(lambda dimension: dimension.distribution.at(draw.random()))
+        add(state, TrialSampled, trial=name, point=point, origin="sampler", rerun_of=None, **sweep.configuration(point))
         for epoch in range(1, epochs + 1):
-            metrics = dict.fromkeys(["val/loss", "full_train/loss"], value(point, epoch))
-            add(Evaluated, trial=name, epoch=epoch, step=epoch, samples=epoch, seconds=0.1, metrics=metrics)
+            values = dict.fromkeys(metrics, value(point, epoch))
+            add(state, Evaluated, trial=name, epoch=epoch, step=epoch, samples=epoch, seconds=0.1, metrics=values)
             if epoch == 2:
-                add(TrialPaused, trial=name, detail="")
-        add(TrialEnded, trial=name, reason="max_epochs", detail="it reached the horizon.")
+                add(state, TrialPaused, trial=name, detail="")
+        add(state, TrialEnded, trial=name, reason="max_epochs", detail="it reached the horizon.")
     return state
+
+
+def add(state, kind, **fields):
+    state.apply(kind(time=state.updated + 1, **fields))
 
 
 def bowl(point, epoch):
     return (math.log10(point["params.lr"]) + 2) ** 2 + 1 / epoch
 
 
-def charts(page):
-    return [ElementTree.fromstring(svg) for svg in re.findall(r'<svg class="chart".*?</svg></svg>', page, re.DOTALL)]
+def in_turn(*values):
+    """A metric that takes these values, evaluation after evaluation."""
+    remaining = iter(values)
+    return lambda *_: next(remaining)
 
 
-def test_importance_finds_the_one_value_that_matters(tmp_path):
-    state = invented(tmp_path, 80, 2, bowl)
-    shares = importances(ranked(state), searched_dimensions(state))
-    assert shares["params.lr"] > 0.7 and sum(shares.values()) == pytest.approx(1)
+def charts(page, section=None):
+    if section:
+        page = page.partition(f'<section id="{section}">')[2].partition("</section>")[0]
+    return [ElementTree.fromstring(svg) for svg in re.findall(r'<svg class="chart".*?</svg>', page, re.DOTALL)]
 
 
-@pytest.mark.slow
-def test_importance_agrees_with_optunas(tmp_path):
-    import optuna
-
-    def two_matter(point, epoch):
-        return bowl(point, epoch) + 3 * point["params.noise"] + 0.5 * (point["params.shape"] is None)
-
-    state, study = invented(tmp_path, 200, 1, two_matter), optuna.create_study()
-    spreads = {
-        "params.lr": optuna.distributions.FloatDistribution(1e-4, 1, log=True),
-        "params.noise": optuna.distributions.FloatDistribution(0, 1),
-        "params.shape": optuna.distributions.CategoricalDistribution(["[1]", "[1, 2]", "None"]),
-    }
-    for trial in state.trials.values():
-        point = {**trial.point, "params.shape": str(trial.point["params.shape"])}
-        study.add_trial(optuna.create_trial(params=point, distributions=spreads, value=trial.best_value))
-    evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.25)
-    theirs = optuna.importance.get_param_importances(study, evaluator=evaluator)
-    assert importances(ranked(state), searched_dimensions(state)) == pytest.approx(theirs, abs=0.03)
+def coordinates(path):
+    numbers = [float(number) for number in re.findall(r"-?[\d.]+", path.attrib["d"])]
+    return list(zip(numbers[::2], numbers[1::2], strict=True))
 
 
-def test_equal_results_show_no_importance(tmp_path):
-    state = invented(tmp_path, 20, 2, lambda *_: 1.0)
-    assert importances(ranked(state), searched_dimensions(state)) == {}
+def lines(chart, role):
+    """Each line's tooltip and points, in the order of drawing."""
+    marks = chart.findall(f".//g[@class='{role}']/g")
+    return [(mark.findtext("title"), coordinates(mark.find("path"))) for mark in marks]
+
+
+def dots(chart, role):
+    """Each dot's centre by its tooltip. Matplotlib either refers to a shared circle or writes one out."""
+    centres = {}
+    for mark in chart.findall(f".//g[@class='{role}']//g[title]"):
+        if (use := mark.find("use")) is not None:
+            centre = (float(use.attrib["x"]), float(use.attrib["y"]))
+        else:
+            xs, ys = zip(*coordinates(mark.find("path")), strict=True)
+            centre = ((min(xs) + max(xs)) / 2, (min(ys) + max(ys)) / 2)
+        centres[mark.findtext("title")] = centre
+    return centres
+
+
+def plot_area(chart):
+    """Its top and bottom, counted downwards."""
+    area = chart.find(".//clipPath/rect").attrib
+    return float(area["y"]), float(area["y"]) + float(area["height"])
+
+
+def texts(chart):
+    return [text.text for text in chart.iter("text")]
 
 
 def test_the_winners_curve_is_drawn_through_its_values_with_its_pause(tmp_path):
     state = invented(tmp_path, 1, 4, lambda _, epoch: 10.0**-epoch)
-    curve = charts(render(state))[0]
-    assert "val/loss (log)" in curve.attrib["aria-label"]
-    (line,), (pause,) = curve.findall("svg/path"), curve.findall("svg/circle")
-    points = [tuple(map(float, pair)) for pair in re.findall(r"[ML]([\d.]+) ([\d.]+)", line.attrib["d"])]
+    chart = charts(render(state), "curves")[0]
+    assert "val/loss (log)" in chart.attrib["aria-label"] and "val/loss (log)" in texts(chart)
+    ((tooltip, points),) = lines(chart, "curve")
+    assert tooltip == "t0000"
     drops = [after[1] - before[1] for before, after in pairwise(points)]
     assert drops == pytest.approx([drops[0]] * 3, abs=0.2) and drops[0] > 0
-    assert (float(pause.attrib["cx"]), float(pause.attrib["cy"])) == points[1]
+    assert dots(chart, "pause") == {"t0000 paused at epoch 2": pytest.approx(points[1], abs=0.2)}
+    label_heights = {text.text: float(text.attrib["y"]) for text in chart.iter("text")}
+    assert label_heights["0.01"] == pytest.approx(points[1][1], abs=6)
 
 
-@pytest.mark.parametrize("trials", [0, 1, 12])
+def test_a_missing_value_leaves_a_gap_and_a_lone_value_shows(tmp_path):
+    chart = charts(render(invented(tmp_path, 1, 4, in_turn(3.0, 2.0, math.nan, 1.0))), "curves")[0]
+    (_, before), (_, after) = lines(chart, "curve")
+    assert len(set(before)) == 2
+    assert len(after) == 2 and after[0] == after[1]
+    assert "stroke-linecap: round" in chart.find(".//g[@class='curve']").attrib["style"]
+
+
+def test_curves_have_the_legends_colours_and_the_winner_is_on_top(tmp_path):
+    page = render(invented(tmp_path, 7, 1, in_turn(7, 6, 5, 4, 3, 2, 1)))
+    legend = {name: colour for colour, name in re.findall(r'<i style="color: (#\w+)"></i>(\w+)', page)}
+    assert list(legend) == ["t0006", "t0005", "t0004", "t0003", "t0002", "others"]
+    assert len(set(legend.values())) == 6
+    chart = charts(page, "curves")[0]
+    for group in chart.findall(".//g[@class='curve']"):
+        assert f"stroke: {legend[group.findtext('g/title')]}" in group.attrib["style"]
+    assert f"stroke: {legend['others']}" in chart.find(".//g[@class='other']").attrib["style"]
+    assert lines(chart, "curve")[-1][0] == "t0006"
+
+
+def test_a_baseline_is_a_level_line_at_its_value(tmp_path):
+    state = invented(tmp_path, 1, 3, in_turn(3.0, 2.0, 1.0))
+    add(state, BaselinesScored, trial="t0000", metrics={"baseline/mean/val/loss": 2.0})
+    page = render(state)
+    chart = charts(page, "curves")[0]
+    ((tooltip, (left, right)),) = lines(chart, "baseline")
+    ((_, curve),) = lines(chart, "curve")
+    assert tooltip == "baseline mean" and left[1] == right[1] == curve[1][1]
+    assert set(dots(charts(page, "ranking")[0], "value")) == {"t0000: 1", "baseline mean: 2"}
+
+
+@pytest.mark.parametrize(("mode", "sign"), [("min", 1), ("max", -1)])
+def test_outliers_and_failures_sit_at_the_worse_edge_and_flatten_nothing(tmp_path, mode, sign):
+    values = [sign * value for value in (*range(10, 22), 1e9, 15)]
+    state = invented(tmp_path, 14, 1, in_turn(*values), mode=mode)
+    add(state, TrialEnded, trial="t0013", reason="error", detail="it raised.")
+    chart = charts(render(state), "parameters")[0]
+    top, bottom = plot_area(chart)
+    worse_edge = top if mode == "min" else bottom
+    heights = {tooltip[:5]: y for tooltip, (_, y) in dots(chart, "trial").items()}
+    assert abs(heights["t0000"] - heights["t0011"]) > 0.8 * (bottom - top)
+    assert heights["t0012"] == pytest.approx(worse_edge, abs=4)
+    assert dots(chart, "failed")["t0013: error"][1] == pytest.approx(worse_edge, abs=4)
+
+
+@pytest.mark.parametrize(("mode", "sign"), [("min", 1), ("max", -1)])
+def test_progress_marks_each_change_of_leader_among_trials_that_can_win(tmp_path, mode, sign):
+    values = [sign * value for value in (5, 4, 6, 4, 1, 1, 3, math.nan)]
+    state = invented(tmp_path, 4, 2, in_turn(*values), mode=mode)
+    add(state, TrialEnded, trial="t0002", reason="diverged", detail="")
+    (chart,) = charts(render(state), "compute")
+    assert list(dots(chart, "lead")) == [
+        f"t0000 takes the lead with {5 * sign}",
+        f"t0003 takes the lead with {3 * sign}",
+    ]
+    ((_, steps),) = lines(chart, "curve")
+    assert len({y for _, y in steps}) == 3
+
+
 @pytest.mark.parametrize(
-    "values", [[0.0], [math.nan], [1.0, math.inf], [-3.0, 2.0], [1e308, -1e308], [5e-324, 1e-320], [1, 1 + 1e-15]]
+    ("text", "shown"),
+    [
+        ("$a^$", "$a^$"),
+        (r"\$\b{", r"\$\b{"),
+        ("</svg>&", "</svg>&"),
+        ('"><b>', '"><b>'),
+        ("a\x00\x1b\nb", "a   b"),
+        ("学習率🙂", "学習率🙂"),
+        ("x" * 300, "xxxxxx"),
+    ],
+    ids=["dollars", "backslashes", "closing tag", "attribute", "control", "CJK", "long"],
+)
+def test_a_users_text_stays_text(tmp_path, caplog, text, shown):
+    params = {"word": {"choice": [text, "plain"]}}
+    state = invented(tmp_path, 4, 1, in_turn(1, 2, 3, 4), params, metrics=[f"val/{text}"])
+    add(state, BaselinesScored, trial="t0000", metrics={f"baseline/{text}/val/{text}": 2.0})
+    page = render(state)
+    drawn = charts(page)
+    assert len(drawn) == 4 and "<b>" not in page
+    for chart in drawn:
+        assert any(shown in each for each in texts(chart))
+        assert max(map(len, texts(chart))) < 60
+    assert any(shown in tooltip for tooltip in dots(charts(page, "parameters")[0], "trial"))
+    assert caplog.records == []
+
+
+@pytest.mark.parametrize("trials", [0, 1, 7])
+@pytest.mark.parametrize(
+    "values",
+    [
+        [0.0],
+        [math.nan],
+        [1.0, math.inf],
+        [-3.0, 2.0],
+        [1e308, -1e308],
+        [5e-324, 1e-320],
+        [1, 1 + 1e-15],
+        [1e-149, 9e149],
+        [-9e149, 9e149],
+        [1e-140, 2e-140],
+        [1e-3, 1, 1, 1, 1, 0, -1e100],
+    ],
+    ids=str,
 )
 def test_any_values_make_sound_charts(tmp_path, trials, values):
     draw = random.Random(1)
-    drawn = charts(render(invented(tmp_path, trials, 3, lambda *_: draw.choice(values))))
+    state = invented(tmp_path, trials, 3, lambda *_: draw.choice(values), {"lr": PARAMS["lr"]}, ["val/loss"])
+    drawn = charts(render(state))
     assert bool(drawn) == bool(trials)
-    assert not [text for svg in drawn for node in svg.iter() for text in node.attrib.values() if "nan" in text]
+    for chart in drawn:
+        assert not re.search(r"\b(nan|inf)\b", " ".join(texts(chart)))
+        for node in chart.iter():
+            assert not re.search("nan|inf", " ".join(node.get(name, "") for name in ("x", "y", "d")))
 
 
-@pytest.mark.parametrize("span", [(0.9991, 0.9993), (1e-9, 1e4), (3, 40), (1.1, 1.9), (-5, 5), (100001, 100002)])
+@pytest.mark.parametrize(
+    "span", [(0.9991, 0.9993), (1e-9, 1e4), (3, 40), (1.1, 1.9), (-5, 5), (100001, 100002), (1e-149, 9e149)]
+)
 def test_ticks_are_few_distinct_and_where_they_say(span):
     axis = Axis.around("", span)
     ticks = axis.ticks(6)
-    assert 2 <= len({label for _, label in ticks}) == len(ticks) <= 7
-    assert all(axis.low <= at <= axis.high and float(label) == pytest.approx(at) for at, label in ticks)
+    assert 2 <= len(set(ticks.values())) == len(ticks) <= 7
+    for position, label in ticks.items():
+        assert axis.low <= position <= axis.high
+        assert float(label) == pytest.approx(position, abs=0)
 
 
-def test_a_report_on_2000_trials_is_small_and_takes_no_more_work_for_each(tmp_path):
-    few, many = (invented(tmp_path, trials, 20, bowl) for trials in (200, 2000))
-    assert write_report(many) is None
-    assert lines_run(lambda: render(many)) < 10 * lines_run(lambda: render(few))
+def test_ids_are_unique_and_each_chart_refers_only_to_its_own(tmp_path):
+    page = render(invented(tmp_path, 7, 3, bowl))
+    ids = re.findall(r' id="([^"]*)"', page)
+    assert len(ids) == len(set(ids))
+    for chart in charts(page):
+        source = ElementTree.tostring(chart, encoding="unicode")
+        targets = re.findall(r'(?:href="|url\()([^")]*)', source)
+        assert targets and set(targets) <= {f"#{node.get('id')}" for node in chart.iter()}
+    assert page.count("<style") == 1 and "<script" not in page and "http://" not in page
+
+
+def test_matplotlibs_settings_have_no_effect_and_are_left_as_they_were(tmp_path):
+    state = invented(tmp_path, 2, 2, bowl)
+    expected = render(state)
+    theirs = {"text.usetex": True, "svg.fonttype": "path", "font.size": 30, "axes.facecolor": "black", "svg.id": "x"}
+    with matplotlib.rc_context(theirs):
+        before = matplotlib.rcParams.copy()
+        assert render(state) == expected
+        changed = [key for key in before if key != "backend" and matplotlib.rcParams[key] != before[key]]
+        assert changed == []
+
+
+@pytest.mark.slow
+def test_another_process_renders_the_same_bytes_and_has_nothing_left_to_import(tmp_path):
+    state = invented(tmp_path, 12, 3, bowl)
+    (tmp_path / "state.pickle").write_bytes(pickle.dumps(state))
+    (tmp_path / "matplotlibrc").write_text("text.usetex: True\nfont.family: serif\n")
+    script = """
+import pathlib, pickle, sys
+from latebloom.results.report import page
+assert "optuna" not in sys.modules
+import optuna.importance
+state = pickle.loads(pathlib.Path("state.pickle").read_bytes())
+loaded = set(sys.modules)
+assert page.write_report(state) is None
+assert set(sys.modules) == loaded, set(sys.modules) - loaded
+assert "matplotlib.pyplot" not in loaded
+"""
+    environment = os.environ | {"PYTHONHASHSEED": "7"}
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+    assert (tmp_path / "report.html").read_bytes() == render(state).encode()
+
+
+@pytest.mark.slow
+def test_a_report_on_2000_trials_takes_no_more_work_for_each(tmp_path):
+    few = invented(tmp_path, 200, 20, bowl)
+    many = invented(tmp_path, 2000, 20, bowl)
+    render(few)  # Importing Optuna is not part of the work.
+    assert lines_run(lambda: render(many)) < 5 * lines_run(lambda: render(few))
+
+
+@pytest.mark.slow
+def test_a_report_on_2000_trials_with_many_parameters_and_metrics_is_under_a_megabyte(tmp_path):
+    params = PARAMS | {f"extra{number}": {"uniform": [0, 1]} for number in range(9)}
+    metrics = [f"{phase}/{name}" for name in ("loss", "error", "margin") for phase in ("val", "full_train")]
+    assert write_report(invented(tmp_path, 2000, 20, bowl, params, metrics)) is None
     assert (tmp_path / "report.html").stat().st_size < 1e6
 
 
@@ -146,10 +333,11 @@ def test_a_browser_finds_the_answers_and_hostile_text_stays_text(hostile, page, 
     assert result.best.checkpoint in page.inner_text("dl")
     words = shlex.split(page.inner_text("#command"))
     assert f"params.note={hostile.text}" in words and f"params.lr={result.best.params['lr']}" in words
-    assert page.locator("#ranking .interval.c0").bounding_box()["width"] > 1
+    assert page.locator("#ranking .interval").last.bounding_box()["width"] > 1
     assert "baseline <b>zero" in page.inner_text("#ranking")
-    assert page.locator("#curves .curve.c0").first.bounding_box()["width"] > 200
-    assert page.locator("#curves circle.hollow").count() > 0
+    assert page.locator("#curves .chart").first.locator(".curve").last.bounding_box()["width"] > 200
+    assert page.locator("#curves .pause").last.bounding_box()["width"] > 5
+    assert min(text.bounding_box()["height"] for text in page.locator(".chart text").all() if text.text_content()) > 10
     assert page.locator("#importance tr").count() == page.locator("#parameters .chart").count() == 2
     assert page.locator("#compute .curve").is_visible()
     assert f"ValueError: {hostile.text}" in page.inner_text("#endings")

@@ -1,178 +1,302 @@
-"""The report's charts. Each draws a bounded number of marks, however large the sweep."""
+"""What the report's charts show. Each has a bounded number of marks, however large the sweep."""
 
 import math
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 from markupsafe import Markup
 
+from latebloom.config.best import Best
 from latebloom.config.space import Choice, Dimension
 from latebloom.results.formatting import format_value
-from latebloom.results.importance import position
-from latebloom.results.report.svg import Axis, Chart, Pair, drawable
+from latebloom.results.report.axis import Axis, drawable
+from latebloom.results.report.drawing import INK, Chart, DotStyle, LineStyle, Point
 from latebloom.results.selection import Selection
 from latebloom.storage.events import TrialPaused
 from latebloom.storage.state import SweepState, TrialState
 from latebloom.storage.status import TrialStatus
 
-LEADERS = 5  # the stylesheet has a colour for each
-_OTHER_CURVES, _DOTS, _CURVE_METRICS = 120, 400, 3
-_LOG_EPOCHS = 300
-_SMALL = 290, 220
+LEADER_COLOURS = ("#0a62b5", "#e08a00", "#009e73", "#c565a0", "#56b4e9")  # by rank
+FAINT = "#c2c9d3"  # the curves of the other trials
+_GREY = "#7d8898"  # their dots
+_RED = "#d01c1c"
+
+_LEADERS = len(LEADER_COLOURS)
+_MOST_FINALISTS = 12
+_MOST_SINGLE_VALUES = 8
+_MOST_BASELINES = 8
+_MOST_CURVE_METRICS = 3
+_MOST_OTHER_CURVES = 120
+_MOST_LEADER_POINTS = 400
+_MOST_OTHER_POINTS = 40
+_MOST_LEADER_PAUSES = 30
+_MOST_DOTS = 400  # in one chart
+_MOST_PARAMETER_DOTS = 2000  # in all the parameters' charts together
+_LOG_EPOCHS = 300  # From this many on, epochs get a log axis.
+
 Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class _Row:
+    """One line of the comparison."""
+
+    name: str
+    colour: str
+    value: float
+    seeds: Sequence[float] = ()
+    interval: Sequence[float] = ()  # its two ends, if there is one
+
+
+@dataclass(frozen=True)
+class _NewBest:
+    seconds: float  # that workers had spent by then
+    value: float
+    trial: str
+
+
+def leaders(selection: Selection) -> list[TrialState]:
+    """The trials that have a colour of their own."""
+    return [trial for trial in selection.ranking[:_LEADERS] if trial.evaluations]
+
+
+def leader_colours(selection: Selection) -> dict[str, str]:
+    """By the trial's name."""
+    return {trial.name: colour for trial, colour in zip(leaders(selection), LEADER_COLOURS, strict=False)}
+
+
+def comparison(state: SweepState, selection: Selection, baselines: Mapping[str, float]) -> Markup | None:
+    """The finalists' seeds and intervals or, without them, the leaders' single values; then the baselines."""
+    rows = _finalist_rows(selection) or _single_value_rows(selection)
+    for name, value in list(baselines.items())[:_MOST_BASELINES]:
+        rows.append(_Row(f"baseline {name}", INK, value))
+    if not rows or (len(rows) == 1 and not selection.finalists):
+        return None
+    rows.reverse()  # Positions count upwards.
+
+    title = f"{state.metric}, {'lower' if state.sign > 0 else 'higher'} is better"
+    x = Axis.around(title, (value for row in rows for value in (row.value, *row.seeds, *row.interval)))
+    y = Axis.of_names("", [row.name for row in rows])
+    chart = Chart("comparison", x, y, height=56 + 26 * len(rows))
+    for place, row in enumerate(rows):
+        chart.line([(end, place) for end in row.interval], LineStyle("interval", row.colour, width=2))
+        for seed in row.seeds:
+            chart.dot(seed, place, DotStyle("seed", row.colour, 3, hollow=True), f"one seed: {format_value(seed)}")
+        chart.dot(row.value, place, DotStyle("value", row.colour, 5), f"{row.name}: {format_value(row.value)}")
+    return chart.svg()
+
+
+def _finalist_rows(selection: Selection) -> list[_Row]:
+    colours = leader_colours(selection)
+    rows = []
+    for finalist in selection.finalists[:_MOST_FINALISTS]:
+        seeds = [value for value in finalist.values if value is not None]
+        if not seeds:
+            continue
+        interval = [finalist.interval.low, finalist.interval.high] if finalist.interval else []
+        rows.append(_Row(finalist.trial, colours.get(finalist.trial, _GREY), sum(seeds) / len(seeds), seeds, interval))
+    return rows
+
+
+def _single_value_rows(selection: Selection) -> list[_Row]:
+    colours = leader_colours(selection)
+    return [
+        _Row(trial.name, colours.get(trial.name, _GREY), trial.best_value)
+        for trial in selection.ranking[:_MOST_SINGLE_VALUES]
+        if trial.usable and trial.best_value is not None
+    ]
+
+
+def curves(state: SweepState, selection: Selection, baselines: Mapping[str, float]) -> list[Markup]:
+    """Validation beside the whole training set, the sweep's metric first."""
+    leading = leaders(selection)
+    others = _thinned([trial for trial in selection.ranking[_LEADERS:] if trial.evaluations], _MOST_OTHER_CURVES)
+    return [
+        _curve_chart(f"curves-{number}", metric, leading, others, baselines if metric == state.metric else {})
+        for number, metric in enumerate(_curve_metrics(state, leading))
+    ]
+
+
+def _curve_metrics(state: SweepState, leading: list[TrialState]) -> list[str]:
+    reported = [name for trial in leading for evaluation in trial.evaluations[:2] for name in evaluation.metrics]
+    phase, _, own_name = state.metric.partition("/")
+    names = [own_name] if phase in ("val", "full_train", "train") else []
+    names += [metric.removeprefix("val/") for metric in reported if metric.startswith("val/")]
+
+    metrics = []
+    for name in list(dict.fromkeys(names))[:_MOST_CURVE_METRICS]:
+        training_phase = "full_train" if f"full_train/{name}" in reported else "train"
+        metrics += [f"val/{name}", f"{training_phase}/{name}"]
+    if state.metric not in metrics:
+        metrics.insert(0, state.metric)
+    return [metric for metric in metrics if metric in reported]
+
+
+def _curve_chart(
+    name: str, metric: str, leading: list[TrialState], others: list[TrialState], baselines: Mapping[str, float]
+) -> Markup:
+    points = {trial.name: _curve(trial, metric, _MOST_LEADER_POINTS) for trial in leading}
+    points |= {trial.name: _curve(trial, metric, _MOST_OTHER_POINTS) for trial in others}
+    epochs = [epoch for curve in points.values() for epoch, _ in curve]
+    values = [value for curve in points.values() for _, value in curve]
+    winner_values = [value for _, value in points[leading[0].name]]
+    is_like_accuracy = "loss" not in metric and all(0 <= value <= 1 for value in winner_values)
+
+    x = Axis.around("epoch", epochs, log=max(epochs, default=0) >= _LOG_EPOCHS, integer=True)
+    in_view = [*winner_values, *_without_outliers(values), *baselines.values()]
+    y = Axis.around(metric, in_view, log=False if is_like_accuracy else None)
+    chart = Chart(name, x, y)
+
+    for trial in others:
+        chart.line(points[trial.name], LineStyle("other", FAINT), trial.name)
+        for epoch, value in _pauses(trial, metric)[-2:]:
+            chart.dot(epoch, value, DotStyle("pause", FAINT, 2, hollow=True))
+    for baseline, value in baselines.items():
+        style = LineStyle("baseline", INK, width=1.3, dashed=True)
+        chart.line([(x.low, value), (x.high, value)], style, f"baseline {baseline}")
+    for place, trial in reversed(list(enumerate(leading))):  # The winner is drawn last, on top.
+        colour = LEADER_COLOURS[place]
+        chart.line(points[trial.name], LineStyle("curve", colour, width=2.6 if place == 0 else 1.6), trial.name)
+        for epoch, value in _thinned(_pauses(trial, metric), _MOST_LEADER_PAUSES):
+            chart.dot(epoch, value, DotStyle("pause", colour, 3, hollow=True), f"{trial.name} paused at epoch {epoch}")
+    return chart.svg()
+
+
+def _curve(trial: TrialState, metric: str, most: int) -> list[Point]:
+    evaluations = _thinned(trial.evaluations, most)
+    return [(each.epoch, each.metrics[metric]) for each in evaluations if metric in each.metrics]
+
+
+def _pauses(trial: TrialState, metric: str) -> list[Point]:
+    """The last evaluation before each pause."""
+    times = [evaluation.time for evaluation in trial.evaluations]
+    counts = {bisect_right(times, event.time) for event in trial.log if isinstance(event, TrialPaused)}
+    evaluations = [trial.evaluations[count - 1] for count in sorted(counts) if count > 0]
+    return [(evaluation.epoch, evaluation.metrics.get(metric, math.nan)) for evaluation in evaluations]
+
+
+def effects(state: SweepState, selection: Selection, dimensions: Sequence[Dimension]) -> list[Markup]:
+    """Each trial's best value against each searched value."""
+    if not dimensions:
+        return []
+    trials = _thinned(selection.ranking, min(_MOST_DOTS, _MOST_PARAMETER_DOTS // len(dimensions)))
+    values = [trial.best_value for trial in trials if trial.usable and trial.best_value is not None]
+    if len(values) < 2:
+        return []
+    y = Axis.around(f"best {state.metric}", [*values[:_LEADERS], *_without_outliers(values)])
+    worst = y.high if state.sign > 0 else y.low
+    colours = leader_colours(selection)
+
+    charts = []
+    for number, dimension in enumerate(dimensions):
+        chart = Chart(f"effect-{number}", _dimension_axis(dimension), y, width=290, height=220)
+        for place, trial in reversed(list(enumerate(trials))):  # The winner is drawn last, on top.
+            if dimension.key not in trial.point:
+                continue
+            x = _dimension_position(dimension, trial, place)
+            if trial.status.is_failed:
+                chart.pinned_dot(x, worst, DotStyle("failed", _RED, 3.2), f"{trial.name}: {trial.status_label}")
+            elif trial.best_value is not None:
+                was_cut_short = not trial.status.is_finished or trial.status is TrialStatus.PRUNED
+                radius = 5 if trial is selection.winner else 3.2
+                style = DotStyle("trial", colours.get(trial.name, _GREY), radius, hollow=was_cut_short)
+                tooltip = f"{trial.name}: {format_value(trial.point[dimension.key])}, {format_value(trial.best_value)}"
+                chart.pinned_dot(x, trial.best_value, style, tooltip)
+        charts.append(chart.svg())
+    return charts
+
+
+def _dimension_axis(dimension: Dimension) -> Axis:
+    title = dimension.key.removeprefix("params.")
+    distribution = dimension.distribution
+    if isinstance(distribution, Choice):
+        return Axis.of_names(title, [str(value) for value in distribution.values])
+    return Axis.around(title, (distribution.low, distribution.high), distribution.log, distribution.integer)
+
+
+def _dimension_position(dimension: Dimension, trial: TrialState, place: int) -> float:
+    value = trial.point[dimension.key]
+    if not isinstance(dimension.distribution, Choice):
+        return value
+    # Steps of the golden ratio spread the trials that made the same choice, so that each shows.
+    offset = (0.5 + place * 0.618) % 1 - 0.5
+    return dimension.distribution.values.index(value) + 0.4 * offset
+
+
+def progress(state: SweepState) -> Markup | None:
+    """The best value so far against the time that workers had spent on the search."""
+    new_bests = _thinned(_new_bests(state), _MOST_DOTS)
+    if not new_bests:
+        return None
+    unit_name, unit_seconds = _time_unit(state.worker_seconds)
+    times = [new_best.seconds / unit_seconds for new_best in new_bests]
+    end = state.worker_seconds / unit_seconds
+    # Leaving out 0 allows a log axis, without which early gains would be squeezed against the edge.
+    gains_came_early = times[len(times) // 2] < 0.03 * end
+    x = Axis.around(f"worker-{unit_name}", (times[0] if gains_came_early else 0, end))
+    y = Axis.around(f"best {state.metric} so far", (new_best.value for new_best in new_bests))
+    chart = Chart("progress", x, y)
+
+    steps = []
+    for new_best, since, until in zip(new_bests, times, [*times[1:], end], strict=True):
+        steps += [(since, new_best.value), (until, new_best.value)]
+    chart.line(steps, LineStyle("curve", LEADER_COLOURS[0], width=2.6))
+    leader = None
+    for new_best, time in zip(new_bests, times, strict=True):
+        if new_best.trial != leader:
+            leader = new_best.trial
+            tooltip = f"{leader} takes the lead with {format_value(new_best.value)}"
+            chart.dot(time, new_best.value, DotStyle("lead", LEADER_COLOURS[0], 3), tooltip)
+    return chart.svg()
+
+
+def _new_bests(state: SweepState) -> list[_NewBest]:
+    """Each evaluation that beat all before it, among the trials that can win."""
+    trials = state.searched_trials
+    improvements = {(trial.name, each.epoch) for trial in trials if trial.usable for each in trial.improvements}
+    evaluations = [evaluation for trial in trials for evaluation in trial.evaluations]
+    workers = state.sweep["resources"]["workers"]
+    best = Best()
+    seconds = 0.0
+    new_bests = []
+    for evaluation in sorted(evaluations, key=lambda evaluation: evaluation.time):
+        seconds += evaluation.seconds * workers
+        if (evaluation.trial, evaluation.epoch) not in improvements:
+            continue
+        value = evaluation.metrics[state.metric]
+        if drawable(value) and best.update(state.sign * value, evaluation.epoch):
+            new_bests.append(_NewBest(seconds, value, evaluation.trial))
+    return new_bests
+
+
+def _time_unit(seconds: float) -> tuple[str, int]:
+    """The name and length of the unit that suits a duration."""
+    if seconds > 7200:
+        return "hours", 3600
+    if seconds > 180:
+        return "minutes", 60
+    return "seconds", 1
 
 
 def _thinned(items: Sequence[Item], most: int) -> list[Item]:
     """The first and last, and ever fewer in between, as suits a log axis or a ranking."""
     if len(items) <= most:
         return list(items)
-    last, half = len(items) - 1, most // 2
-    early = (round(len(items) ** (n / half)) - 1 for n in range(half))
-    return [items[place] for place in sorted({*early, *(n * last // half for n in range(half + 1))})]
+    half = most // 2
+    geometric = {round(len(items) ** (step / half)) - 1 for step in range(half)}
+    even = {step * (len(items) - 1) // half for step in range(half + 1)}
+    return [items[place] for place in sorted(geometric | even)]
 
 
-def leaders(selection: Selection) -> list[TrialState]:
-    return [trial for trial in selection.ranking[:LEADERS] if trial.evaluations]
-
-
-def standings(state: SweepState, selection: Selection, baselines: Mapping[str, float]) -> Markup | None:
-    """The finalists' seeds and intervals or, without them, the leaders' single values; then the baselines."""
-    places = {trial.name: place for place, trial in enumerate(leaders(selection))}
-    rows: list[tuple[str, str, float, list[float], list[float]]] = []  # name, style, value, seeds, interval
-    for finalist in selection.finalists[:12]:
-        if seeds := [value for value in finalist.values if value is not None]:
-            span = [finalist.interval.low, finalist.interval.high] if finalist.interval else []
-            rows.append((finalist.trial, f"c{places.get(finalist.trial, '')}", sum(seeds) / len(seeds), seeds, span))
-    for trial in () if rows else selection.ranking[:8]:
-        if trial.usable and trial.best_value is not None:
-            rows.append((trial.name, f"c{places.get(trial.name, '')}", trial.best_value, [], []))
-    rows += [(f"baseline {name}", "baseline", value, [], []) for name, value in list(baselines.items())[:8]]
-    if len(rows) < 2 and not selection.finalists:
-        return None
-    title = f"{state.metric}, {'lower' if state.sign > 0 else 'higher'} is better"
-    x = Axis.around(title, (value for _, _, own, seeds, span in rows for value in (own, *seeds, *span)))
-    chart = Chart(x, Axis.of_names("", [row[0] for row in rows[::-1]]), height=56 + 26 * len(rows))
-    for place, (name, style, value, seeds, span) in enumerate(rows[::-1]):
-        chart.line([(end, place) for end in span], f"interval {style}")
-        for seed in seeds:
-            chart.dot(seed, place, f"hollow {style}", 3, f"one seed: {format_value(seed)}")
-        chart.dot(value, place, style, 5, f"{name}: {format_value(value)}")
-    return chart.svg()
-
-
-def curves(state: SweepState, selection: Selection, baselines: Mapping[str, float]) -> list[Markup]:
-    """Validation beside the whole training set, the sweep's metric first."""
-    first = leaders(selection)
-    others = _thinned([trial for trial in selection.ranking[LEADERS:] if trial.evaluations], _OTHER_CURVES)
-    reported = list(dict.fromkeys(name for trial in first for e in trial.evaluations[:2] for name in e.metrics))
-    phase, _, own = state.metric.partition("/")
-    names = [own] if phase in ("val", "full_train", "train") else []
-    names += [name[4:] for name in reported if name.startswith("val/")]
-    metrics = []
-    for name in list(dict.fromkeys(names))[:_CURVE_METRICS]:
-        metrics += [f"val/{name}", f"full_train/{name}" if f"full_train/{name}" in reported else f"train/{name}"]
-    metrics = metrics if state.metric in metrics else [state.metric, *metrics]
-    return [
-        _curve(metric, first, others, baselines if metric == state.metric else {})
-        for metric in metrics
-        if metric in reported
-    ]
-
-
-def _points(trial: TrialState, metric: str, most: int) -> list[Pair]:
-    return [(e.epoch, e.metrics[metric]) for e in _thinned(trial.evaluations, most) if metric in e.metrics]
-
-
-def _pauses(trial: TrialState, metric: str) -> list[Pair]:
-    times = [evaluation.time for evaluation in trial.evaluations]
-    places = {bisect_right(times, event.time) - 1 for event in trial.log if isinstance(event, TrialPaused)}
-    paused = (trial.evaluations[place] for place in sorted(places - {-1}))
-    return [(evaluation.epoch, evaluation.metrics.get(metric, math.nan)) for evaluation in paused]
-
-
-def _bulk(values: Sequence[float]) -> list[float]:
-    """Without the outliers, so that one trial that blows up does not flatten the rest."""
+def _without_outliers(values: Sequence[float]) -> list[float]:
+    """So that one trial that blows up does not flatten the rest."""
     ordered = sorted(value for value in values if drawable(value))
     if len(ordered) < 4:
         return ordered
-    low, high = ordered[len(ordered) // 10], ordered[-1 - max(len(ordered) // 10, 1)]
-    return [value for value in ordered if low - 3 * (high - low) <= value <= high + 3 * (high - low)]
-
-
-def _curve(metric: str, first: list[TrialState], others: list[TrialState], baselines: Mapping[str, float]) -> Markup:
-    bright, faint = [_points(trial, metric, 400) for trial in first], [_points(trial, metric, 48) for trial in others]
-    epochs = [epoch for curve in (*bright, *faint) for epoch, _ in curve]
-    lead = [value for _, value in bright[0]]
-    rest = _bulk([value for curve in (*bright, *faint) for _, value in curve])
-    x = Axis.around("epoch", epochs, log=max(epochs, default=0) >= _LOG_EPOCHS, whole=True)
-    bounded = all(0 <= value <= 1 for value in lead) and "loss" not in metric  # an accuracy, or the like
-    chart = Chart(x, Axis.around(metric, [*lead, *rest, *baselines.values()], log=False if bounded else None))
-    for trial, curve in zip(others, faint, strict=True):
-        chart.line(curve, "faint", trial.name)
-        for pause in _pauses(trial, metric)[-2:]:
-            chart.dot(*pause, "hollow faint", 2)
-    for name, value in baselines.items():
-        chart.line([(x.low, value), (x.high, value)], "baseline", f"baseline {name}")
-    for place, trial in reversed(list(enumerate(first))):
-        chart.line(bright[place], f"curve c{place}", trial.name)
-        for epoch, value in _thinned(_pauses(trial, metric), 30):
-            chart.dot(epoch, value, f"pause hollow c{place}", 3, f"{trial.name} paused at epoch {epoch}")
-    return chart.svg()
-
-
-def effects(state: SweepState, selection: Selection, dimensions: Sequence[Dimension]) -> list[Markup]:
-    """Each trial's best value against each searched value."""
-    trials = _thinned(selection.ranking, _DOTS)
-    values = [trial.best_value for trial in trials if trial.usable and trial.best_value is not None]
-    if len(values) < 2:
-        return []
-    y, charts = Axis.around(f"best {state.metric}", [*values[:LEADERS], *_bulk(values)]), []
-    worst, places = y.high if state.sign > 0 else y.low, {t.name: n for n, t in enumerate(leaders(selection))}
-    for dimension in dimensions:
-        spread, title = dimension.distribution, dimension.key.removeprefix("params.")
-        if isinstance(spread, Choice):
-            chart = Chart(Axis.of_names(title, [str(value) for value in spread.values]), y, *_SMALL)
-        else:
-            chart = Chart(Axis.around(title, (spread.low, spread.high), spread.log, spread.integer), y, *_SMALL)
-        for number, trial in reversed(list(enumerate(trials))):
-            if dimension.key not in trial.point or not (trial.usable or trial.status.is_failed):
-                continue
-            x = value = trial.point[dimension.key]
-            if isinstance(spread, Choice):
-                x = position(dimension, value) + 0.4 * ((0.5 + number * 0.618) % 1 - 0.5)  # so that equal ones show
-            if trial.usable and trial.best_value is not None:
-                short = "hollow " * (not trial.status.is_finished or trial.status is TrialStatus.PRUNED)
-                tip = f"{trial.name}: {format_value(value)}, {format_value(trial.best_value)}"
-                style = f"{short}c{places.get(trial.name, '')}"
-                chart.dot(x, trial.best_value, style, 5 if trial is selection.winner else 3.2, tip, pinned=True)
-            else:
-                chart.dot(x, worst, "failed", 3.2, f"{trial.name}: {trial.reason}", pinned=True)
-        charts.append(chart.svg())
-    return charts
-
-
-def progress(state: SweepState) -> Markup | None:
-    """The best value so far against the time that workers had spent on the search."""
-    evaluations = [(e, t) for t in state.trials.values() if not t.rerun_of for e in t.evaluations]
-    spent, best, records = 0.0, math.inf, []
-    for evaluation, trial in sorted(evaluations, key=lambda pair: pair[0].time):
-        spent += evaluation.seconds * state.sweep["resources"]["workers"]
-        value = evaluation.metrics.get(state.metric)
-        if trial.usable and drawable(value) and state.sign * value < best:
-            best = state.sign * value
-            records.append((spent, value, trial.name))
-    if not records:
-        return None
-    unit, name = (3600, "hours") if spent > 7200 else (60, "minutes") if spent > 180 else (1, "seconds")
-    records = [(seconds / unit, value, trial) for seconds, value, trial in _thinned(records, _DOTS)]
-    early = records[len(records) // 2][0] < 0.03 * spent / unit  # Most gains would be squeezed against the axis.
-    x = Axis.around(f"worker-{name}", (records[0][0] if early else 0, spent / unit))
-    chart = Chart(x, Axis.around(f"best {state.metric} so far", (value for _, value, _ in records)))
-    ends = [*(at for at, _, _ in records[1:]), spent / unit]
-    steps = [(at, value) for (start, value, _), end in zip(records, ends, strict=True) for at in (start, end)]
-    chart.line(steps, "curve c0")
-    for (at, value, leader), before in zip(records, ["", *(each for _, _, each in records)], strict=False):
-        if leader != before:
-            chart.dot(at, value, "c0", 3, f"{leader} takes the lead with {format_value(value)}")
-    return chart.svg()
+    tenth = len(ordered) // 10
+    low = ordered[tenth]
+    high = ordered[-1 - max(tenth, 1)]
+    reach = 3 * (high - low)
+    return [value for value in ordered if low - reach <= value <= high + reach]

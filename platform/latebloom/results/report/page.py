@@ -1,4 +1,8 @@
-"""report.html: a sweep's answers in one file that needs no network and runs no script."""
+"""report.html: a sweep's answers in one file that needs no network and runs no script.
+
+Importing this module loads what rendering needs, so that it can be done ahead of time. The exception is Optuna, which
+`importances` loads once there are enough trials.
+"""
 
 import json
 from collections import Counter
@@ -6,15 +10,28 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
+import jinja2
+import scipy.special  # noqa: F401  # The finalists' intervals would otherwise load it while rendering.
+
 from latebloom.config.differences import flattened
 from latebloom.results.formatting import count_trials, format_value
 from latebloom.results.importance import FEWEST, importances
 from latebloom.results.report import FILE, charts
 from latebloom.results.selection import reproduce_command, searched_dimensions, select_winner
 from latebloom.storage.state import SweepState, TrialState
-from latebloom.storage.status import FAILURES
 
-_TABLE_ROWS, _EFFECTS, _EXAMPLES = 500, 24, 3
+_MOST_TABLE_ROWS = 500
+_MOST_EFFECTS = 24
+_MOST_EXAMPLES = 3
+_MOST_FAILURE_EXAMPLES = 9
+_LONGEST_EXAMPLE = 600
+
+
+@dataclass(frozen=True)
+class _Example:
+    trial: str
+    more: int  # how many other trials ended with the same words
+    detail: str
 
 
 @dataclass(frozen=True)
@@ -22,8 +39,23 @@ class _Ending:
     name: str
     count: int
     epochs: int
-    examples: list[tuple[str, int, str]]  # a trial, how many more ended with the same words, and the words
+    examples: list[_Example]
     traceback: str | None
+
+
+def _short_key(key: str) -> str:
+    return key.removeprefix("params.")
+
+
+def _load_template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"shown": format_value, "short_key": _short_key}
+    return environment.from_string(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+
+
+_TEMPLATE = _load_template()
 
 
 def write_report(state: SweepState) -> str | None:
@@ -36,56 +68,60 @@ def write_report(state: SweepState) -> str | None:
 
 
 def render(state: SweepState) -> str:
-    import jinja2
-
-    selection, suffix = select_winner(state), "/" + state.metric
-    winner, dimensions = selection.winner, searched_dimensions(state)
-    baselines = {
-        key.removeprefix("baseline/").removesuffix(suffix): value
-        for key, value in (state.baselines or {}).items()
-        if key.endswith(suffix)
-    }
-    shares = importances(selection.ranking, dimensions)
-    by_share = sorted(dimensions, key=lambda dimension: -shares.get(dimension.key, 0))[:_EFFECTS]
-    page = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    page.filters |= {"shown": format_value, "short_key": lambda key: key.removeprefix("params.")}
-    template = page.from_string(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
-    return template.render(
+    selection = select_winner(state)
+    winner = selection.winner
+    rows = selection.ranking[:_MOST_TABLE_ROWS]
+    baselines = _baselines(state)
+    dimensions = searched_dimensions(state)
+    importance = importances(selection.ranking, dimensions)
+    by_importance = sorted(dimensions, key=lambda dimension: -importance.get(dimension.key, 0))
+    return _TEMPLATE.render(
         state=state,
         selection=selection,
         winner=winner,
-        tally=count_trials(state),
+        trial_counts=count_trials(state),
         facts=_facts(state, winner) if winner else {},
-        command=winner and reproduce_command(state, winner),
-        configuration=winner and _configuration(winner),
+        command=reproduce_command(state, winner) if winner else None,
+        configuration=_configuration(winner) if winner else None,
         baselines=baselines,
         beaten_by=[name for name, value in baselines.items() if winner and _beats(state, value, winner)],
-        standings=charts.standings(state, selection, baselines),
-        rows=selection.ranking[:_TABLE_ROWS],
-        keys=list(dict.fromkeys(key for trial in selection.ranking[:_TABLE_ROWS] for key in trial.point)),
-        leaders=charts.leaders(selection),
+        comparison=charts.comparison(state, selection, baselines),
+        rows=rows,
+        keys=list(dict.fromkeys(key for trial in rows for key in trial.point)),
+        leader_colours=charts.leader_colours(selection),
+        faint_colour=charts.FAINT,
         curves=charts.curves(state, selection, baselines),
-        shares=shares,
-        fewest=FEWEST,
-        effects=charts.effects(state, selection, by_share),
+        importance=importance,
+        fewest_trials=FEWEST,
+        effects=charts.effects(state, selection, by_importance[:_MOST_EFFECTS]),
         progress=charts.progress(state),
         endings=_endings(selection.ranking),
         sweep=json.dumps(state.sweep, indent=1, ensure_ascii=False),
     )
 
 
+def _baselines(state: SweepState) -> dict[str, float]:
+    """Each baseline's value of the sweep's metric."""
+    suffix = "/" + state.metric
+    return {
+        key.removeprefix("baseline/").removesuffix(suffix): value
+        for key, value in (state.baselines or {}).items()
+        if key.endswith(suffix)
+    }
+
+
 def _beats(state: SweepState, value: float, winner: TrialState) -> bool:
     return winner.best_value is not None and state.sign * value < state.sign * winner.best_value
 
 
-def _facts(state: SweepState, winner: TrialState) -> dict[str, Any]:
+def _facts(state: SweepState, winner: TrialState) -> dict[str, str]:
     def listed(values: dict[str, Any]) -> str:
-        return ", ".join(f"{key.removeprefix('params.')} {format_value(value)}" for key, value in values.items())
+        return ", ".join(f"{_short_key(key)} {format_value(value)}" for key, value in values.items())
 
     facts = {
         "Values": listed(winner.point),
         "Test split": listed(winner.test_metrics),
-        "Size": winner.parameters and f"{winner.parameters:,} parameters",
+        "Size": f"{winner.parameters:,} parameters" if winner.parameters else None,
         "Checkpoint": state.checkpoint_path(winner, winner.best_checkpoint),
         "MLflow model": state.model_path(winner),
     }
@@ -101,11 +137,22 @@ def _endings(ranking: list[TrialState]) -> list[_Ending]:
     groups: dict[str, list[TrialState]] = {}
     for trial in ranking:
         groups.setdefault(trial.status_label, []).append(trial)
-    endings = []
-    for name, trials in sorted(groups.items(), key=lambda group: -len(group[1])):
-        first = {trial.detail: trial.name for trial in reversed(trials)}
-        common = Counter(trial.detail for trial in trials).most_common(_EXAMPLES * (3 if name in FAILURES else 1))
-        examples = [(first[detail], count - 1, detail[:600]) for detail, count in common if detail]
-        traceback = next((trial.traceback for trial in trials if trial.traceback), None)
-        endings.append(_Ending(name, len(trials), sum(trial.epochs for trial in trials), examples, traceback))
-    return endings
+    largest_first = sorted(groups.items(), key=lambda group: -len(group[1]))
+    return [
+        _Ending(
+            name=name,
+            count=len(trials),
+            epochs=sum(trial.epochs for trial in trials),
+            examples=_examples(trials),
+            traceback=next((trial.traceback for trial in trials if trial.traceback), None),
+        )
+        for name, trials in largest_first
+    ]
+
+
+def _examples(trials: list[TrialState]) -> list[_Example]:
+    """The commonest explanations among trials that ended for one reason."""
+    most = _MOST_FAILURE_EXAMPLES if trials[0].status.is_failed else _MOST_EXAMPLES
+    first_with = {trial.detail: trial.name for trial in reversed(trials)}
+    commonest = Counter(trial.detail for trial in trials).most_common(most)
+    return [_Example(first_with[detail], count - 1, detail[:_LONGEST_EXAMPLE]) for detail, count in commonest if detail]
