@@ -1,64 +1,118 @@
-"""How much each searched value matters for being among the best trials, by PED-ANOVA.
+"""How much each searched value matters for being among the best trials, by Optuna's PED-ANOVA.
 
-It uses only which trials are in the top, so a pruned trial's early value or a failure does not distort it. Optuna has
-it too, but importing Optuna's loads scikit-learn, which would add over a second to every search.
+Optuna is told only which trials are in the top, so a pruned trial's early value or a failure does not distort it.
 """
 
 import math
+import warnings
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
-import numpy as np
-
-from latebloom.config.space import Choice, Dimension
+from latebloom.config.space import Choice, Dimension, Range
 from latebloom.storage.state import TrialState
 
-FEWEST = 8
-_TOP = 0.25
-_CELLS = 50  # into which a range is cut
+FEWEST_TRIALS = 8
+_MOST_TRIALS = 2000  # A larger search is sampled evenly along its ranking.
+_TOP_FRACTION = 0.25
+_GRID_CELLS = 50  # the most that Optuna tells apart in a range
 
 
-def position(dimension: Dimension, value: Any) -> float:
-    """A choice's index, or the way along a range from 0 to 1."""
-    spread = dimension.distribution
-    if isinstance(spread, Choice):
-        return spread.values.index(value)
-    return min(max(spread.unit(value), 0.0), 1.0) if spread.high > spread.low else 0.0
+@dataclass(frozen=True)
+class _Column:
+    """One dimension as whole numbers, since Optuna refuses unhashable choices and values off a range's steps."""
+
+    cells: dict[str, int]  # by the name of each trial that has the dimension
+    count: int  # of possible cells
 
 
 def importances(ranking: Sequence[TrialState], dimensions: Sequence[Dimension]) -> dict[str, float]:
-    """Shares that sum to 1, the largest first. Nothing if there are too few trials or values to compare."""
+    """Fractions that sum to 1, the largest first. Nothing if there are too few trials or values to compare."""
     tried = [trial for trial in ranking if trial.evaluations or trial.status.is_failed]
-    if len(tried) < FEWEST or len(dimensions) < 2:
+    if len(tried) < FEWEST_TRIALS or len(dimensions) < 2:
         return {}
-    # Ties with the last of the top belong to it, or the order in which they happen to stand would look like an effect.
-    count = math.ceil(_TOP * len(tried))
-    cutoff = tried[count - 1].best_value
-    top = [trial for n, trial in enumerate(tried) if trial.usable and (n < count or trial.best_value == cutoff)]
-    found = {}
-    for dimension in dimensions:
-        best, every = _positions(dimension, top), _positions(dimension, tried)
-        if best:
-            among_best, among_all = _density(dimension, best), _density(dimension, every)
-            divergence = float(among_all @ (among_best / among_all - 1) ** 2)
-            # A conditional value counts for as much as the best trials use it.
-            found[dimension.key] = (len(best) / len(top)) ** 2 / (len(every) / len(tried)) * divergence
-    total = sum(found.values())
-    ordered = sorted(found.items(), key=lambda item: -item[1])
-    return {key: share / total for key, share in ordered} if total > 1e-12 else {}
+    tried = tried[:: math.ceil(len(tried) / _MOST_TRIALS)]
+    top = _top_trials(tried)
+    if not top or len(top) == len(tried):
+        return {}
+
+    used_by_top = [dimension for dimension in dimensions if any(dimension.key in trial.point for trial in top)]
+    scores = _ped_anova(tried, top, used_by_top)
+    total = sum(scores.values())
+    if total <= 1e-12:
+        return {}
+    return {key: scores[key] / total for key in sorted(scores, key=lambda key: -scores[key])}
 
 
-def _positions(dimension: Dimension, trials: list[TrialState]) -> list[float]:
-    return [position(dimension, trial.point[dimension.key]) for trial in trials if dimension.key in trial.point]
+def _top_trials(ranking: list[TrialState]) -> list[TrialState]:
+    """Ties with the last of the top belong to it, or the order in which they stand would look like an effect."""
+    count = math.ceil(_TOP_FRACTION * len(ranking))
+    cutoff = ranking[count - 1].best_value
+    tied = [trial for trial in ranking[count:] if trial.best_value == cutoff]
+    return [trial for trial in ranking[:count] + tied if trial.usable]
 
 
-def _density(dimension: Dimension, positions: list[float]) -> np.ndarray:
-    """Smoothed by Scott's rule, with one more trial spread evenly so that no cell is empty."""
-    if isinstance(dimension.distribution, Choice):
-        mass = np.bincount(np.array(positions, int), minlength=dimension.distribution.count).astype(float)
+def _ped_anova(tried: list[TrialState], top: list[TrialState], dimensions: list[Dimension]) -> dict[str, float]:
+    """A score for each dimension, in their order."""
+    import optuna  # Its importance package loads scikit-learn, which a small search need not wait for.
+
+    top_names = {trial.name for trial in top}
+    columns = {dimension.key: _column(dimension, tried, top_names) for dimension in dimensions}
+    distributions = {key: optuna.distributions.IntDistribution(0, column.count - 1) for key, column in columns.items()}
+    optuna_trials = []
+    for trial in tried:
+        params = {key: column.cells[trial.name] for key, column in columns.items() if trial.name in column.cells}
+        optuna_trials.append(
+            optuna.create_trial(
+                params=params,
+                distributions={key: distributions[key] for key in params},
+                value=0 if trial.name in top_names else 1,
+            )
+        )
+
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            study = optuna.create_study(direction="minimize")
+            study.add_trials(optuna_trials)
+            # Optuna keeps whatever ties with the trial at the quantile, so any quantile within the top selects it all.
+            evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.5 * len(top) / len(tried))
+            # Normalising would turn scores that are all 0 into equal fractions.
+            scores = optuna.importance.get_param_importances(study, evaluator=evaluator, normalize=False)
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+    return {dimension.key: scores[dimension.key] for dimension in dimensions}
+
+
+def _column(dimension: Dimension, tried: list[TrialState], top_names: set[str]) -> _Column:
+    distribution = dimension.distribution
+    values = {trial.name: trial.point[dimension.key] for trial in tried if dimension.key in trial.point}
+    if isinstance(distribution, Choice):
+        return _choice_column({name: distribution.values.index(value) for name, value in values.items()}, top_names)
+    return _range_column(distribution, values)
+
+
+def _choice_column(choices: dict[str, int], top_names: set[str]) -> _Column:
+    """The choices that were tried, in the order of how often they reached the top.
+
+    Optuna smooths its own categories so strongly that, at 24 trials, a choice that alone decides the result usually
+    comes behind a range that has no effect. In this order it smooths only between choices that did about as well.
+    """
+    times_tried = Counter(choices.values())
+    times_in_top = Counter(choice for name, choice in choices.items() if name in top_names)
+    order = sorted(times_tried, key=lambda choice: times_in_top[choice] / times_tried[choice])
+    return _Column({name: order.index(choice) for name, choice in choices.items()}, len(order))
+
+
+def _range_column(distribution: Range, values: dict[str, float]) -> _Column:
+    """A cell for each value if there are few, and otherwise equal cells on the range's own scale."""
+    if distribution.high == distribution.low:
+        return _Column(dict.fromkeys(values, 0), 1)
+    if distribution.count is not None and distribution.count <= _GRID_CELLS:
+        count = distribution.count
+        positions = {name: (value - distribution.low) / (distribution.step or 1) for name, value in values.items()}
     else:
-        cells = np.array(positions) * (_CELLS - 1)
-        width = max(1.06 * float(cells.std()) * len(cells) ** -0.2, 1.0)
-        kernels = np.exp(-0.5 * ((np.arange(_CELLS) - cells[:, None]) / width) ** 2)
-        mass = (kernels / kernels.sum(1, keepdims=True)).sum(0)
-    return (mass + 1 / len(mass)) / (len(positions) + 1)
+        count = _GRID_CELLS
+        positions = {name: distribution.unit(value) * (count - 1) for name, value in values.items()}
+    return _Column({name: min(max(round(position), 0), count - 1) for name, position in positions.items()}, count)

@@ -15,7 +15,7 @@ import scipy.special  # noqa: F401  # The finalists' intervals would otherwise l
 
 from latebloom.config.differences import flattened
 from latebloom.results.formatting import count_trials, format_value
-from latebloom.results.importance import FEWEST, importances
+from latebloom.results.importance import FEWEST_TRIALS, importances
 from latebloom.results.report import FILE, charts
 from latebloom.results.selection import reproduce_command, searched_dimensions, select_winner
 from latebloom.storage.state import SweepState, TrialState
@@ -92,7 +92,7 @@ def render(state: SweepState) -> str:
         faint_colour=charts.FAINT,
         curves=charts.curves(state, selection, baselines),
         importance=importance,
-        fewest_trials=FEWEST,
+        fewest_trials=FEWEST_TRIALS,
         effects=charts.effects(state, selection, by_importance[:_MOST_EFFECTS]),
         progress=charts.progress(state),
         endings=_endings(selection.ranking),
