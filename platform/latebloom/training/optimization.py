@@ -151,7 +151,9 @@ class Optimization:
 
 
 def _direct_adamw_step(optimizer: torch.optim.Optimizer) -> bool:
-    """The default optimizer's update, less the wrappers that take a tenth of a small model's step.
+    """The default optimizer's update, without the hooks and checks that `optimizer.step` wraps it in.
+
+    Going through `optimizer.step` makes `lb.fit` take about a tenth longer in benchmarks/fit_overhead.py.
 
     Returns False, having done nothing, where `optimizer.step` is needed: it creates a weight's state.
     """
