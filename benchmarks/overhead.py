@@ -1,6 +1,7 @@
 """Times whole searches, ours and the peers', interleaved on two cores, and prints ratios with their spread.
 
 python benchmarks/overhead.py [short] [group] [promote] [many] [fit] [grokking] [--repeats 3]
+python benchmarks/overhead.py --against PYTHON    # `short` and `group` against that interpreter's latebloom
 """
 
 import argparse
@@ -15,6 +16,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -76,7 +78,14 @@ def timed(command: list[str], trials: int, folder: Path) -> Timing:
     return Timing(trials, seconds, [(int(pid), float(start), float(end)) for pid, start, end in rows], peak)
 
 
-def ours(folder: Path, trials: int, scheduler: str = "none", workers: int = 1, tiny: bool = False) -> Timing:
+def ours(
+    folder: Path,
+    trials: int,
+    scheduler: str = "none",
+    workers: int = 1,
+    tiny: bool = False,
+    python: str = sys.executable,
+) -> Timing:
     sweep = {
         "name": "ours",
         "task": f"{HERE}/workload.py:Classify",
@@ -87,7 +96,7 @@ def ours(folder: Path, trials: int, scheduler: str = "none", workers: int = 1, t
         "resources": {"workers": workers},
     }
     (folder / "sweep.yaml").write_text(json.dumps(sweep))
-    return timed([*LATEBLOOM, "run", "sweep.yaml"], trials, folder)
+    return timed([python, "-m", "latebloom", "run", "sweep.yaml"], trials, folder)
 
 
 def peer(folder: Path, name: str, trials: int, workers: int = 1) -> Timing:
@@ -108,12 +117,9 @@ def interleaved(repeats: int, contenders: dict[str, Callable[[Path], Timing]]) -
     return rounds
 
 
-def show(what: str, values: Iterable[float], target: str) -> None:
+def show(what: str, values: Iterable[float]) -> None:
     values = list(values)
-    print(
-        f"{what}: {statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g}); target: {target}",
-        flush=True,
-    )
+    print(f"{what}: {statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})", flush=True)
 
 
 def short(repeats: int) -> None:
@@ -127,30 +133,24 @@ def short(repeats: int) -> None:
             "trainer": lambda folder: peer(folder, "trainer", 4),
         },
     )
-    show("Bare epoch, ms", (statistics.fmean(e - b for _, b, e in r["bare"].epochs) * 1000 for r in rounds), "about 50")
-    for name, target in (("trainer", "15"), ("reused", "2.5"), ("optuna", "none")):
-        show(f"Times faster per trial than {name}", (r[name].per_trial / r["ours"].per_trial for r in rounds), target)
-    show(
-        "First result to last, over the bare loop's", (r["ours"].span / r["bare"].span for r in rounds), "at most 1.25"
-    )
-    show(
-        "First result to last, times faster than optuna", (r["optuna"].span / r["ours"].span for r in rounds), "above 1"
-    )
+    show("Bare epoch, ms", (statistics.fmean(e - b for _, b, e in r["bare"].epochs) * 1000 for r in rounds))
+    for name in ("trainer", "reused", "optuna"):
+        show(f"Times faster per trial than {name}", (r[name].per_trial / r["ours"].per_trial for r in rounds))
+    show("First result to last, over the bare loop's", (r["ours"].span / r["bare"].span for r in rounds))
+    show("First result to last, times faster than optuna", (r["optuna"].span / r["ours"].span for r in rounds))
 
 
 def group(repeats: int) -> None:
     contenders = {"ours": lambda f: ours(f, 8, workers=2), "trainer": lambda f: peer(f, "trainer", 2, workers=2)}
     rounds = interleaved(repeats, contenders)
-    show("Two workers: times faster per trial", (r["trainer"].per_trial / r["ours"].per_trial for r in rounds), "5")
-    show("Two workers: longest wait between trials, s", (r["ours"].longest_rest for r in rounds), "under 2")
+    show("Two workers: times faster per trial", (r["trainer"].per_trial / r["ours"].per_trial for r in rounds))
+    show("Two workers: longest wait between trials, s", (r["ours"].longest_rest for r in rounds))
 
 
 def promote(repeats: int) -> None:
     rounds = interleaved(repeats, {"ours": lambda folder: ours(folder, 200, "promote")})
-    show("Promote: share of time inside the loop", (r["ours"].inside for r in rounds), "0.8")
-    show(
-        "Promote: longest rest of either worker, s", (r["ours"].longest_rest for r in rounds), "both in use throughout"
-    )
+    show("Promote: share of time inside the loop", (r["ours"].inside for r in rounds))
+    show("Promote: longest rest of either worker, s", (r["ours"].longest_rest for r in rounds))
 
 
 def many(repeats: int) -> None:
@@ -164,15 +164,22 @@ def many(repeats: int) -> None:
         return whole
 
     rounds = interleaved(repeats, {"200": lambda folder: ours(folder, 200, tiny=True), "2000": large})
-    show(
-        "2,000 over 200 trials: time per trial",
-        (r["2000"].per_trial / r["200"].per_trial for r in rounds),
-        "at most 1.3",
-    )
-    show("The same, first result to last", (r["2000"].span / r["200"].span / 10 for r in rounds), "at most 1.3")
-    show("Driver's peak memory, GB", (r["2000"].driver_bytes / 1e9 for r in rounds), "under 1.5")
-    show("status, s", (status for status, _ in afterwards), "seconds")
-    show("Resuming for one more trial, whole command, s", (resume for _, resume in afterwards), "seconds")
+    show("2,000 over 200 trials: time per trial", (r["2000"].per_trial / r["200"].per_trial for r in rounds))
+    show("The same, first result to last", (r["2000"].span / r["200"].span / 10 for r in rounds))
+    show("Driver's peak memory, GB", (r["2000"].driver_bytes / 1e9 for r in rounds))
+    show("status, s", (status for status, _ in afterwards))
+    show("Resuming for one more trial, whole command, s", (resume for _, resume in afterwards))
+
+
+def against(python: str, repeats: int) -> None:
+    """This checkout's searches of `short` and `group`, over those of another latebloom, such as the last release."""
+    searches = {"short": partial(ours, trials=32), "group": partial(ours, trials=8, workers=2)}
+    for name, search in searches.items():
+        print(f"== {name}", flush=True)
+        rounds = interleaved(repeats, {"this": search, "other": partial(search, python=python)})
+        show("Whole command, this over the other", (r["this"].seconds / r["other"].seconds for r in rounds))
+        show("First result to last", (r["this"].span / r["other"].span for r in rounds))
+        show("Driver's peak memory", (r["this"].driver_bytes / r["other"].driver_bytes for r in rounds))
 
 
 def script(name: str) -> Callable[[int], object]:
@@ -185,11 +192,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; default: all")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--against", metavar="PYTHON", help="compare with the latebloom that this Python imports")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - parts.keys():
         parser.error(f"no part is called {', '.join(unknown)}")
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    if arguments.against:
+        against(arguments.against, arguments.repeats)
+        return
     for name in arguments.parts or parts:
         print(f"== {name}", flush=True)
         parts[name](arguments.repeats)

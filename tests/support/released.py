@@ -33,6 +33,7 @@ def unpack():
     with tempfile.TemporaryDirectory(prefix="latebloom-sample-", dir="/tmp") as folder, chdir(folder):
         assert len(folder) == len(FROZEN_AT)
         shutil.copytree(SAMPLES / "project", folder, dirs_exist_ok=True)
+        shutil.copy(SAMPLES / "trainable.pkl", folder)
         with tarfile.open(SAMPLES / "stored.tar.xz") as archive:
             archive.extractall(folder, filter="data")
         swaps = [

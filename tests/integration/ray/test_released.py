@@ -1,5 +1,6 @@
 """What commit 2573fcb left unfinished goes on, on a real Ray and in the same MLflow runs."""
 
+import pickle
 import runpy
 import sys
 
@@ -56,3 +57,15 @@ def test_an_interrupted_tuner_is_restored_and_goes_on_in_its_own_mlflow_runs():
             assert run.info.status == "FINISHED"
             expected = dict(EXPECTED["tuner"][run.data.params["lr"]])
             assert {entry.step: entry.value for entry in history} == pytest.approx(expected, rel=1e-4)
+
+
+@needs_the_samples_python
+def test_a_pickled_trainable_trains_as_it_did():
+    from ray import tune
+
+    with unpack() as folder:
+        trainable = pickle.loads((folder / "trainable.pkl").read_bytes())
+        config = {"lr": 0.01, "gain": 1.0, "batch_size": 8}
+        run_config = tune.RunConfig(storage_path=str(folder / "again"), verbose=0)
+        (result,) = tune.Tuner(trainable, param_space=config, run_config=run_config).fit()
+    assert result.metrics["val/loss"] == pytest.approx(dict(EXPECTED["tuner"]["0.01"])[4], rel=1e-4)

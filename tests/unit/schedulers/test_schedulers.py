@@ -12,10 +12,10 @@ from latebloom.config.space import Space
 from latebloom.errors import InputError
 from latebloom.samplers.registry import make_sampler
 from latebloom.schedulers.base import Job, NewTrial, Prune, RemainingBudget
-from latebloom.schedulers.registry import make_scheduler
+from latebloom.schedulers.registry import SCHEDULERS, make_scheduler
 
 RAY_RULES = [pytest.param(name, marks=pytest.mark.slow) for name in ("asha", "median")]
-EVERY = ["promote", "none", *RAY_RULES]
+EVERY = [*(name for name in SCHEDULERS if name not in ("asha", "median")), *RAY_RULES]
 
 
 class Driver:
