@@ -1,8 +1,9 @@
 """Replay schedulers on recorded curves, and print the figures of docs/pruning.md.
 
-Usage: python benchmarks/pruning.py FOLDER [budget] [trials] [sampler] [--repeats 100] [--sampler-repeats 20]
+Usage: python benchmarks/pruning.py FOLDER [budget] [trials] [sampler] [--held-out] [OPTIONS]
 
 FOLDER holds the taskset_*, lcbench_*, nasbench_*, nmtlc_* and grokking_* tables. Those in benchmarks/tables join them.
+--held-out keeps to the tables and metrics that `promote` was not tuned on.
 """
 
 import argparse
@@ -24,9 +25,18 @@ from latebloom.schedulers.registry import make_scheduler
 
 Tables = dict[str, Curves]
 BUDGETS = (5, 20)
-ORDINARY = {"taskset": ["val_loss"], "lcbench": ["val_balanced_accuracy"], "nasbench": ["val_loss"]}
-GROKKING = {"grokking": ["val_loss", "val_accuracy"]}
-HELD_OUT = {"nmtlc": ["val_perplexity"], "lcbench": ["val_accuracy", "val_cross_entropy"]}
+WORKERS = (1, 4)
+
+# Each group maps the start of a table's file name to the metrics that are replayed on it.
+HELD_OUT = {
+    "Held out, public": {"nmtlc": ["val_perplexity"], "lcbench": ["val_accuracy", "val_cross_entropy"]},
+    "Held out, grokking": {"grokking_addition": ["val_loss", "val_accuracy"]},
+}
+TUNED_ON = {
+    "Tuned on, public": {"taskset": ["val_loss"], "lcbench": ["val_balanced_accuracy"], "nasbench": ["val_loss"]},
+    "Tuned on, grokking": {"grokking_subtraction": ["val_loss", "val_accuracy"]},
+}
+SAMPLER_GROUP = "Tuned on, public"
 
 
 def load(folder: Path, metrics: dict[str, list[str]]) -> Tables:
@@ -154,22 +164,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("parts", nargs="*", help="budget, trials or sampler (default: all)")
+    parser.add_argument("--held-out", action="store_true", help="leave out the tables that promote was tuned on")
     parser.add_argument("--repeats", type=int, default=100)
     parser.add_argument("--sampler-repeats", type=int, default=20)
     parser.add_argument("--budgets", type=int, nargs="+", default=BUDGETS)
+    parser.add_argument("--workers", type=int, nargs="+", default=WORKERS, help="for the budget part")
     arguments = parser.parse_args()
     parts = arguments.parts or ["budget", "trials", "sampler"]
     if unknown := set(parts) - {"budget", "trials", "sampler"}:
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
     if not arguments.folder.is_dir():
         parser.error(f"{arguments.folder} is not a folder")
-    families = {"Ordinary": ORDINARY, "Grokking": GROKKING, "Held out": HELD_OUT}
+    if arguments.held_out and "sampler" in arguments.parts:
+        parser.error("the sampler part uses the tables that promote was tuned on; leave out --held-out")
+    families = HELD_OUT if arguments.held_out else HELD_OUT | TUNED_ON
     groups = {title: tables for title, metrics in families.items() if (tables := load(arguments.folder, metrics))}
 
     if "budget" in parts:
         for title, tables in groups.items():
             for budget in arguments.budgets:
-                for workers in (1, 4):
+                for workers in arguments.workers:
                     compare(title, tables, budget, workers, arguments.repeats)
     if "trials" in parts:
         columns = [f"{name}: {what}" for name in ("promote", "asha") for what in ("cost", "same best", "added regret")]
@@ -177,9 +191,9 @@ def main() -> None:
         for title, tables in groups.items():
             for trials in (12, 80):
                 fixed_trials(title, list(tables.values()), trials, arguments.repeats)
-    if "sampler" in parts and "Ordinary" in groups:
+    if "sampler" in parts and SAMPLER_GROUP in groups:
         for budget in arguments.budgets:
-            with_sampler("Ordinary", groups["Ordinary"], budget, arguments.sampler_repeats, arguments.repeats)
+            with_sampler(SAMPLER_GROUP, groups[SAMPLER_GROUP], budget, arguments.sampler_repeats, arguments.repeats)
 
 
 if __name__ == "__main__":
