@@ -30,6 +30,7 @@ def status(
 
 def sync(name: Name, dir: Dir = "runs", tracking_uri: TrackingUri = None, verbose: Verbose = False) -> None:
     """Bring MLflow, the report and the Parquet tables up to date with a sweep's record."""
+    from latebloom.results.report import hide_scikit_learn
     from latebloom.storage.store import Store
     from latebloom.storage.tables import write_tables
     from latebloom.tracking.location import locate_tracker
@@ -40,6 +41,7 @@ def sync(name: Name, dir: Dir = "runs", tracking_uri: TrackingUri = None, verbos
     with SyncProcess(state.folder, tracker) as sync_process:
         from latebloom.results.report.page import write_report  # matplotlib loads while that process loads MLflow.
 
+        hide_scikit_learn()
         if problem := write_report(state):
             print(f"Warning: {problem}")
         sync_process.start()

@@ -18,9 +18,10 @@ _LISTED = 10
 def report(name: Name, dir: Dir = "runs", verbose: Verbose = False) -> None:
     """Write a sweep's report.html: one file that works offline."""
     state = find_state(name, dir)
-    from latebloom.results.report import FILE
+    from latebloom.results.report import FILE, hide_scikit_learn
     from latebloom.results.report.page import write_report
 
+    hide_scikit_learn()
     if problem := write_report(state):
         raise SearchError(problem)
     print(f"{state.folder}/{FILE}")

@@ -4,7 +4,6 @@ import dataclasses
 import inspect
 import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -141,8 +140,7 @@ class TestOnAnEmbeddedRay:
     def test_it_starts_no_spare_workers(self):
         import ray
 
-        program = "import ray; print(ray._config.enable_worker_prestart())"
-        assert subprocess.check_output([sys.executable, "-c", program], text=True, timeout=120) == "False\n"
+        assert not [command for command in self.processes() if "ray::IDLE" in command or "default_worker" in command]
         raylet = Path(ray._private.services.RAYLET_EXECUTABLE).read_bytes()
         assert all(name.encode() in raylet for name in _compat.NO_SPARE_WORKERS)
 

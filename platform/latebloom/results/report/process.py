@@ -15,7 +15,7 @@ from importlib import import_module
 from typing import Self
 
 from latebloom.logs import is_verbose
-from latebloom.results.report import FILE
+from latebloom.results.report import FILE, hide_scikit_learn
 from latebloom.storage.record_files import RecordReader
 from latebloom.storage.state import fold
 from latebloom.storage.store import Store
@@ -73,6 +73,7 @@ def _main(location: str, *modules: str) -> None:
         signal.signal(number, signal.SIG_IGN)
     answers = os.dup(1)
     os.dup2(2, 1)  # Whatever a library prints must not be taken for the answer.
+    hide_scikit_learn()
     from latebloom.results.report.page import write_report
 
     for module in modules:
