@@ -101,7 +101,8 @@ class Worker:
         except (Exception, SystemExit) as error:
             self._fail(error, fatal=True)
         else:
-            logger.info("Rank %d built %s on %s.", self._context.rank, self._reference.qualname, self._context.device)
+            # Never INFO in a worker: Ray Train shows that level of every logger.
+            logger.debug("Rank %d built %s on %s.", self._context.rank, self._reference.qualname, self._context.device)
             self._send(Ready())
 
     def handle(self, command: Command) -> None:

@@ -18,7 +18,7 @@ def test_a_job_trains_across_two_nodes_and_resumes_when_submitted_again(project)
         assert [row["epochs"] for row in assert_whole(project.dir, "line", trials=2)] == [4, 4]
         before, log = curves(project.dir, "line"), cluster.job_log("first")
         assert len(re.findall(r"ended at epoch 4 with best val/loss", log)) == 2
-        assert not re.search(r"\x1b|\r|Traceback|WARNING|ERROR", log)
+        assert not re.search(r"\x1b|\r|Traceback|WARNING|ERROR|RayTrainWorker", log), log
         assert len([line for line in log.splitlines() if not line.startswith("[")]) < 30
 
         again = cluster.submit("again", project.folder, *project.command("resources.workers=2"))

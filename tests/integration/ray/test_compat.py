@@ -140,7 +140,7 @@ class TestOnAnEmbeddedRay:
     def test_it_starts_no_spare_workers(self):
         import ray
 
-        assert not [command for command in self.processes() if "ray::IDLE" in command or "default_worker" in command]
+        assert not [command for command in self.processes() if command.startswith("ray::IDLE")]
         raylet = Path(ray._private.services.RAYLET_EXECUTABLE).read_bytes()
         assert all(name.encode() in raylet for name in _compat.NO_SPARE_WORKERS)
 

@@ -69,12 +69,13 @@ def _joined(address: str, reference: TaskRef, results: Store) -> Iterator[TaskRe
     runtime_env = None
     if not _compat.runs_as_job() and needs_upload(reference):
         runtime_env = {"working_dir": str(folder), "excludes": results_inside(folder, results)}
-    try:
-        with variables({} if sys.stderr.isatty() else {"RAY_COLOR_PREFIX": "0"}):  # for workers' lines in a log
+    # For workers' lines in a log, the last of which Ray prints as it shuts down.
+    with variables({} if sys.stderr.isatty() else {"RAY_COLOR_PREFIX": "0"}):
+        try:
             _join(address, runtime_env)
             yield relative_to(folder, reference) if runtime_env else _in_working_directory(reference)
-    finally:
-        ray.shutdown()
+        finally:
+            ray.shutdown()
 
 
 def _join(address: str, runtime_env: dict[str, Any] | None) -> None:
