@@ -17,4 +17,8 @@ def make_sampler(name: str, space: Space, seed: int) -> Sampler:
         from latebloom.samplers.tpe import Tpe
 
         return Tpe(space, seed)
-    return Sobol(space, seed) if name == "sobol" else Random(space, seed)
+    if name == "sobol":
+        return Sobol(space, seed)
+    if name in ("random", "grid"):
+        return Random(space, seed)
+    raise NotImplementedError(f'"{name}" is in SAMPLERS, and make_sampler has no branch for it.')

@@ -20,9 +20,12 @@ def make_scheduler(name: str, epochs: int, grace: int | None = None, factor: flo
         return Promote(epochs, grace, factor)
     if name == "none":
         return RunToEnd(epochs)
-    from latebloom.schedulers.asha import Asha
-    from latebloom.schedulers.median import Median
-
     if name == "asha":
+        from latebloom.schedulers.asha import Asha
+
         return Asha(epochs, grace, factor)
-    return Median(epochs, grace)
+    if name == "median":
+        from latebloom.schedulers.median import Median
+
+        return Median(epochs, grace)
+    raise NotImplementedError(f'"{name}" is in SCHEDULERS, and make_scheduler has no branch for it.')
