@@ -2,6 +2,7 @@ import pytest
 
 from latebloom.errors import InputError
 from latebloom.scaling.runs import read_runs
+from latebloom.storage import events
 from latebloom.storage.journal import Journal
 from latebloom.storage.store import Store
 from latebloom.storage.tables import write_tables
@@ -119,7 +120,7 @@ def test_a_bad_condition_is_refused(read, where, message):
 def record_sweep(folder, mode="min"):
     journal = Journal(Store(folder))
     sweep = {"name": folder.name, "metric": "val/loss", "mode": mode, "resources": {"workers": 1}}
-    journal.add("opened", id="one", sweep=sweep, task={}, environment={})
+    journal.append(events.SweepOpened(id="one", sweep=sweep, task={}, environment={}))
     trials = [
         ("improves", 10, [4.0, 3.0], "max_epochs", None),
         ("overfits", 20, [2.0, 2.5], "max_epochs", None),
@@ -127,13 +128,14 @@ def record_sweep(folder, mode="min"):
         ("rerun", 20, [1.9], "max_epochs", "overfits"),
         ("pruned", 40, [5.0], "pruned", None),
     ]
-    for name, size, losses, reason, confirms in trials:
-        journal.add("sampled", trial=name, point={}, params={}, loop={}, origin="sampler", confirms=confirms)
-        journal.add("built", trial=name, parameters=size, params={})
+    for name, size, losses, reason, of in trials:
+        journal.append(events.TrialSampled(trial=name, point={}, params={}, loop={}, origin="sampler", rerun_of=of))
+        journal.append(events.TrialStarted(trial=name, until=2))
+        journal.append(events.ModelBuilt(trial=name, parameters=size, params={}))
         for epoch, loss in enumerate(losses, 1):
             facts = {"epoch": epoch, "step": epoch, "samples": 100 * epoch, "seconds": 1.0}
-            journal.add("evaluated", trial=name, **facts, metrics={"val/loss": loss, "val/bits": 2 * loss})
-        journal.add("ended", trial=name, reason=reason, detail="")
+            journal.append(events.Evaluated(trial=name, **facts, metrics={"val/loss": loss, "val/bits": 2 * loss}))
+        journal.append(events.TrialEnded(trial=name, reason=reason, detail=""))
     journal.close()
     write_tables(journal.state)
 
