@@ -1,11 +1,11 @@
 """The commands that read a sweep's results: status, sync and eval."""
 
-import json
 from typing import Annotated, Literal
 
 import typer
 
 from latebloom.cli.options import Dir, Json, Name, Overrides, TrackingUri, Verbose, find_state
+from latebloom.cli.printing import print_json
 from latebloom.errors import InputError, SearchError, nearest
 
 
@@ -23,7 +23,7 @@ def status(
 
     state = find_state(name, dir)
     if as_json:
-        print(json.dumps(as_data(state, select_winner(state)), indent=1))
+        print_json(as_data(state, select_winner(state)))
     else:
         print_leaderboard(make_console(), state, select_winner(state), len(state.trials) if every else 20, explain=True)
 
@@ -71,7 +71,6 @@ def evaluate(
     verbose: Verbose = False,
 ) -> None:
     """Score a checkpoint on a split. Overrides of params, loop and task_args change how."""
-    from latebloom.results.formatting import json_safe
     from latebloom.results.selection import select_winner
 
     state = find_state(name, dir)
@@ -84,7 +83,7 @@ def evaluate(
 
     metrics = score(state, chosen, checkpoint, split, overrides or ())
     if as_json:
-        print(json.dumps(json_safe({"trial": chosen.name, "checkpoint": checkpoint, "metrics": metrics}), indent=1))
+        print_json({"trial": chosen.name, "checkpoint": checkpoint, "metrics": metrics})
     else:
         print(f"{chosen.name}, checkpoint {checkpoint}:")
         for metric, value in metrics.items():

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from latebloom.results.confirmation import Finalist, Interval
-from latebloom.results.formatting import count_trials, json_safe, make_table
+from latebloom.results.formatting import count_trials, make_table
 from latebloom.results.selection import Selection, reproduce_command
 from latebloom.storage.state import SweepState, TrialState
 from latebloom.storage.status import TrialStatus
@@ -96,7 +96,7 @@ def as_data(state: SweepState, selection: Selection) -> dict[str, Any]:
         return {**trial_row(state, trial), "params": trial.params, "test": trial.test.metrics if trial.test else None}
 
     winner = selection.winner
-    data = {
+    return {
         "name": state.name,
         "status": state.status,
         "metric": state.metric,
@@ -110,4 +110,3 @@ def as_data(state: SweepState, selection: Selection) -> dict[str, Any]:
         "baselines": state.baselines or {},
         "trials": [describe(trial) for trial in [*selection.ranking, *state.reruns]],
     }
-    return json_safe(data)
