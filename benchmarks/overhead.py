@@ -1,7 +1,7 @@
 """Times whole searches, ours and the peers', interleaved on two cores, and prints ratios with their spread.
 
 python benchmarks/overhead.py [short] [group] [promote] [many] [fit] [grokking] [--repeats 3]
-python benchmarks/overhead.py --against PYTHON    # `short` and `group` against that interpreter's latebloom
+python benchmarks/overhead.py [short] [group] --against PYTHON    # against that interpreter's latebloom
 """
 
 import argparse
@@ -171,10 +171,13 @@ def many(repeats: int) -> None:
     show("Resuming for one more trial, whole command, s", (resume for _, resume in afterwards))
 
 
-def against(python: str, repeats: int) -> None:
+def against(python: str, parts: list[str], repeats: int) -> None:
     """This checkout's searches of `short` and `group`, over those of another latebloom, such as the last release."""
     searches = {"short": partial(ours, trials=32), "group": partial(ours, trials=8, workers=2)}
-    for name, search in searches.items():
+    if unknown := set(parts) - searches.keys():
+        sys.exit(f"--against times short and group, not {', '.join(unknown)}.")
+    for name in parts or searches:
+        search = searches[name]
         print(f"== {name}", flush=True)
         rounds = interleaved(repeats, {"this": search, "other": partial(search, python=python)})
         show("Whole command, this over the other", (r["this"].seconds / r["other"].seconds for r in rounds))
@@ -199,7 +202,7 @@ def main() -> None:
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     if arguments.against:
-        against(arguments.against, arguments.repeats)
+        against(arguments.against, arguments.parts, arguments.repeats)
         return
     for name in arguments.parts or parts:
         print(f"== {name}", flush=True)
