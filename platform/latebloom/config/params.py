@@ -1,5 +1,7 @@
 """The `hp` that a task receives: typed where the task declares `Params`, and plain otherwise."""
 
+import copy
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -38,9 +40,17 @@ class Plain(dict[str, Any]):
 
 
 def parameters(declared: type[Params] | None, values: Mapping[str, Any]) -> Any:
+    """A copy, so that a task that changes a list in it changes nothing else."""
+    values = copy.deepcopy(dict(values))
     if declared is not None:
         if not (isinstance(declared, type) and issubclass(declared, Params)):
             raise InputError("a task's Params must be a subclass of lb.Params. Write `class Params(lb.Params):`.")
         return check(declared, values, "params")
     own = check(Params, {key: values[key] for key in Params.model_fields if key in values}, "params")
     return Plain({**values, **own.model_dump()})
+
+
+def describe(hp: Any) -> dict[str, Any]:
+    """The values as JSON holds them, with the task's defaults."""
+    values = dict.copy(hp) if isinstance(hp, dict) else hp.model_dump(mode="json")
+    return json.loads(json.dumps(values, default=str))

@@ -93,6 +93,7 @@ class Tracking(Checked):
     weight_norms: bool = False
     model: bool = True
     register_as: str | None = None
+    experiment: Annotated[str, Field(min_length=1, max_length=500)] | None = None  # the sweep's name by default
 
 
 class Sweep(Checked):

@@ -20,8 +20,9 @@ from latebloom.storage.state import SweepState, TrialState
 from latebloom.storage.store import Store
 from latebloom.training import rng
 from latebloom.training.checkpoints import load_checkpoint
-from latebloom.training.learner import Learner, load_weights
+from latebloom.training.learner import Learner
 from latebloom.training.parallel import DistributedContext
+from latebloom.training.weights import load_weights
 from latebloom.worker.task_loading import TaskRef
 from latebloom.worker.worker import score_checkpoint
 

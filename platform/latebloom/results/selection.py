@@ -30,7 +30,8 @@ def select_winner(state: SweepState) -> Selection:
     if not ranking or not ranking[0].usable:
         return Selection(ranking, None, [], f"No trial has a usable {state.metric}.", [])
     winner = ranking[0]
-    return Selection(ranking, winner, finalists, _verdict(state, ranking, finalists), _edge_warnings(state, winner))
+    warnings = [*state.warnings.values(), *_edge_warnings(state, winner)]
+    return Selection(ranking, winner, finalists, _verdict(state, ranking, finalists), warnings)
 
 
 def _verdict(state: SweepState, ranking: list[TrialState], finalists: list[Finalist]) -> str:

@@ -19,9 +19,11 @@ from latebloom.storage.events import (
     ModelBuilt,
     ModelExported,
     PassSummary,
+    TaskLogged,
     TrialEnded,
     TrialPaused,
     TrialStarted,
+    WarningRaised,
     WinnerTested,
     WorkerLost,
 )
@@ -224,8 +226,12 @@ class SearchController:
             case CheckpointSaved():
                 self._journal.append(message)
                 self._journal.remove_checkpoints(message.trial, superseded(self._state.trials[message.trial], message))
-            case ModelBuilt() | BaselinesScored():
+            case ModelBuilt() | BaselinesScored() | TaskLogged():
                 self._journal.append(message)
+            case WarningRaised():
+                if message.topic not in self._state.warnings:
+                    self._journal.append(message)
+                    self._display.say(f"Warning: {message.text}")
             case Closed():
                 self._on_closed(worker, message)
             case Failed():

@@ -22,6 +22,12 @@ class PassSummary(NamedTuple):
     reason: str
 
 
+class LoggedMetric(NamedTuple):
+    name: str
+    value: float
+    step: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class RecordedTask:
     """How to import the task, and the text of its modules by path from `root`. Empty for a user's own Tuner."""
@@ -77,6 +83,14 @@ class FindingsUpdated(Event):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class WarningRaised(Event):
+    """Something that may make the results wrong. The verdict repeats the latest of each topic."""
+
+    topic: str
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class TrialSampled(TrialEvent):
     point: dict[str, Any]  # the searched values, by dotted key
     params: dict[str, Any]
@@ -104,6 +118,23 @@ class Evaluated(TrialEvent):
     seconds: float  # since the trial's last evaluation
     metrics: dict[str, float]
     passes: tuple[PassSummary, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TaskLogged(TrialEvent):
+    """What the task's own MLflow calls logged. Their files are in the trial's `artifacts` folder."""
+
+    params: dict[str, str] = field(default_factory=dict)
+    tags: dict[str, str] = field(default_factory=dict)
+    metrics: tuple[LoggedMetric, ...] = ()
+    artifacts: list[str] = field(default_factory=list)  # paths within that folder
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ParamsRead(TrialEvent):
+    """The task has read these parameters, by their dotted keys."""
+
+    keys: list[str]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -135,6 +166,7 @@ class WorkerLost(TrialEvent):
     """The trial's worker or node died, and the trial goes on from its last checkpoint."""
 
     detail: str
+    seconds: float = 0.0  # that its job took and no evaluation counts
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -143,6 +175,7 @@ class TrialEnded(TrialEvent):
     detail: Text
     traceback: str | None = None
     bad_input: bool = False
+    seconds: float = 0.0  # that a failed job took and no evaluation counts
     passes: tuple[PassSummary, ...] = ()
 
 
@@ -165,7 +198,7 @@ class ModelExported(TrialEvent):
     problem: str | None  # why the export failed, if it did
 
 
-# The names in record format 1. They stay, whatever the classes and fields are called.
+# The names in the record. They stay, whatever the classes and fields are called.
 STORED_KINDS: dict[type[Event], str] = {
     SweepOpened: "opened",
     TrialSampled: "sampled",
@@ -182,6 +215,10 @@ STORED_KINDS: dict[type[Event], str] = {
     ModelExported: "packaged",
     WinnerTested: "tested",
     SweepClosed: "closed",
+    # Since format 2:
+    WarningRaised: "warned",
+    TaskLogged: "logged",
+    ParamsRead: "read",
 }
 STORED_FIELDS = {"rerun_of": "confirms"}
 _CLASSES = {kind: cls for cls, kind in STORED_KINDS.items()}

@@ -10,7 +10,7 @@ from latebloom.errors import InputError
 from latebloom.storage.events import Event, decode_event, encode_event
 from latebloom.storage.store import Store
 
-FORMAT = 1
+FORMAT = 2
 FOLDER = "record"
 
 

@@ -17,14 +17,17 @@ from latebloom.storage.events import (
     ModelBuilt,
     ModelExported,
     Outcome,
+    ParamsRead,
     RecordedTask,
     SweepClosed,
     SweepOpened,
+    TaskLogged,
     TrialEnded,
     TrialEvent,
     TrialPaused,
     TrialSampled,
     TrialStarted,
+    WarningRaised,
     WinnerTested,
     WorkerLost,
 )
@@ -65,6 +68,7 @@ class TrialState:
     marked_best: str | None = None  # the checkpoint that its worker took for the best
     test: WinnerTested | None = None
     log: list[LogEvent] = field(default_factory=list)
+    logged: list[TaskLogged] = field(default_factory=list)  # by the task's own MLflow calls
     _best: Best = field(default_factory=Best)
 
     @property
@@ -152,6 +156,9 @@ class TrialState:
                     self.checkpoints.pop(name, None)
                 if self.last_checkpoint not in self.checkpoints:
                     self.last_checkpoint = None
+            case TaskLogged():
+                self.logged.append(event)
+                self.updated = event.time
             case WinnerTested():
                 self.test = event
 
@@ -167,6 +174,8 @@ class SweepState:
     status: Literal["new", "running"] | Outcome = "new"
     detail: str = ""
     findings: str | None = None
+    warnings: dict[str, str] = field(default_factory=dict)  # by topic
+    params_read: set[str] | None = None  # by any trial; None until a worker has said
     created: float = 0.0
     updated: float = 0.0
     trials: dict[str, TrialState] = field(default_factory=dict)
@@ -242,6 +251,13 @@ class SweepState:
                 self._close(event)
             case FindingsUpdated():
                 self.findings = event.findings
+            case WarningRaised():
+                self.warnings[event.topic] = event.text
+            case ParamsRead():
+                self.params_read = {*(self.params_read or ()), *event.keys}
+            case TrialEnded() | WorkerLost():
+                self._count_worker_time(self.trials[event.trial], event.seconds)
+                self.trials[event.trial].apply(event)
             case BaselinesScored():
                 self.baselines = {**(self.baselines or {}), **event.metrics}
             case ModelExported():
@@ -270,6 +286,8 @@ class SweepState:
         self.id = event.id
         self.created = event.time
         self.trials = {}
+        self.warnings = {}
+        self.params_read = None
         self.baselines = None
         self.last_export = None
         self.search_seconds = 0.0
@@ -300,13 +318,17 @@ class SweepState:
             self.search_seconds = self.seconds_searched(now)
             self._searching_since = now
 
+    def _count_worker_time(self, trial: TrialState, seconds: float) -> None:
+        if not trial.rerun_of:
+            self.worker_seconds += seconds * self.sweep["resources"]["workers"]
+
     def _add_evaluation(self, trial: TrialState, event: Evaluated) -> None:
         self._count_search_time(trial, event.time)
         trial.updated = event.time
         if not trial.is_new(event):
             return
+        self._count_worker_time(trial, event.seconds)
         if not trial.rerun_of:
-            self.worker_seconds += event.seconds * self.sweep["resources"]["workers"]
             self.epochs_trained += event.epoch - trial.epochs
         trial.add_evaluation(event, self.metric, self.sign)
 

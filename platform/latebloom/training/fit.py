@@ -26,11 +26,12 @@ from latebloom.training.checkpoints import Checkpointer, load_checkpoint
 from latebloom.training.evaluation import score_baselines, score_split
 from latebloom.training.events import Ending, Evaluation, Start
 from latebloom.training.fit_folder import describe_trial, resumable_checkpoints, update_pointers
-from latebloom.training.learner import Learner, load_weights, weights_of
+from latebloom.training.learner import Learner
 from latebloom.training.parallel import DistributedContext
 from latebloom.training.signals import deferred_signals
 from latebloom.training.task import Task
 from latebloom.training.trainer import Trainer
+from latebloom.training.weights import load_weights, weights_of
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A task made concrete for one trial: its parameters, model and data on this rank."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
@@ -12,12 +13,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from latebloom.config.loop_settings import LoopSettings
-from latebloom.config.params import parameters
+from latebloom.config.params import describe, parameters
 from latebloom.errors import InputError, SettingError, nearest
 from latebloom.training import rng
 from latebloom.training.data.loader import BatchLoader, make_loader
 from latebloom.training.parallel import DistributedContext
 from latebloom.training.task import Task
+from latebloom.training.weights import uncompiled_name
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _FULL_PRECISION = nullcontext()
@@ -25,10 +27,21 @@ _handed_out: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()  # by i
 _METHODS = [name for name, member in vars(Task).items() if callable(member) and not name.startswith("_")]
 
 
+def _python_warning(topic: str, text: str) -> None:
+    warnings.warn(text, stacklevel=1)
+
+
 class Learner:
     def __init__(
-        self, task: Task, params: Mapping[str, Any], settings: LoopSettings, context: DistributedContext
+        self,
+        task: Task,
+        params: Mapping[str, Any],
+        settings: LoopSettings,
+        context: DistributedContext,
+        on_warning: Callable[[str, str], None] = _python_warning,
     ) -> None:
+        self._on_warning = on_warning
+        self._warned_of: set[str] = set()
         self.task = task
         self.settings = settings
         self.context = context
@@ -41,6 +54,7 @@ class Learner:
             if derived := task.derived_params(task.hp):
                 task.hp = parameters(task.Params, {**params, **derived})
         self.hp = task.hp
+        self.described_params = describe(self.hp)  # now, as the task may change a list in hp
         self._loaders: dict[str, BatchLoader | None] = {}
         rng.seed(settings.seed, context.device)
         self.model = task.model(self.hp)
@@ -70,6 +84,12 @@ class Learner:
             self.forward_stream = torch.compile(task.forward_stream)
         self.loss_weights = dict(task.loss_weights(self.hp))
 
+    def warn(self, topic: str, text: str) -> None:
+        """Name the cause and the remedy. A search shows one warning a topic: at once, and again in its verdict."""
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
+            self._on_warning(topic, text)
+
     def train_mode(self) -> None:
         """Parts that the task left in eval mode, such as a frozen BatchNorm, stay there."""
         self.model.train()
@@ -98,9 +118,7 @@ class Learner:
         return {**losses, "loss": sum(self.loss_weights.get(name, 1) * value for name, value in losses.items())}
 
     def weight_norms(self) -> dict[str, float]:
-        named = [
-            (_uncompiled_name(name), tensor) for name, tensor in self.model.named_parameters() if _has_norm(tensor)
-        ]
+        named = [(uncompiled_name(name), tensor) for name, tensor in self.model.named_parameters() if _has_norm(tensor)]
         norms = torch.stack(torch._foreach_norm([tensor.detach() for _, tensor in named])).tolist()
         sizes = [tensor.numel() for _, tensor in named]
         metrics = {}
@@ -128,24 +146,6 @@ def _has_norm(tensor: Tensor) -> bool:
     return not is_lazy(tensor) and tensor.numel() > 0 and (tensor.is_floating_point() or tensor.is_complex())
 
 
-def _uncompiled_name(key: str) -> str:
-    return key.replace("_orig_mod.", "")
-
-
 def writable(tensors: Iterable[Tensor]) -> list[Tensor]:
     """All but the expanded ones and those of a lazy module that has not run, which nothing can change in place."""
     return [tensor for tensor in tensors if not is_lazy(tensor) and not _is_expanded(tensor)]
-
-
-def weights_of(model: nn.Module) -> dict[str, Tensor]:
-    return {_uncompiled_name(key): value for key, value in model.state_dict().items()}
-
-
-def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    own = {_uncompiled_name(key): key for key in model.state_dict()}
-    try:
-        model.load_state_dict({own.get(key, key): value for key, value in weights.items()})
-    except RuntimeError as error:
-        raise InputError(
-            f"the checkpoint does not fit this model. Use the parameters and code that trained it.\n{error}"
-        ) from None

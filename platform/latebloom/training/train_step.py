@@ -10,10 +10,11 @@ from latebloom.training.callbacks.base import CallbackList
 from latebloom.training.data.loader import LocalBatch
 from latebloom.training.events import Step, Update
 from latebloom.training.gradients import Gradients, batch_metrics
-from latebloom.training.learner import Learner, load_weights, weights_of
+from latebloom.training.learner import Learner
 from latebloom.training.means import Mean, Sums
 from latebloom.training.optimization import Optimization
 from latebloom.training.state import TrainerState
+from latebloom.training.weights import load_weights, weights_of
 
 
 class TrainStep:

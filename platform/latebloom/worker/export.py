@@ -18,8 +18,9 @@ from latebloom.storage.events import ModelExported
 from latebloom.storage.store import Store
 from latebloom.training import trees
 from latebloom.training.checkpoints import load_checkpoint
-from latebloom.training.learner import Learner, load_weights
+from latebloom.training.learner import Learner
 from latebloom.training.parallel import DistributedContext
+from latebloom.training.weights import load_weights
 from latebloom.worker.model_folder import Packed, Spec, write_model
 from latebloom.worker.pickling import pickled
 from latebloom.worker.protocol import RunTest

@@ -12,6 +12,8 @@ from latebloom.storage.events import (
     ModelBuilt,
     ModelExported,
     PassSummary,
+    TaskLogged,
+    WarningRaised,
     WinnerTested,
 )
 from latebloom.training.events import Ending
@@ -137,7 +139,16 @@ class WorkerDied:
 
 
 # These messages are events, and go into the record as they are.
-RecordedMessage = ModelBuilt | BaselinesScored | Evaluated | CheckpointSaved | ModelExported | WinnerTested
+RecordedMessage = (
+    ModelBuilt
+    | BaselinesScored
+    | Evaluated
+    | CheckpointSaved
+    | ModelExported
+    | WinnerTested
+    | TaskLogged
+    | WarningRaised
+)
 # Someone waits for these. The others can travel in bulk.
 UrgentMessage = Ready | Waiting | Closed | CheckpointFiles | WinnerTested | Failed | WorkerDied
 Message = RecordedMessage | UrgentMessage | Heartbeat | CheckpointsDamaged

@@ -1,7 +1,6 @@
 """One rank of a warm worker: it keeps the task alive and carries out commands, trial after trial."""
 
 import gc
-import json
 import logging
 import math
 import os
@@ -17,13 +16,14 @@ import torch
 
 from latebloom.config.loop_settings import LoopSettings
 from latebloom.config.validation import check
-from latebloom.errors import InputError, UnreportedMetric
+from latebloom.errors import InputError
 from latebloom.storage.events import (
     BaselinesScored,
     CheckpointSaved,
     Evaluated,
     ModelBuilt,
     PassSummary,
+    WarningRaised,
     WinnerTested,
 )
 from latebloom.storage.store import Store
@@ -38,9 +38,10 @@ from latebloom.training.checkpoints import (
 )
 from latebloom.training.evaluation import score_baselines, score_split
 from latebloom.training.events import Ending, Evaluation, Start
-from latebloom.training.learner import Learner, load_weights
+from latebloom.training.learner import Learner
 from latebloom.training.parallel import DistributedContext
 from latebloom.training.trainer import Trainer
+from latebloom.training.weights import load_weights
 from latebloom.worker.export import export_model
 from latebloom.worker.protocol import (
     Advance,
@@ -94,6 +95,7 @@ class Worker:
             torch.set_num_threads(max(int(cpus), 1))
             if os.path.isdir(self._reference.home):
                 os.chdir(self._reference.home)
+            self._send(Heartbeat())  # From here on, silence is a constructor that hangs.
             self._task = self._reference.build()
             # A first optimizer imports much of torch's compiler, which should not count against a first trial.
             torch.optim.SGD([torch.zeros(1)])
@@ -120,7 +122,7 @@ class Worker:
             elif isinstance(command, GetCheckpoint):
                 self._send_checkpoint(self._trial.trainer)
         except (Exception, SystemExit) as error:
-            self._fail(error, fatal=isinstance(error, UnreportedMetric | StorageFailed))
+            self._fail(error, fatal=isinstance(error, StorageFailed))
 
     def _report(self, message: Message) -> None:
         if self._context.rank == 0:
@@ -144,7 +146,11 @@ class Worker:
         self._trial = None
         if self._context.device.type == "cuda":
             gc.collect()  # A reference cycle could keep the last trial's model on the GPU.
-        return Learner(self._task, command.params, check(LoopSettings, command.loop, "loop"), self._context)
+        settings = check(LoopSettings, command.loop, "loop")
+        return Learner(self._task, command.params, settings, self._context, self._warn)
+
+    def _warn(self, topic: str, text: str) -> None:
+        self._report(WarningRaised(topic=topic, text=text))
 
     def _open(self, command: Open) -> None:
         learner = self._build_learner(command)
@@ -250,10 +256,8 @@ def score_checkpoint(
 
 
 def _describe_model(trial: str, learner: Learner) -> ModelBuilt:
-    hp = learner.hp
-    params = dict.copy(hp) if isinstance(hp, dict) else hp.model_dump(mode="json")
     size = sum(parameter.numel() for parameter in learner.model.parameters())
-    return ModelBuilt(trial=trial, parameters=size, params=json.loads(json.dumps(params, default=str)))
+    return ModelBuilt(trial=trial, parameters=size, params=learner.described_params)
 
 
 def _describe_failure(trial: str | None, error: BaseException, fatal: bool) -> Failed:

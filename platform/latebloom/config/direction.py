@@ -1,0 +1,63 @@
+"""Whether a metric is better high or low: by its name, and by how it moves as a model learns."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+Mode = Literal["min", "max"]
+
+_LOWER_IS_BETTER = re.compile(
+    r"loss(es)?|err(or)?s?|nll|ce|xent|crossentropy|logloss|perplexity|ppl|bpc|bpb|bpd|[rn]*ms[el]e?|[nw]?mae|[sw]?mape"
+    r"|mase|wer|cer|ter|eer|fid|kid|lpips|ece|brier|crps|kl|kld|regret|latency|hausdorff|hd|chamfer|fpr|fnr"
+)
+_HIGHER_IS_BETTER = re.compile(
+    r"b?acc|accuracy|f|fscore|fbeta|fmeasure|auc|auroc|auprc|aupr|aucpr|rocauc|prauc|m?ap|precision|recall|sensitivity"
+    r"|specificity|tpr|m?dice|dsc|m?iou|jaccard|psnr|snr|(si)?sdr|(ms)?ssim|pesq|stoi|n?dcg|mrr|hits?|hitrate|mcc"
+    r"|matthews|kappa|qwk|spearmanr?|pearsonr?|kendall(tau)?|corr|correlation|(sacre)?bleu|rouge(l|lsum)?|meteor|chrf"
+    r"|cider|bertscore|em|exactmatch|rewards?|returns?|winrate|success|top|rsquared|explainedvariance|nmi|ari|silhouette"
+)
+# These turn a name round, or make it a difference: `neg_mse`, `one_minus_dice`, `accuracy_drop`.
+_UNCLEAR = {"neg", "negative", "minus", "inv", "inverse", "gap", "drop", "diff", "delta", "std", "var"}
+
+_EARLY_EVALUATIONS = 5  # Later, overfitting makes any validation metric worse while the training loss falls.
+_FEWEST_MOVES = 3
+_MOSTLY = 0.8
+
+
+def known_mode(metric: str) -> Mode | None:
+    """The direction that a well-known name implies. `dice_loss` is a loss, and `top1_error` an error."""
+    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", metric).lower()
+    words = re.findall(r"[a-z]+\d*", spaced)
+    stems = [word.rstrip("0123456789") for word in words]
+    if _UNCLEAR.intersection(stems):
+        return None
+    if any(_LOWER_IS_BETTER.fullmatch(stem) for stem in stems):
+        return "min"
+    joined = [first + second for first, second in itertools.pairwise(stems)]
+    names = [stem for stem, word in zip(stems, words, strict=True) if word not in ("f", "top")]
+    if "r2" in words or any(_HIGHER_IS_BETTER.fullmatch(name) for name in names + joined):
+        return "max"
+    return None
+
+
+def direction_warning(metric: str, mode: Mode, curves: Iterable[Sequence[tuple[float, float]]]) -> str | None:
+    """Says so if the metric gets worse as the training loss falls. A curve is a trial's (loss, metric) pairs."""
+    if known_mode(metric) == mode:
+        return None
+    sign = 1 if mode == "min" else -1
+    worse = better = 0
+    for curve in curves:
+        early = [pair for pair in curve[:_EARLY_EVALUATIONS] if all(map(math.isfinite, pair))]
+        for (loss, value), (later_loss, later_value) in itertools.combinations(early, 2):
+            if later_loss < loss:
+                worse += sign * later_value > sign * value
+                better += sign * later_value < sign * value
+    if worse < _FEWEST_MOVES or worse < _MOSTLY * (worse + better):
+        return None
+    aim, moves, other = ("minimised", "rises", "max") if mode == "min" else ("maximised", "falls", "min")
+    return (
+        f"{metric} is {aim}, but it {moves} as the training loss falls, so the least trained model looks best. "
+        f"If the direction is wrong, set mode: {other}."
+    )
