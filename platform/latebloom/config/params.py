@@ -2,11 +2,12 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field
 
+from latebloom.config.param_reads import ReadWatcher, unwatched
 from latebloom.config.validation import Checked, Count, Number, check
 from latebloom.errors import InputError, nearest
 
@@ -33,12 +34,13 @@ class Plain(dict[str, Any]):
         self.__dict__ = self
 
     def __getattr__(self, name: str) -> Any:
-        raise MissingParameter(f"the task reads hp.{name}, which params does not set. {nearest(name, self)}")
+        raise MissingParameter(f"the task reads hp.{name}, which params does not set. {nearest(name, dict.keys(self))}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plain, (dict(dict.items(self)),)
 
 
+@unwatched()
 def parameters(declared: type[Params] | None, values: Mapping[str, Any]) -> Any:
     """A copy, so that a task that changes a list in it changes nothing else."""
     values = copy.deepcopy(dict(values))
@@ -50,7 +52,13 @@ def parameters(declared: type[Params] | None, values: Mapping[str, Any]) -> Any:
     return Plain({**values, **own.model_dump()})
 
 
+@unwatched()
 def describe(hp: Any) -> dict[str, Any]:
     """The values as JSON holds them, with the task's defaults."""
     values = dict.copy(hp) if isinstance(hp, dict) else hp.model_dump(mode="json")
     return json.loads(json.dumps(values, default=str))
+
+
+def watch_reads(declared: type[Params] | None, keys: Iterable[str]) -> ReadWatcher:
+    """Which of the dotted `keys` a task with these `Params` reads from now on."""
+    return ReadWatcher(declared or Plain, keys)

@@ -18,6 +18,7 @@ from latebloom.storage.events import (
     Evaluated,
     ModelBuilt,
     ModelExported,
+    ParamsRead,
     PassSummary,
     TaskLogged,
     TrialEnded,
@@ -226,7 +227,7 @@ class SearchController:
             case CheckpointSaved():
                 self._journal.append(message)
                 self._journal.remove_checkpoints(message.trial, superseded(self._state.trials[message.trial], message))
-            case ModelBuilt() | BaselinesScored() | TaskLogged():
+            case ModelBuilt() | BaselinesScored() | TaskLogged() | ParamsRead():
                 self._journal.append(message)
             case WarningRaised():
                 if message.topic not in self._state.warnings:
@@ -390,6 +391,9 @@ class SearchController:
             resume=tuple(trial.resumable_from()),
             baselines=scores_baselines,
             csv_log=self._csv_log,
+            watch=tuple(
+                key for key in trial.point if key.startswith("params.") and not self._state.params_read.get(key)
+            ),
         )
         return [open_trial, *self._advance(worker, job)]
 

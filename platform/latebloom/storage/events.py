@@ -132,9 +132,10 @@ class TaskLogged(TrialEvent):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ParamsRead(TrialEvent):
-    """The task has read these parameters, by their dotted keys."""
+    """Which searched parameters the trial has read so far, by dotted key, of those that none had read before."""
 
-    keys: list[str]
+    read: list[str]
+    unread: list[str]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

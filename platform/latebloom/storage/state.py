@@ -175,7 +175,7 @@ class SweepState:
     detail: str = ""
     findings: str | None = None
     warnings: dict[str, str] = field(default_factory=dict)  # by topic
-    params_read: set[str] | None = None  # by any trial; None until a worker has said
+    params_read: dict[str, bool] = field(default_factory=dict)  # by dotted key: whether any trial has read it
     created: float = 0.0
     updated: float = 0.0
     trials: dict[str, TrialState] = field(default_factory=dict)
@@ -254,7 +254,8 @@ class SweepState:
             case WarningRaised():
                 self.warnings[event.topic] = event.text
             case ParamsRead():
-                self.params_read = {*(self.params_read or ()), *event.keys}
+                self.params_read = dict.fromkeys(event.unread, False) | self.params_read
+                self.params_read |= dict.fromkeys(event.read, True)
             case TrialEnded() | WorkerLost():
                 self._count_worker_time(self.trials[event.trial], event.seconds)
                 self.trials[event.trial].apply(event)
@@ -287,7 +288,7 @@ class SweepState:
         self.created = event.time
         self.trials = {}
         self.warnings = {}
-        self.params_read = None
+        self.params_read = {}
         self.baselines = None
         self.last_export = None
         self.search_seconds = 0.0

@@ -32,6 +32,7 @@ class Open:
     files: dict[str, bytes] | None = None
     baselines: bool = False
     csv_log: bool = False
+    watch: tuple[str, ...] = ()  # searched parameters that no trial has read yet
 
 
 @dataclass(frozen=True)

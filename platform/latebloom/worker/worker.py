@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from latebloom.config.loop_settings import LoopSettings
+from latebloom.config.params import watch_reads
 from latebloom.config.validation import check
 from latebloom.errors import InputError
 from latebloom.storage.events import (
@@ -22,6 +23,7 @@ from latebloom.storage.events import (
     CheckpointSaved,
     Evaluated,
     ModelBuilt,
+    ParamsRead,
     PassSummary,
     WarningRaised,
     WinnerTested,
@@ -87,6 +89,8 @@ class Worker:
         self._last_trial: str | None = None  # the one that an error is charged to
         self._trial: _OpenTrial | None = None
         self._next_heartbeat = 0.0
+        self._reads = watch_reads(None, ())
+        self._reported_reads: ParamsRead | None = None
 
     def prepare(self, cpus: float, storage_problem: Callable[[], str | None] | None = None) -> None:
         try:
@@ -152,7 +156,15 @@ class Worker:
     def _warn(self, topic: str, text: str) -> None:
         self._report(WarningRaised(topic=topic, text=text))
 
+    def _report_reads(self, trial: str) -> None:
+        reads = ParamsRead(trial=trial, read=self._reads.read(), unread=self._reads.unread())
+        if (reads.read or reads.unread) and reads != self._reported_reads:
+            self._reported_reads = reads
+            self._report(reads)
+
     def _open(self, command: Open) -> None:
+        self._reads.close()
+        self._reads = watch_reads(self._task.Params, command.watch)
         learner = self._build_learner(command)
         trainer = Trainer(learner, command.goal, [CsvLog()] if command.csv_log else [])
         trial = _OpenTrial(command.trial, trainer)
@@ -179,6 +191,7 @@ class Worker:
             folder=folder.path if folder else None,
         )
         trainer.callback_list.call("on_fit_start", start)
+        self._reads.read()  # Most tasks have read everything by now, which ends the watching.
 
     def _report_saved(self, trial: str, written: Written) -> None:
         self._report(CheckpointSaved(trial=trial, **asdict(written)))
@@ -189,6 +202,8 @@ class Worker:
         for evaluation in trainer.run(until or trainer.learner.settings.epochs, self._is_interrupted):
             if evaluation is not None:
                 self._report(_evaluated(trial, evaluation))
+                if evaluation.epoch:
+                    self._report_reads(trial.name)
             if trial.checkpointer:
                 trial.checkpointer.after(evaluation)
             if until is None and evaluation is not None:
@@ -211,6 +226,7 @@ class Worker:
             trial.checkpointer.flush()
         self._trial = None
         trial.trainer.callback_list.call("on_fit_end", ending)
+        self._reads.close()
         self._report(Closed(trial=trial.name, ending=ending, passes=_take_passes(trial.trainer)))
 
     def _send_checkpoint(self, trainer: Trainer) -> None:
@@ -236,6 +252,7 @@ class Worker:
     def _fail(self, error: BaseException, fatal: bool) -> None:
         logger.debug("Rank %d failed in %s.", self._context.rank, self._last_trial, exc_info=error)
         failed = _describe_failure(self._last_trial, error, fatal)
+        self._reads.close()
         trial, self._trial = self._trial, None
         if trial:
             with suppress(Exception):
