@@ -40,7 +40,7 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 
 class UnreportedMetric(InputError):
-    """No trial can ever be ranked, so this stops a whole search."""
+    """The trial does not report the metric that would rank it."""
 
     @classmethod
     def among(cls, metric: str, task: str, reported: Iterable[str]) -> "UnreportedMetric":

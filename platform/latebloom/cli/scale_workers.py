@@ -46,7 +46,7 @@ def workers(
 
     from latebloom.results.formatting import count_of
     from latebloom.scaling.workers import advise
-    from latebloom.search.budget import trial_limit
+    from latebloom.search.points import trial_limit
 
     trials = trial_limit(read)
     rates = {count: found["samples_per_second"] for count, found in measured.items()}

@@ -86,8 +86,9 @@ def check(sweep: SweepFile, overrides: Overrides = None, verbose: Verbose = Fals
     from latebloom.config.sweep_file import read_sweep
 
     read = read_sweep(sweep, overrides or ())
-    from latebloom.search.budget import trial_limit
+    from latebloom.search.advice import opening_notes
     from latebloom.search.dry_run import dry_run
+    from latebloom.search.points import trial_limit
     from latebloom.worker.task_loading import users_traceback
 
     try:
@@ -111,6 +112,10 @@ def check(sweep: SweepFile, overrides: Overrides = None, verbose: Verbose = Fals
         count = trial_limit(read)
         pruned = "" if read.search.scheduler == "none" else ", and less with pruning"
         print(f"{count:,} whole trials come to about {_duration(count * tried.trial_seconds)} of one worker{pruned}.")
+    for note in opening_notes(read):
+        print(note)
+    for warning in tried.warnings:
+        print(f"Warning: {warning}")
 
 
 def _duration(seconds: float) -> str:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError, model_validator
 
 from latebloom.config.differences import flattened
+from latebloom.config.direction import known_mode
 from latebloom.config.document import Document
 from latebloom.config.loop_settings import Goal, LoopSettings
 from latebloom.config.params import parameters
@@ -112,12 +113,16 @@ class Sweep(Checked):
     tracking: Tracking = Tracking()
 
     _document: Document | None = PrivateAttr(None)
+    _mode_was_inferred: bool = PrivateAttr(False)
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
 
     def __init__(self, /, **values: Any) -> None:
         given = {key: value if key == "task" else plain(value, key) for key, value in values.items()}
         # A heading with nothing under it, as commenting lines out leaves, is as good as none.
         given = {key: value for key, value in given.items() if value is not None or key not in type(self).model_fields}
+        is_inferred = "mode" not in given and known_mode(str(given.get("metric"))) == "max"
+        if is_inferred:
+            given["mode"] = "max"
         try:
             super().__init__(**{"loop": {}, **given})
         except ValidationError as error:
@@ -128,8 +133,7 @@ class Sweep(Checked):
             )
         if self.metric.startswith("test/") or not self.metric:
             raise SettingError("metric", "the test split never steers a search. Use a val/ or full_train/ metric.")
-        if "mode" not in given and re.search(r"acc|f1|auc|matthews|precision|recall|bleu", self.metric.lower()):
-            raise SettingError("metric", f"{self.metric} sounds as if higher is better. Add mode: max, or mode: min.")
+        self._mode_was_inferred = is_inferred
         if isinstance(self.space.template["loop"].get("epochs"), Dimension):
             raise SettingError("loop.epochs", "is the horizon that all trials share. Give one number.")
         self._check_grid()
@@ -145,6 +149,13 @@ class Sweep(Checked):
     @property
     def goal(self) -> Goal:
         return Goal(metric=self.metric, mode=self.mode)
+
+    @property
+    def inferred_direction(self) -> str | None:
+        """A sentence for the user, if `mode` came from the metric's name."""
+        if not self._mode_was_inferred:
+            return None
+        return f"{self.metric} is maximised, as its name implies. Set mode: min if lower is better."
 
     @cached_property
     def epochs(self) -> int:

@@ -1,12 +1,14 @@
 """What the finalists' reruns on fresh, paired seeds show."""
 
+import itertools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from latebloom.results.ranking import finalists, rerun_name
 from latebloom.storage.state import SweepState
+from latebloom.storage.status import TrialStatus
 
 LEVEL = 0.95
 
@@ -25,6 +27,7 @@ class Finalist:
     interval: Interval | None  # of its mean; None with fewer than two values
     behind: Interval | None  # how much worse than the leader, seed for seed
     tied: bool  # cannot be told from the leader
+    diverged: int = 0  # how many of the failed reruns diverged; the others ended in an error
 
 
 def interval(values: Sequence[float], level: float = LEVEL) -> Interval:
@@ -37,10 +40,22 @@ def interval(values: Sequence[float], level: float = LEVEL) -> Interval:
     return Interval(mean, mean - margin, mean + margin)
 
 
-def compare(values: dict[str, list[float | None]], sign: int) -> list[Finalist]:
-    """The leader first. A finalist that failed on more seeds ranks below one that failed on fewer."""
+def compare(
+    values: dict[str, list[float | None]],
+    sign: int,
+    diverged: Mapping[str, int] | None = None,
+    searched: Mapping[str, float] | None = None,
+) -> list[Finalist]:
+    """The leader first. A finalist that diverged on more seeds ranks below one that diverged on fewer.
+
+    Any other missing value is an error, which says nothing about the configuration. A finalist with no value at all
+    is placed by the one that it had in the search.
+    """
+    divergences = {name: (diverged or {}).get(name, 0) for name in values}
     sound = {name: [value for value in each if value is not None] for name, each in values.items()}
-    order = sorted(values, key=lambda name: (-len(sound[name]), sign * statistics.fmean(sound[name] or [0])))
+    means = _comparable_means({name: each for name, each in values.items() if sound[name]})
+    scores = {**(searched or {}), **means}
+    order = sorted(values, key=lambda name: (divergences[name], sign * scores.get(name, sign * math.inf)))
     # The leader is picked after looking, so any pair could have been the one compared: all share the 5%.
     level = 1 - (1 - LEVEL) / max(math.comb(len(order), 2), 1)
     leader = order[0]
@@ -49,19 +64,34 @@ def compare(values: dict[str, list[float | None]], sign: int) -> list[Finalist]:
         pairs = zip(values[name], values[leader], strict=True)
         gaps = [sign * (own - lead) for own, lead in pairs if own is not None and lead is not None]
         behind = interval(gaps, level) if len(gaps) > 1 and name != leader else None
-        tied = behind is not None and behind.low <= 0 and len(sound[name]) == len(sound[leader])
+        tied = behind is not None and behind.low <= 0 and divergences[name] == divergences[leader]
         own_interval = interval(sound[name]) if len(sound[name]) > 1 else None
-        compared.append(Finalist(name, values[name], own_interval, behind, tied))
+        compared.append(Finalist(name, values[name], own_interval, behind, tied, divergences[name]))
     return compared
+
+
+def _comparable_means(values: dict[str, list[float | None]]) -> dict[str, float]:
+    """Over the seeds that all have, if there are any, so that missing a hard seed is no advantage."""
+    shared = [all(value is not None for value in seed) for seed in zip(*values.values(), strict=True)]
+    counted = shared if any(shared) else [True] * len(shared)
+    means = {}
+    for name, each in values.items():
+        means[name] = statistics.fmean(value for value in itertools.compress(each, counted) if value is not None)
+    return means
 
 
 def confirmed(state: SweepState) -> list[Finalist]:
     """Nothing until every rerun of every finalist has ended."""
     values: dict[str, list[float | None]] = {}
+    diverged: dict[str, int] = {}
+    searched: dict[str, float] = {}
     for finalist in finalists(state):
-        for repeat in range(1, state.sweep["search"]["confirm"]["seeds"] + 1):
-            rerun = state.trials.get(rerun_name(finalist.name, repeat))
-            if rerun is None or not rerun.status.is_finished:
-                return []
-            values.setdefault(finalist.name, []).append(rerun.best_value if rerun.usable else None)
-    return compare(values, state.sign) if values else []
+        name = finalist.name
+        repeats = range(1, state.sweep["search"]["confirm"]["seeds"] + 1)
+        reruns = [rerun for repeat in repeats if (rerun := state.trials.get(rerun_name(name, repeat)))]
+        if len(reruns) < len(repeats) or not all(rerun.status.is_finished for rerun in reruns):
+            return []
+        values[name] = [rerun.best_value if rerun.usable else None for rerun in reruns]
+        diverged[name] = sum(not rerun.usable and rerun.status is not TrialStatus.ERROR for rerun in reruns)
+        searched[name] = finalist.best_value or 0.0
+    return compare(values, state.sign, diverged, searched) if values else []

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from latebloom.results.confirmation import Finalist, Interval
-from latebloom.results.formatting import count_trials, make_table
+from latebloom.results.formatting import count_of, count_trials, make_table
 from latebloom.results.selection import Selection, reproduce_command
 from latebloom.storage.state import SweepState, TrialState
 from latebloom.storage.status import TrialStatus
@@ -52,7 +52,8 @@ def _finalists_table(state: SweepState, finalists: list[Finalist]) -> Table:
     rows = []
     for finalist in finalists:
         mean = finalist.interval.mean if finalist.interval else None
-        rows.append([finalist.trial, mean, _span(finalist.interval), _span(finalist.behind), _comparison(finalist)])
+        comparison = _comparison(finalist, is_leader=finalist is finalists[0])
+        rows.append([finalist.trial, mean, _span(finalist.interval), _span(finalist.behind), comparison])
     return make_table(["finalist", f"mean {state.metric}", "95% interval", "behind the leader by", ""], rows)
 
 
@@ -60,12 +61,17 @@ def _span(interval: Interval | None) -> str:
     return f"{interval.low:.4g} to {interval.high:.4g}" if interval else ""
 
 
-def _comparison(finalist: Finalist) -> str:
-    if failed := finalist.values.count(None):
-        return f"failed on {failed} seeds"
-    if finalist.tied:
-        return "tie"
-    return "behind" if finalist.behind else "leader"
+def _comparison(finalist: Finalist, is_leader: bool) -> str:
+    words = []
+    if is_leader:
+        words.append("leader")
+    elif finalist.behind:
+        words.append("tie" if finalist.tied else "behind")
+    if finalist.diverged:
+        words.append(f"diverged on {count_of(finalist.diverged, 'seed')}")
+    if errors := finalist.values.count(None) - finalist.diverged:
+        words.append(f"an error on {count_of(errors, 'seed')}")
+    return ", ".join(words)
 
 
 def _facts(state: SweepState, winner: TrialState | None) -> list[str]:

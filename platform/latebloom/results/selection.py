@@ -3,15 +3,12 @@
 import json
 import shlex
 from dataclasses import dataclass
-from typing import Any
 
-from latebloom.config.space import Choice, Dimension
-from latebloom.config.space_notation import read_space
 from latebloom.results.confirmation import Finalist, confirmed
 from latebloom.results.ranking import ranked
+from latebloom.results.warnings import verdict_warnings
 from latebloom.storage.state import SweepState, TrialState
-
-_EDGE = 0.05  # of a range, on its own scale
+from latebloom.storage.status import TrialStatus
 
 
 @dataclass(frozen=True)
@@ -30,8 +27,8 @@ def select_winner(state: SweepState) -> Selection:
     if not ranking or not ranking[0].usable:
         return Selection(ranking, None, [], f"No trial has a usable {state.metric}.", [])
     winner = ranking[0]
-    warnings = [*state.warnings.values(), *_edge_warnings(state, winner)]
-    return Selection(ranking, winner, finalists, _verdict(state, ranking, finalists), warnings)
+    verdict = " ".join([_verdict(state, ranking, finalists), *_failed_reruns(state, finalists)])
+    return Selection(ranking, winner, finalists, verdict, verdict_warnings(state, winner))
 
 
 def _verdict(state: SweepState, ranking: list[TrialState], finalists: list[Finalist]) -> str:
@@ -54,55 +51,34 @@ def _verdict(state: SweepState, ranking: list[TrialState], finalists: list[Final
     )
     if tied := [finalist.trial for finalist in finalists if finalist.tied]:
         return f"A tie: {winner.name} has the best mean, {score}, but cannot be told from {_listed(tied)}."
-    if len(finalists) > 1:
+    rivals = finalists[1:]
+    if unknown := [rival.trial for rival in rivals if rival.behind is None and rival.diverged <= finalists[0].diverged]:
+        return f"{winner.name} {verb} with {score}, but too few reruns ended to compare it with {_listed(unknown)}."
+    if rivals:
         return f"{winner.name} {verb} with {score}, ahead of every other finalist."
     return f"{winner.name} {verb} with {score}."
+
+
+def _failed_reruns(state: SweepState, finalists: list[Finalist]) -> list[str]:
+    sentences = []
+    for finalist in finalists:
+        if finalist.diverged:
+            seeds = f"{finalist.diverged} of {len(finalist.values)} seeds"
+            sentences.append(f"{finalist.trial} diverged on {seeds}, which counts against it.")
+    names = {finalist.trial for finalist in finalists}
+    errors = [rerun for rerun in state.reruns if rerun.rerun_of in names and rerun.status is TrialStatus.ERROR]
+    if errors:
+        sentences.append(
+            f"{_listed([rerun.name for rerun in errors])} failed with an error, which counts against no finalist "
+            f"({errors[0].detail.strip()[:200].rstrip('.')}). Run the same command to try again."
+        )
+    return sentences
 
 
 def _listed(names: list[str]) -> str:
     if len(names) > 4:
         return f"{', '.join(names[:4])} and {len(names) - 4} more"
     return ", ".join(names)
-
-
-def searched_dimensions(state: SweepState) -> tuple[Dimension, ...]:
-    return read_space({"params": state.sweep["params"], "loop": state.sweep["loop"]}).dimensions
-
-
-def _edge_warnings(state: SweepState, winner: TrialState) -> list[str]:
-    if len(state.trials) == 1:
-        return []
-    warnings = []
-    for dimension in searched_dimensions(state):
-        if dimension.key not in winner.point:
-            continue
-        value = winner.point[dimension.key]
-        if edge := _edge(dimension, value):
-            warnings.append(
-                f"The winner's {dimension.key} ({value:.4g}) is at the {edge} edge of its range; "
-                "better values may lie beyond it."
-            )
-    return warnings
-
-
-def _edge(dimension: Dimension, value: Any) -> str | None:
-    distribution = dimension.distribution
-    if isinstance(distribution, Choice):
-        ordered = distribution.count > 2 and all(type(each) in (int, float) for each in distribution.values)
-        if not ordered or dimension.key.endswith("seed"):
-            return None
-        lowest = min(distribution.values)
-        at_bottom = value == lowest
-        at_top = value == max(distribution.values)
-    else:
-        lowest = distribution.low
-        at_bottom = distribution.unit(value) <= _EDGE
-        at_top = distribution.unit(value) >= 1 - _EDGE or value == distribution.at(1)
-    if at_top:
-        return "upper"
-    if at_bottom and lowest != 0:  # Nothing lies below a dropout or a decay of 0.
-        return "lower"
-    return None
 
 
 def reproduce_command(state: SweepState, trial: TrialState) -> str | None:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from latebloom.config.best import Best
 from latebloom.config.space import Point, Space
 
+TPE_STARTUP = 10  # results that TPE waits for, which is Optuna's own default
+
 
 @dataclass
 class TrialHistory:

@@ -12,10 +12,9 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from latebloom.config.space import Choice, Dimension, Distribution, Point, Space
-from latebloom.samplers.base import TrialHistory
+from latebloom.samplers.base import TPE_STARTUP, TrialHistory
 from latebloom.samplers.random import Random
 
-_STARTUP = 10  # Optuna's own default
 _RANDOM_EVERY = 3  # most results are early ones, and TPE alone would crowd around whatever starts fastest
 _SHOWN = 100  # bounds the cost of a sample, which the driver pays between jobs
 _GOOD = _SHOWN // 10  # TPE models the best tenth of what it is shown
@@ -34,7 +33,7 @@ class Tpe(Random):
 
     def sample(self, index: int, fixed: Point, history: Sequence[TrialHistory]) -> Point:
         scored = [number for number, trial in enumerate(history) if trial.failed or len(trial.values)]
-        if len(scored) < _STARTUP or index % _RANDOM_EVERY == 0:
+        if len(scored) < TPE_STARTUP or index % _RANDOM_EVERY == 0:
             return super().sample(index, fixed, history)
         ranked = sorted(scored, key=lambda number: _objective(history[number]))
         if len(ranked) > _SHOWN:
@@ -44,7 +43,7 @@ class Tpe(Random):
         starting = [trial for trial in history[-_SHOWN // 4 :] if not trial.failed and not len(trial.values)]
         seed = int(np.random.SeedSequence([self.seed % 2**64, index]).generate_state(1)[0])
         with _quiet():
-            sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_STARTUP, multivariate=True, group=True)
+            sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=TPE_STARTUP, multivariate=True, group=True)
             study = optuna.create_study(sampler=sampler)
             study.add_trials(self._optuna_trial(history[number].point, place) for number, place in places)
             study.add_trials(self._optuna_trial(trial.point, None) for trial in starting)

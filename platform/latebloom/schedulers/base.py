@@ -1,6 +1,6 @@
 """The contract between a scheduler and whatever drives it: a live search or a replay.
 
-A scheduler sees nothing but these calls, and lower is always better. `observe` and `end` alone must
+A scheduler sees nothing but these calls, and lower is always better. `observe`, `fail` and `end` alone must
 rebuild its knowledge, because a resumed search makes a new scheduler and repeats just those from the record.
 """
 
@@ -51,6 +51,9 @@ class Scheduler(ABC):
 
     def end(self, trial: str) -> None:  # noqa: B027
         """The trial will never train again: it finished, diverged, failed or was pruned."""
+
+    def fail(self, trial: str) -> None:  # noqa: B027
+        """The trial has diverged or ended in an error, so it cannot win. `end` follows."""
 
     @abstractmethod
     def review(self, trial: str, epoch: int) -> Job | Prune | None:

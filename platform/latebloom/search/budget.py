@@ -1,26 +1,9 @@
-"""A search's limits: how many trials it may start, and how much of its time is spent."""
+"""How much of a search's time is spent, and what the rest buys."""
 
 import time
 
-from latebloom.config.space import Point
-from latebloom.config.sweep import DEFAULT_TRIALS, MAX_TRIALS, Budget, Sweep
-from latebloom.samplers.grid import grid_cells
+from latebloom.config.sweep import Budget
 from latebloom.storage.state import SweepState
-
-
-def cells_after_first(sweep: Sweep) -> list[Point]:
-    """The grid, less the cells that `search.first` covers."""
-    return [cell for cell in grid_cells(sweep.enumerated) if cell not in sweep.first_points]
-
-
-def trial_limit(sweep: Sweep) -> int:
-    search = sweep.search
-    whole_grid = len(cells_after_first(sweep)) + len(search.first)
-    if len(sweep.enumerated) == len(sweep.space.dimensions):  # Nothing is sampled: more trials would be repeats.
-        return min(search.trials or whole_grid, whole_grid)
-    if search.trials or search.budget.time or search.budget.worker_hours:
-        return search.trials or MAX_TRIALS
-    return whole_grid if sweep.enumerated else DEFAULT_TRIALS
 
 
 def fraction_spent(budget: Budget, state: SweepState) -> float:

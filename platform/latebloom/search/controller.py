@@ -3,15 +3,16 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from latebloom.config.sweep import Sweep
-from latebloom.errors import InputError, SearchError
+from latebloom.errors import SearchError
 from latebloom.schedulers.base import Job
+from latebloom.search.blame import FreshRetries
 from latebloom.search.display import Display
-from latebloom.search.failures import first_all_fail_alike, storage_error
+from latebloom.search.failures import FailureTally, fatal_error, storage_error
 from latebloom.search.planner import Assignment, FinalTest, Planner
 from latebloom.search.retention import superseded
+from latebloom.search.worker_state import WorkerState
 from latebloom.storage.events import (
     BaselinesScored,
     CheckpointSaved,
@@ -30,7 +31,6 @@ from latebloom.storage.events import (
 )
 from latebloom.storage.journal import Journal
 from latebloom.storage.state import MODEL
-from latebloom.training.events import Ending
 from latebloom.worker.protocol import (
     Advance,
     CheckpointsDamaged,
@@ -53,35 +53,7 @@ logger = logging.getLogger(__name__)
 _IDLE_SECONDS = 30.0  # then a worker is let go, so that an autoscaler can have its machine back
 _SAVE_SECONDS = 30.0  # for workers to save after an interruption
 _FAILED_STARTS = 5
-
-
-@dataclass
-class _WorkerState:
-    """What the controller knows of one worker, which may be a group of ranks."""
-
-    ready: bool = False
-    job: Assignment | None = None
-    job_sent: bool = False  # false while another worker is still saving the job's trial
-    interrupted: bool = False
-    closing: dict[str, Ending | None] = field(default_factory=dict)  # the trials that it was told to close
-    last_heard: float = field(default_factory=time.monotonic)
-    idle_since: float | None = None
-
-    @property
-    def is_busy(self) -> bool:
-        return self.job_sent or bool(self.closing)
-
-    @property
-    def is_idle(self) -> bool:
-        return self.ready and self.job is None and not self.closing
-
-    def has_job_for(self, trial: str) -> bool:
-        return self.job is not None and self.job.trial == trial
-
-    def clear_job(self) -> None:
-        self.job = None
-        self.job_sent = False
-        self.interrupted = False
+_LEAST_BUILD_SECONDS = 60.0  # A short `search.timeout` suits batches, and would not let a task import its libraries.
 
 
 class SearchController:
@@ -105,12 +77,14 @@ class SearchController:
         self._display = display
         self._on_poll = on_poll
         self._csv_log = csv_log
-        self._workers: dict[str, _WorkerState] = {}
+        self._workers: dict[str, WorkerState] = {}
         self._stop_deadline: float | None = None
         self._out_of_jobs = False  # for now: the planner had none when it was last asked
         self._finished = False
         self._baselines_trial: str | None = None  # the trial whose worker was asked to score the baselines
         self._failed_starts = 0
+        self._failures = FailureTally(sweep, journal.state)
+        self._fresh_retries = FreshRetries()
 
     @property
     def done(self) -> bool:
@@ -131,9 +105,13 @@ class SearchController:
             self._stop_deadline = time.monotonic()
 
     def wants_worker(self) -> bool:
-        if self._finished or self._stopping or (self._out_of_jobs and self._workers):
+        if self._finished or self._stopping or len(self._workers) >= self.capacity:
             return False
-        return len(self._workers) < min(self.capacity, self._planner.most_useful_workers())
+        if len(self._fresh_retries.waiting) > sum(not worker.trials_opened for worker in self._workers.values()):
+            return True
+        if self._out_of_jobs and self._workers:
+            return False
+        return len(self._workers) < self._planner.most_useful_workers()
 
     def is_waiting(self, name: str) -> bool:
         """Whether the worker has nothing to do until it is told something."""
@@ -142,14 +120,16 @@ class SearchController:
 
     def on_worker_added(self, name: str) -> None:
         logger.info("Starting worker %s.", name)
-        self._workers[name] = _WorkerState()
+        self._workers[name] = WorkerState(last_heard=time.monotonic())
 
     def on_messages(self, name: str, messages: list[Message]) -> list[Command] | None:
         """Take a worker's messages, if any, and give its next commands. None lets it go."""
         worker = self._workers.get(name)
         if worker is None:
             return None
-        if messages or not worker.job_sent:
+        if messages:
+            worker.started = True
+        if messages or (worker.ready and not worker.is_busy):
             worker.last_heard = time.monotonic()
         waiting = None
         for message in messages:
@@ -162,8 +142,8 @@ class SearchController:
                 waiting = message
             else:
                 self._handle(worker, message)
-            if isinstance(message, Failed) and message.device_failed:
-                self.on_worker_lost(name, "an earlier trial left its GPU unusable.")
+            if isinstance(message, Failed) and self._on_failed(worker, message):
+                self._replace(name)
                 return None
 
         commands = self._next_commands(worker, waiting)
@@ -182,8 +162,13 @@ class SearchController:
             return
         logger.info("Lost worker %s: %s", name, why)
         self._out_of_jobs = False
+        was_closing = bool(worker.closing)  # Then it had not begun its next job.
         for trial, ending in list(worker.closing.items()):
-            self._on_closed(worker, Closed(trial=trial, ending=ending))
+            if hung:
+                worker.release(trial)
+                self._end_in_error(trial, f"{why} It was being saved and closed.")
+            else:
+                self._on_closed(worker, Closed(trial=trial, ending=ending))
         if not worker.ready:
             self._failed_starts += 1
         if self._failed_starts >= _FAILED_STARTS + self.capacity - 1:
@@ -192,8 +177,8 @@ class SearchController:
             )
         if worker.job is None or self._stopping:
             return
-        if worker.job_sent:
-            self._retry_or_fail(worker.job, why, hung)
+        if worker.job_sent and not was_closing:
+            self._retry_or_fail(worker.job, why, hung, self._uncounted_seconds(worker, worker.job.trial))
         else:
             self._planner.put_back(worker.job)
 
@@ -207,6 +192,7 @@ class SearchController:
         for name in hung:
             why = f"hung: no batch finished in {timeout:g} s. If that is normal, raise search.timeout."
             self.on_worker_lost(name, why, hung=True)
+        hung += self._stuck_in_constructor()
         self._on_poll()
         self._display.refresh(self._ready_count())
         return hung
@@ -217,26 +203,43 @@ class SearchController:
             if trial.status.is_active:
                 self._record_interruption(trial.name)
 
+    def _stuck_in_constructor(self) -> list[str]:
+        limit = max(self._sweep.search.timeout, _LEAST_BUILD_SECONDS)
+        silent_since = time.monotonic() - limit
+        building = {name: worker for name, worker in self._workers.items() if worker.started and not worker.ready}
+        stuck = [name for name, worker in building.items() if worker.last_heard < silent_since]
+        why = f"the task's constructor has not returned in {limit:g} s. If that is normal, raise search.timeout."
+        for name in stuck:
+            self.on_worker_lost(name, why, hung=True)
+            if not self._ready_count() and self._failed_starts > 1:
+                self.stop(SearchError(why))
+        return stuck
+
+    def _replace(self, name: str) -> None:
+        """Let a worker go that a failed trial may have left unfit. Its next job is not to blame."""
+        worker = self._workers[name]
+        worker.job_sent = False
+        self.on_worker_lost(name, "a trial that failed may have left it unfit for others.")
+
     # From messages to events.
 
-    def _handle(self, worker: _WorkerState, message: Message) -> None:
+    def _handle(self, worker: WorkerState, message: Message) -> None:
         match message:
             case Evaluated():
                 if self._state.trials[message.trial].is_new(message):
                     self._planner.observe(self._journal.append(message))
+                    worker.uncounted_since = time.monotonic()
+                if worker.has_job_for(message.trial) and message.epoch:
+                    worker.has_evaluated = True
             case CheckpointSaved():
                 self._journal.append(message)
                 self._journal.remove_checkpoints(message.trial, superseded(self._state.trials[message.trial], message))
             case ModelBuilt() | BaselinesScored() | TaskLogged() | ParamsRead():
                 self._journal.append(message)
             case WarningRaised():
-                if message.topic not in self._state.warnings:
-                    self._journal.append(message)
-                    self._display.say(f"Warning: {message.text}")
+                self._warn(message)
             case Closed():
                 self._on_closed(worker, message)
-            case Failed():
-                self._on_failed(worker, message)
             case Ready():
                 worker.ready = True
                 self._failed_starts = 0
@@ -252,21 +255,36 @@ class SearchController:
             case WinnerTested():
                 self._journal.append(message)
                 self._planner.end(message.trial)
-                self._release(worker, message.trial)
+                worker.release(message.trial)
 
-    def _release(self, worker: _WorkerState, trial: str) -> None:
-        """The worker is done with this trial. It may have been given its next job already."""
-        if trial in worker.closing:
-            del worker.closing[trial]
-        elif worker.has_job_for(trial):
-            worker.clear_job()
+    def _warn(self, warning: WarningRaised) -> None:
+        if warning.topic not in self._state.warnings:
+            self._journal.append(warning)
+        self._display.warn(warning.topic, warning.text)
 
-    def _on_closed(self, worker: _WorkerState, closed: Closed) -> None:
+    def _note_job_done(self, trial: str) -> None:
+        if text := self._fresh_retries.worked(trial):
+            self._warn(WarningRaised(topic="used_worker", text=text))
+
+    def _uncounted_seconds(self, worker: WorkerState, trial: str) -> float:
+        """What a job that fails has cost since its last evaluation, which the budget must count too."""
+        if not worker.job_sent or not worker.has_job_for(trial):
+            return 0.0
+        return time.monotonic() - worker.uncounted_since
+
+    def _on_closed(self, worker: WorkerState, closed: Closed) -> None:
         trial = closed.trial
         was_told_to = trial in worker.closing
-        self._release(worker, trial)
+        seconds = self._uncounted_seconds(worker, trial)
+        worker.release(trial)
         if ending := closed.ending:
-            self._end(TrialEnded(trial=trial, reason=ending.reason, detail=ending.detail, passes=closed.passes))
+            self._note_job_done(trial)
+            seconds = seconds if ending.reason == "diverged" else 0.0
+            self._end(
+                TrialEnded(
+                    trial=trial, reason=ending.reason, detail=ending.detail, passes=closed.passes, seconds=seconds
+                )
+            )
         elif was_told_to:
             self._journal.append(TrialPaused(trial=trial, detail=self._planner.why_paused(trial)))
         elif self._stopping:
@@ -275,42 +293,61 @@ class SearchController:
             self._planner.set_aside(trial)
             self._journal.append(TrialPaused(trial=trial, detail="the budget is spent.", passes=closed.passes))
 
-    def _on_failed(self, worker: _WorkerState, failed: Failed) -> None:
+    def _on_failed(self, worker: WorkerState, failed: Failed) -> bool:
+        """Returns whether the worker must be replaced."""
         trial = failed.trial
-        was_testing = isinstance(worker.job, FinalTest) and worker.job.trial == trial
-        if trial is not None:
-            self._release(worker, trial)
-        if failed.fatal and failed.bad_input:
-            self.stop(InputError(failed.detail))
-        elif trial is None:
-            self.stop(SearchError(f"the task could not be built.\n{failed.traceback or failed.detail}"))
-        elif failed.fatal:
-            self.stop(storage_error(failed.detail))
-        elif was_testing:
-            self._planner.end(trial)
-            self._display.say(
-                f"Warning: the winner could not be scored on the test split.\n{failed.traceback or failed.detail}"
+        if trial is None or failed.fatal:
+            if trial is not None:
+                worker.release(trial)
+            self.stop(fatal_error(failed))
+            return failed.device_failed
+        job = worker.job if worker.has_job_for(trial) and trial not in worker.closing else None
+        seconds = self._uncounted_seconds(worker, trial)
+        worker.release(trial)
+        suspect = job is not None and self._fresh_retries.suspects(worker, failed)
+        if job is not None and suspect and self._state.trials[trial].worker_failures < self._sweep.search.retries:
+            self._journal.append(
+                WorkerLost(trial=trial, detail=f"failed on a used worker: {failed.detail}", seconds=seconds)
             )
+            self._display.note(f"{trial} failed on a worker that has run other trials, and is tried on a fresh one.")
+            self._fresh_retries.add(job, failed)
+        elif isinstance(job, FinalTest):
+            self._test_failed(trial, failed.traceback or failed.detail)
         else:
-            self._end_in_error(trial, failed.detail, failed.traceback, failed.bad_input)
+            self._fresh_retries.failed_again(trial)
+            self._end_in_error(trial, failed.detail, seconds, failed.traceback, failed.bad_input)
+        return suspect or failed.device_failed or failed.out_of_memory
 
-    def _retry_or_fail(self, job: Assignment, why: str, hung: bool) -> None:
+    def _retry_or_fail(self, job: Assignment, why: str, hung: bool, seconds: float) -> None:
         retries = self._sweep.search.retries
         if not hung and self._state.trials[job.trial].worker_failures < retries:
-            self._journal.append(WorkerLost(trial=job.trial, detail=why))
+            self._journal.append(WorkerLost(trial=job.trial, detail=why, seconds=seconds))
             self._display.say(f"{job.trial} lost its worker and goes on from its last checkpoint: {why}")
             self._planner.put_back(job)
         elif isinstance(job, FinalTest):
-            self._planner.end(job.trial)
-            self._display.say(f"Warning: the winner could not be scored on the test split: {why}")
+            self._test_failed(job.trial, why)
         elif hung:
-            self._end_in_error(job.trial, why)
+            self._end_in_error(job.trial, why, seconds)
         else:
-            self._end_in_error(job.trial, f"lost its worker {retries + 1} times: {why}")
+            self._end_in_error(job.trial, f"lost its worker {retries + 1} times: {why}", seconds)
 
-    def _end_in_error(self, trial: str, detail: str, traceback: str | None = None, bad_input: bool = False) -> None:
-        self._end(TrialEnded(trial=trial, reason="error", detail=detail, traceback=traceback, bad_input=bad_input))
-        if error := first_all_fail_alike(self._state):
+    def _test_failed(self, trial: str, why: str) -> None:
+        self._planner.end(trial)
+        self._display.say(f"Warning: the winner could not be scored on the test split.\n{why}")
+
+    def _end_in_error(
+        self, trial: str, detail: str, seconds: float = 0.0, traceback: str | None = None, bad_input: bool = False
+    ) -> None:
+        self._end(
+            TrialEnded(
+                trial=trial, reason="error", detail=detail, traceback=traceback, bad_input=bad_input, seconds=seconds
+            )
+        )
+        failed = self._state.trials[trial]
+        if self._planner.retry_rerun(failed):
+            self._out_of_jobs = False
+            self._display.note(f"{trial} is a finalist's rerun, and is tried again.")
+        elif error := self._failures.add(failed):
             self.stop(error)
 
     def _end(self, ended: TrialEnded) -> None:
@@ -330,7 +367,7 @@ class SearchController:
 
     # From jobs to commands.
 
-    def _next_commands(self, worker: _WorkerState, waiting: Waiting | None) -> list[Command]:
+    def _next_commands(self, worker: WorkerState, waiting: Waiting | None) -> list[Command]:
         commands = self._review(worker, waiting) if waiting else []
         if worker.job_sent and not worker.interrupted and (self._stopping or self._planner.is_over_budget()):
             worker.interrupted = True
@@ -339,10 +376,11 @@ class SearchController:
             commands += self._assign(worker)
         return commands
 
-    def _review(self, worker: _WorkerState, waiting: Waiting) -> list[Command]:
+    def _review(self, worker: WorkerState, waiting: Waiting) -> list[Command]:
         """The worker has done its job, and still has the trial open."""
         if self._stopping:
             return [Close()]
+        self._note_job_done(waiting.trial)
         decision = self._planner.review(waiting.trial, waiting.epoch)
         if isinstance(decision, Job):
             return self._advance(worker, decision)
@@ -354,21 +392,27 @@ class SearchController:
             return self._advance(worker, worker.job)
         return [Close(decision), *self._send_job(worker)]
 
-    def _assign(self, worker: _WorkerState) -> list[Command]:
+    def _assign(self, worker: WorkerState) -> list[Command]:
         if worker.job is None:
             self._fetch_job(worker)
         return self._send_job(worker)
 
-    def _fetch_job(self, worker: _WorkerState) -> None:
-        all_idle = not any(other.job or other.closing for other in self._workers.values())
+    def _fetch_job(self, worker: WorkerState) -> None:
+        retries = self._fresh_retries.waiting
+        if retries and not worker.trials_opened:
+            worker.job = retries.popleft()
+            return
+        all_idle = not retries and not any(other.job or other.closing for other in self._workers.values())
         worker.job = self._planner.next_job(all_idle, workers=max(self._ready_count(), 1))
         self._out_of_jobs = worker.job is None
         self._finished = all_idle and worker.job is None
 
-    def _send_job(self, worker: _WorkerState) -> list[Command]:
+    def _send_job(self, worker: WorkerState) -> list[Command]:
         job = worker.job
         if job is None or any(job.trial in other.closing for other in self._workers.values()):
             return []
+        worker.trials_opened += 1
+        worker.has_evaluated = False
         trial = self._state.trials[job.trial]
         configuration = self._sweep.configuration(trial.point)
         params = configuration["params"]
@@ -382,6 +426,7 @@ class SearchController:
         scores_baselines = self._state.baselines is None and self._baselines_trial in (None, trial.name)
         if scores_baselines:
             self._baselines_trial = trial.name
+        searched = [key for key in trial.point if key.startswith("params.")]
         open_trial = Open(
             trial=trial.name,
             params=params,
@@ -391,20 +436,19 @@ class SearchController:
             resume=tuple(trial.resumable_from()),
             baselines=scores_baselines,
             csv_log=self._csv_log,
-            watch=tuple(
-                key for key in trial.point if key.startswith("params.") and not self._state.params_read.get(key)
-            ),
+            watch=tuple(key for key in searched if not self._state.params_read.get(key)),
         )
         return [open_trial, *self._advance(worker, job)]
 
-    def _advance(self, worker: _WorkerState, job: Job) -> list[Command]:
+    def _advance(self, worker: WorkerState, job: Job) -> list[Command]:
         self._journal.append(TrialStarted(trial=job.trial, until=job.until))
         worker.job = job
         worker.job_sent = True
         worker.interrupted = False
+        worker.uncounted_since = time.monotonic()
         return [Advance(job.until)]
 
-    def _idle_too_long(self, worker: _WorkerState) -> bool:
+    def _idle_too_long(self, worker: WorkerState) -> bool:
         if not worker.is_idle:
             worker.idle_since = None
             return False

@@ -29,6 +29,7 @@ class Display:
         self._begun = time.monotonic()
         self._next_refresh = self._begun if self._use_live else self._begun + _LOG_SECONDS
         self._first_to_fail: dict[tuple[str, ...], str] = {}
+        self._warned_of: set[str] = set()
 
     def __enter__(self) -> Self:
         if self._use_live:
@@ -47,6 +48,12 @@ class Display:
         if not self._quiet:
             self.say(text)
 
+    def warn(self, topic: str, text: str) -> None:
+        """Once a topic in each run."""
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
+            self.say(f"Warning: {text}")
+
     def trial_ended(self, trial: TrialState) -> None:
         if trial.status is TrialStatus.ERROR:
             self._trial_failed(trial)
@@ -56,7 +63,7 @@ class Display:
         self.note(f"{trial.name} ended at epoch {trial.epochs} with {best} ({trial.reason}){why}")
 
     def _trial_failed(self, trial: TrialState) -> None:
-        first = self._first_to_fail.setdefault(signature(trial), trial.name)
+        first = self._first_to_fail.setdefault(signature(trial.detail, trial.traceback), trial.name)
         if first == trial.name:
             self.say(f"{trial.name} failed after epoch {trial.epochs}:\n{(trial.traceback or trial.detail).rstrip()}")
         else:

@@ -1,23 +1,30 @@
 """A few batches of a sweep's middle configuration, to catch mistakes and to estimate the cost."""
 
 import time
+from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from latebloom.config.loop_settings import LoopSettings
+from latebloom.config.params import watch_reads
+from latebloom.config.space import Dimension, Point
 from latebloom.config.sweep import Sweep
 from latebloom.config.validation import check
+from latebloom.results.warnings import remedy_for, unread_warning
 from latebloom.training.callbacks.base import Callback
 from latebloom.training.evaluation_schedule import scheduled_evaluations
 from latebloom.training.events import Step
 from latebloom.training.learner import Learner
 from latebloom.training.parallel import DistributedContext
+from latebloom.training.task import Task
 from latebloom.training.trainer import Trainer
 from latebloom.worker.task_loading import locate_task
 from latebloom.worker.task_validation import validate_task
 
 _BATCHES = 3
+_PROBING_SECONDS = 20.0  # for trying other values, to see that they change something
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,7 @@ class DryRun:
     metrics: dict[str, float]
     steps: int  # in a whole trial
     trial_seconds: float
+    warnings: list[str]
 
 
 class _Stopwatch(Callback):
@@ -45,18 +53,80 @@ class _Stopwatch(Callback):
         self.fastest[step.phase] = min(seconds, self.fastest.get(step.phase, seconds))
 
 
+@dataclass(frozen=True)
+class _FirstBatches:
+    learner: Learner
+    metrics: dict[str, float]
+    outcome: str  # differs if anything about the training does
+
+
+def _first_batches(
+    sweep: Sweep, task: Task, point: Point, warnings: dict[str, str], stopwatch: _Stopwatch
+) -> _FirstBatches:
+    given = sweep.configuration(point)
+    caps = dict.fromkeys(("val", "full_train", "test"), _BATCHES)
+    short = {**given["loop"], "steps_per_epoch": _BATCHES, "max_batches": caps, "eval_at_start": False}
+    context = DistributedContext("cuda" if sweep.resources.gpus and torch.cuda.is_available() else "cpu")
+    learner = Learner(task, given["params"], check(LoopSettings, short, "loop"), context, warnings.__setitem__)
+    trainer = Trainer(learner, sweep.goal, [stopwatch])
+    evaluations = [evaluation for evaluation in trainer.run(1) if evaluation]
+    metrics = evaluations[-1].metrics if evaluations else {}
+    results = {name: value for name, value in metrics.items() if name != "steps_per_second"}
+    optimization = (trainer.state_dict() or {}).get("optimization")  # A scheduler's settings may act only later.
+    return _FirstBatches(learner, metrics, repr([results, optimization]))
+
+
+def _another_value(dimension: Dimension, value: Any) -> Any:
+    top = dimension.distribution.at(1)
+    return dimension.distribution.at(0) if top == value else top
+
+
+def _without_effect(sweep: Sweep, task: Task, keys: list[str], outcome: str, warnings: dict[str, str]) -> list[str]:
+    """Those of the keys for which another value trains just as the middle one does. It tries as many as are quick."""
+    middle = sweep.space.middle()
+    with closing(watch_reads(task.Params, keys)) as reads:
+        task.callbacks(task.hp)
+        keys = reads.unread()  # A callback may well act later.
+    deadline = time.monotonic() + _PROBING_SECONDS
+    found = []
+    for dimension in sweep.space.dimensions:
+        if dimension.key not in keys or time.monotonic() > deadline:
+            continue
+        point = sweep.space.middle({dimension.key: _another_value(dimension, middle[dimension.key])})
+        try:
+            if point != middle and _first_batches(sweep, task, point, warnings, _Stopwatch()).outcome == outcome:
+                found.append(dimension.key)
+        except Exception as error:
+            warnings[f"fails/{dimension.key}"] = (
+                f"With {dimension.key} at {point[dimension.key]!r:.80}, the task fails: {error!r:.200}. "
+                "Such trials end as errors, and the others go on."
+            )
+    return found
+
+
 def dry_run(sweep: Sweep) -> DryRun:
     reference = locate_task(sweep.task, sweep.task_args, sweep._folder)
     validate_task(reference, [sweep.configuration(point)["params"] for point in sweep.probes()])
-    given = sweep.configuration(sweep.space.middle())
-    whole = check(LoopSettings, given["loop"], "loop")
-    caps = dict.fromkeys(("val", "full_train", "test"), _BATCHES)
-    short = {**given["loop"], "steps_per_epoch": _BATCHES, "max_batches": caps, "eval_at_start": False}
+    middle = sweep.space.middle()
+    whole = check(LoopSettings, sweep.configuration(middle)["loop"], "loop")
     torch.set_num_threads(max(int(sweep.resources.cpus), 1))
-    context = DistributedContext("cuda" if sweep.resources.gpus and torch.cuda.is_available() else "cpu")
-    learner = Learner(reference.build(), given["params"], check(LoopSettings, short, "loop"), context)
+    task = reference.build()
+    warnings: dict[str, str] = {}
     stopwatch = _Stopwatch()
-    evaluations = [evaluation for evaluation in Trainer(learner, sweep.goal, [stopwatch]).run(1) if evaluation]
+    begun = time.monotonic()
+    with closing(watch_reads(task.Params, [key for key in middle if key.startswith("params.")])) as reads:
+        tried = _first_batches(sweep, task, middle, warnings, stopwatch)
+        read, unread = reads.read(), reads.unread()
+    for key in unread:
+        warnings[f"useless/{key}"] = unread_warning(key, "in its first batches")
+    if tried.metrics and time.monotonic() - begun < _PROBING_SECONDS:
+        for key in _without_effect(sweep, task, read, tried.outcome, warnings):
+            warnings[f"useless/{key}"] = (
+                f"{key} has no effect on the first {_BATCHES} batches: another value gives the same results to the "
+                f"last digit. That is in order if it acts later. Otherwise: {remedy_for(key)}"
+            )
+    learner = tried.learner
+    task.hp = learner.hp
     loaders = {split: loader for split in ("train", "val", "test") if (loader := learner.loader(split)) is not None}
 
     steps = whole.epochs * (whole.steps_per_epoch or len(loaders["train"]))
@@ -68,10 +138,11 @@ def dry_run(sweep: Sweep) -> DryRun:
             seconds += len(scheduled_evaluations(whole)) * batches * stopwatch.fastest[phase]
     fraction = min((whole.max_steps or steps) / steps, 1)
     return DryRun(
-        device=context.device.type,
+        device=learner.context.device.type,
         parameters=sum(parameter.numel() for parameter in learner.model.parameters()),
         samples={split: len(loader.dataset) for split, loader in loaders.items()},
-        metrics=evaluations[-1].metrics if evaluations else {},
+        metrics=tried.metrics,
         steps=round(steps * fraction),
         trial_seconds=min(seconds * fraction, whole.max_seconds or seconds),
+        warnings=list(warnings.values()),
     )

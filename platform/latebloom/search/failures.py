@@ -1,32 +1,61 @@
 """Telling whether failures are one and the same, and what to raise when they are all there is."""
 
 import itertools
+import re
 
+from latebloom.config.space import Choice
+from latebloom.config.sweep import Sweep
 from latebloom.errors import InputError, SearchError
+from latebloom.samplers.grid import grid_cells, point_key
 from latebloom.storage.state import SweepState, TrialState
 from latebloom.storage.status import TrialStatus
+from latebloom.worker.protocol import Failed
 
-_ALIKE = 5
+_FEWEST_FAILURES = 20  # Were four configurations in five impossible, one search in a hundred would begin so.
+_MOST_COMBINATIONS = 200
 
 
-def signature(trial: TrialState) -> tuple[str, ...]:
+def signature(detail: str, traceback: str | None) -> tuple[str, ...]:
     """Where it failed and with what kind of exception. The message is left out, as it may hold the trial's values."""
-    frames = [line for line in (trial.traceback or "").splitlines() if line.startswith("  File ")]
+    frames = [line for line in (traceback or "").splitlines() if line.startswith("  File ")]
     if not frames:
-        return (trial.detail,)
-    return frames[-1], trial.detail.partition(":")[0]
+        return (re.sub(r"\d[\d.e+-]*", "0", detail),)
+    return frames[-1], detail.partition(":")[0]
 
 
-def first_all_fail_alike(state: SweepState) -> Exception | None:
-    first = list(itertools.islice(state.trials.values(), _ALIKE))
-    if len(first) < _ALIKE or any(trial.status is not TrialStatus.ERROR for trial in first):
-        return None
-    if len({signature(trial) for trial in first}) > 1:
-        return None
-    furthest = max(trial.epochs for trial in first)
-    if any(trial.epochs > furthest for trial in state.trials.values()):
-        return None
-    return nothing_usable(state, f"the first {_ALIKE} trials all failed alike, so the search stopped")
+class FailureTally:
+    """Tells a task that cannot work from one that has some impossible configurations.
+
+    Only trials that are new in this run count, so running a stopped search again takes it further.
+    """
+
+    def __init__(self, sweep: Sweep, state: SweepState) -> None:
+        self._state = state
+        self._earlier = set(state.trials)
+        self._failures = 0
+        choices = [dimension for dimension in sweep.space.dimensions if isinstance(dimension.distribution, Choice)]
+        self._choice_keys = [dimension.key for dimension in choices]
+        self._combinations = len(list(itertools.islice(grid_cells(choices), _MOST_COMBINATIONS)))
+        self._failed_combinations: set[str] = set()
+        self._cells = sum(1 for _ in grid_cells(sweep.enumerated))
+
+    def add(self, failed: TrialState) -> Exception | None:
+        """Returns what to stop the search with, once nothing has worked and all kinds of configuration have failed."""
+        chosen = {key: failed.point[key] for key in self._choice_keys if key in failed.point}
+        self._failed_combinations.add(point_key(chosen))
+        if failed.name not in self._earlier:
+            self._failures += 1
+        if self._failures < max(_FEWEST_FAILURES, self._cells):
+            return None
+        if len(self._failed_combinations) < self._combinations and self._failures < 5 * self._combinations:
+            return None
+        trials = self._state.trials.values()
+        if not all(trial.status is TrialStatus.ERROR or trial.status.is_active for trial in trials):
+            return None
+        furthest = max(trial.epochs for trial in trials if trial.status is TrialStatus.ERROR)
+        if any(trial.epochs > furthest for trial in trials):
+            return None
+        return nothing_usable(self._state, f"the first {self._failures} trials all failed, so the search stopped")
 
 
 def nothing_usable(state: SweepState, lead: str = "no trial has a usable result") -> Exception:
@@ -40,6 +69,15 @@ def nothing_usable(state: SweepState, lead: str = "no trial has a usable result"
     if any(trial.status is TrialStatus.DIVERGED for trial in trials):
         return SearchError(f"{lead}: every one diverged. Try a lower params.lr, or loop.clip_norm.")
     return SearchError(f"{lead}: none reported a finite {state.metric}. Check the metric, or raise the budget.")
+
+
+def fatal_error(failed: Failed) -> Exception:
+    """For a failure that no other trial could avoid."""
+    if failed.bad_input:
+        return InputError(failed.detail)
+    if failed.trial is None:
+        return SearchError(f"the task could not be built.\n{failed.traceback or failed.detail}")
+    return storage_error(failed.detail)
 
 
 def storage_error(problem: str) -> SearchError:

@@ -1,4 +1,4 @@
-"""What a running search does from time to time: retention, the scheduler's findings and the tables."""
+"""What a running search does from time to time: retention, findings, warnings and the tables."""
 
 import time
 from collections.abc import Callable
@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from latebloom.config.sweep import Keep
+from latebloom.results.warnings import standing_warnings
+from latebloom.search.display import Display
 from latebloom.search.planner import Planner
 from latebloom.search.retention import surplus
 from latebloom.storage.events import FindingsUpdated
@@ -34,13 +36,15 @@ class _Periodic:
 
 
 class Maintenance:
-    def __init__(self, journal: Journal, planner: Planner, keep: Keep) -> None:
+    def __init__(self, journal: Journal, planner: Planner, keep: Keep, display: Display) -> None:
         self._journal = journal
         self._planner = planner
         self._keep = keep
+        self._display = display
         self._periodic = [
             _Periodic(self.apply_retention, RETENTION_SECONDS, most_load=0.01),
             _Periodic(self._record_findings, _FINDINGS_SECONDS, most_load=0.005),
+            _Periodic(self._show_warnings, _FINDINGS_SECONDS, most_load=0.005),
             _Periodic(self._write_tables, _TABLE_SECONDS, most_load=0.005, due=time.monotonic() + _TABLE_SECONDS),
         ]
 
@@ -56,6 +60,10 @@ class Maintenance:
         findings = self._planner.findings()
         if findings != self._journal.state.findings:
             self._journal.append(FindingsUpdated(findings=findings))
+
+    def _show_warnings(self) -> None:
+        for topic, text in standing_warnings(self._journal.state).items():
+            self._display.warn(topic, text)
 
     def _write_tables(self) -> None:
         with suppress(OSError):  # If storage is failing, the journal says so.

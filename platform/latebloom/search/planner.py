@@ -6,14 +6,14 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Literal
 
-from latebloom.config.sweep import MAX_TRIALS, Sweep
+from latebloom.config.sweep import Sweep
 from latebloom.results.ranking import finalists, rerun_name
 from latebloom.results.selection import select_winner
 from latebloom.samplers.base import TrialHistory
-from latebloom.samplers.registry import make_sampler
 from latebloom.schedulers.base import Job, NewTrial, Prune, RemainingBudget
 from latebloom.schedulers.registry import make_scheduler
-from latebloom.search.budget import affordable_epochs, cells_after_first, fraction_spent, trial_limit
+from latebloom.search.budget import affordable_epochs, fraction_spent
+from latebloom.search.points import PointSource
 from latebloom.storage.events import Evaluated, TrialEnded, TrialEvent, TrialPaused, TrialSampled
 from latebloom.storage.journal import Journal
 from latebloom.storage.state import TrialState
@@ -44,12 +44,10 @@ class Planner:
         self._journal = journal
         self._state = journal.state
         self._scheduler = make_scheduler(search.scheduler, sweep.epochs, search.grace, search.factor)
-        self._sampler = make_sampler(search.sampler, sweep.space, search.seed)
-        self._trial_limit = trial_limit(sweep)
-        self._cells = cells_after_first(sweep) or [{}]
-        self._first_points = list(sweep.first_points)  # those of `search.first` that are still to be tried
-        self._points_drawn = 0
+        self._points = PointSource(sweep)
         self._histories: dict[str, TrialHistory] = {}  # of the searched trials, without reruns
+        self._history_list: list[TrialHistory] = []  # the same, as a sampler takes them
+        self._unended: set[str] = set()
         self._stage: Literal["search", "confirm", "test"] = "search"
         self._queue: deque[Assignment] = deque()
         self._assigned: dict[str, Assignment] = {}
@@ -84,8 +82,7 @@ class Planner:
         most = max(len(self._queue) + len(self._assigned), 1)
         if self._stage != "search":
             return most
-        unended = sum(trial.status.state != "ended" for trial in self._state.trials.values())
-        return max(most, self._trial_limit - len(self._histories) + unended)
+        return max(most, self._points.left + len(self._unended))
 
     def observe(self, evaluation: Evaluated) -> None:
         metric = self._sweep.metric
@@ -111,9 +108,21 @@ class Planner:
     def end(self, trial: str) -> None:
         """It will train no more, or its test is done."""
         job = self._assigned.pop(trial, None)
-        if trial in self._histories and not isinstance(job, FinalTest):
-            self._scheduler.end(trial)
-            self._histories[trial].failed = self._state.trials[trial].status.is_failed
+        if trial not in self._histories or isinstance(job, FinalTest):
+            return
+        self._unended.discard(trial)
+        self._histories[trial].failed = self._state.trials[trial].status.is_failed
+        if self._histories[trial].failed:
+            self._scheduler.fail(trial)
+        self._scheduler.end(trial)
+
+    def retry_rerun(self, trial: TrialState) -> bool:
+        """Queue a finalist's rerun that has ended in an error, unless it is out of retries."""
+        errors = sum(isinstance(event, TrialEnded) and event.reason == "error" for event in trial.log)
+        if not trial.rerun_of or self._stage != "confirm" or errors > self._sweep.search.retries:
+            return False
+        self._queue.append(Job(trial.name, self._sweep.epochs))
+        return True
 
     def put_back(self, job: Assignment) -> None:
         self._assigned.pop(job.trial, None)
@@ -180,23 +189,19 @@ class Planner:
             return None
         if self._queue:
             return self._queue.popleft()
-        trials_left = max(self._trial_limit - len(self._histories), 0)
-        choice = self._scheduler.choose(RemainingBudget(trials_left, self._epochs_left(), workers))
-        if isinstance(choice, NewTrial):
-            return Job(self._sample_trial(), choice.until)
-        return choice
+        choice = self._scheduler.choose(RemainingBudget(self._points.left, self._epochs_left(), workers))
+        if not isinstance(choice, NewTrial):
+            return choice
+        if name := self._sample_trial():
+            return Job(name, choice.until)
+        return self._next_search_job(workers)  # The space is used up, which the scheduler now learns.
 
-    def _sample_trial(self) -> str:
-        histories = list(self._histories.values())
-        origin: Literal["first", "sampler"]
-        if self._first_points:
-            origin = "first"
-            point = self._sampler.sample(MAX_TRIALS + len(histories), self._first_points[0], histories)
-        else:
-            origin = "sampler"
-            cell = self._cells[self._points_drawn % len(self._cells)]
-            point = self._sampler.sample(self._points_drawn, cell, histories)
-        name = f"t{len(histories) + 1:04d}"
+    def _sample_trial(self) -> str | None:
+        sampled = self._points.next(self._history_list)
+        if sampled is None:
+            return None
+        point, origin = sampled
+        name = f"t{len(self._histories) + 1:04d}"
         configuration = self._sweep.configuration(point)
         self._journal.append(TrialSampled(trial=name, point=point, origin=origin, rerun_of=None, **configuration))
         self._register(self._state.trials[name])
@@ -204,13 +209,9 @@ class Planner:
 
     def _register(self, trial: TrialState) -> None:
         self._histories[trial.name] = TrialHistory(trial.point)
-        if trial.origin == "sampler":
-            self._points_drawn += 1
-        elif trial.origin == "first":
-            for given in self._first_points:
-                if all(trial.point.get(key, value) == value for key, value in given.items()):
-                    self._first_points.remove(given)
-                    break
+        self._history_list.append(self._histories[trial.name])
+        self._unended.add(trial.name)
+        self._points.register(trial.point, trial.origin)
 
     def _training_value(self, evaluation: Evaluated) -> float | None:
         """The signed value of a validation metric on the training set, if the task reports it there."""
@@ -255,7 +256,8 @@ class Planner:
                 name = rerun_name(finalist.name, repeat)
                 if name not in self._state.trials:
                     self._add_rerun(name, finalist, seed)
-                if self._needs_training(self._state.trials[name]):
+                rerun = self._state.trials[name]
+                if self._needs_training(rerun) or rerun.status is TrialStatus.ERROR:
                     jobs.append(Job(name, self._sweep.epochs))
         return jobs
 

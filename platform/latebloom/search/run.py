@@ -13,6 +13,7 @@ from typing import Self
 from latebloom.config.sweep import Sweep
 from latebloom.errors import Interrupted, SearchError
 from latebloom.results.selection import select_winner
+from latebloom.search.advice import opening_notes
 from latebloom.search.backend import Backend
 from latebloom.search.controller import SearchController
 from latebloom.search.display import Display
@@ -65,7 +66,7 @@ class SearchRun:
             self.state = self.journal.state
             self.display = Display(self.state, options.quiet)
             self._planner = self._open(reference, sources)
-            self._maintenance = Maintenance(self.journal, self._planner, sweep.keep)
+            self._maintenance = Maintenance(self.journal, self._planner, sweep.keep, self.display)
             csv_log = options.single and self._folder.path is not None
             self.controller = SearchController(sweep, self.journal, self._planner, self.display, self._on_poll, csv_log)
             self._resources = stack.pop_all()
@@ -81,6 +82,8 @@ class SearchRun:
         try:
             if not self._planner.has_work():
                 return
+            for note in opening_notes(self._sweep):
+                self.display.note(note)
             backend.connect()
             self._signals.defer_to(self.controller.stop)
             capacity = min(backend.preflight(), self._sweep.search.concurrency or sys.maxsize)

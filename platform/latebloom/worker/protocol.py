@@ -11,6 +11,7 @@ from latebloom.storage.events import (
     Evaluated,
     ModelBuilt,
     ModelExported,
+    ParamsRead,
     PassSummary,
     TaskLogged,
     WarningRaised,
@@ -148,6 +149,7 @@ RecordedMessage = (
     | ModelExported
     | WinnerTested
     | TaskLogged
+    | ParamsRead
     | WarningRaised
 )
 # Someone waits for these. The others can travel in bulk.

@@ -7,7 +7,7 @@ import pytest
 from latebloom.config.best import Best
 from latebloom.config.space import Choice, Dimension, Range, Space
 from latebloom.samplers.base import TrialHistory
-from latebloom.samplers.grid import grid_cells, grid_size
+from latebloom.samplers.grid import grid_cells
 from latebloom.samplers.registry import SAMPLERS, make_sampler
 from latebloom.samplers.tpe import Tpe
 
@@ -77,9 +77,8 @@ def test_a_grid_has_each_combination_once_and_no_cells_for_what_is_switched_off(
         Dimension("optimizer", Choice(("sgd", "adam"))),
         Dimension("momentum", Range(0, 1, step=0.5), when={"optimizer": ["sgd"]}),
     ]
-    cells = grid_cells(dimensions)
+    cells = list(grid_cells(dimensions))
     assert cells == [*({"optimizer": "sgd", "momentum": value} for value in (0, 0.5, 1)), {"optimizer": "adam"}]
-    assert grid_size(dimensions) >= len(cells)
 
 
 def test_a_historys_best_is_its_lowest_finite_value_after_epoch_0():

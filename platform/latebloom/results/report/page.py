@@ -17,7 +17,8 @@ from latebloom.config.differences import flattened
 from latebloom.results.formatting import count_trials, format_value
 from latebloom.results.importance import FEWEST_TRIALS, importances
 from latebloom.results.report import FILE, charts
-from latebloom.results.selection import reproduce_command, searched_dimensions, select_winner
+from latebloom.results.selection import reproduce_command, select_winner
+from latebloom.results.warnings import searched_dimensions
 from latebloom.storage.state import SweepState, TrialState
 
 _MOST_TABLE_ROWS = 500

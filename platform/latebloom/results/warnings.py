@@ -1,0 +1,164 @@
+"""What the record shows that should give the reader of a verdict pause."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from latebloom.config.direction import direction_warning
+from latebloom.config.space import Choice, Dimension
+from latebloom.config.space_notation import read_space
+from latebloom.samplers.base import TPE_STARTUP
+from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.status import TrialStatus
+
+_EDGE = 0.05  # of a range, on its own scale
+_MOST_CURVES = 200
+
+
+def standing_warnings(state: SweepState) -> dict[str, str]:
+    """By topic, those that do not depend on who wins. A running search shows each as it appears."""
+    warnings = dict(state.warnings)
+    if text := _wrong_direction(state):
+        warnings["direction"] = text
+    for key in _without_effect(state):
+        warnings[f"useless/{key}"] = (
+            f"{key} has no effect: trials that differ in it have the same curve to the last digit. {remedy_for(key)}"
+        )
+    for key, was_read in state.params_read.items():
+        if not was_read:
+            warnings[f"useless/{key}"] = unread_warning(key)
+    return warnings
+
+
+def verdict_warnings(state: SweepState, winner: TrialState) -> list[str]:
+    standing = standing_warnings(state)
+    closing = [_unguided_tpe(state), _errors(state)]
+    edges = [text for key, text in _edge_warnings(state, winner) if f"useless/{key}" not in standing]
+    return [*standing.values(), *filter(None, closing), *edges]
+
+
+def unread_warning(key: str, when: str = "so far") -> str:
+    return f"{key} is searched, but the task has not read it {when}. {remedy_for(key)}"
+
+
+def remedy_for(key: str) -> str:
+    name = key.removeprefix("params.")
+    if name.endswith("seed"):
+        return "To vary the seed, search loop.seed."
+    if name in ("learning_rate", "learningrate", "rate"):
+        return "The default optimizer reads params.lr."
+    if name in ("epochs", "num_epochs", "max_epochs"):
+        return "The length of training is loop.epochs."
+    return "Make the task use it, or stop searching it."
+
+
+def random_tpe_warning(trials: int) -> str:
+    return (
+        f"TPE draws at random until {TPE_STARTUP} trials have a result, so with these {trials} trials it is random "
+        "search. Raise search.trials to 30 or more, well above the number that run at once."
+    )
+
+
+def searched_dimensions(state: SweepState) -> tuple[Dimension, ...]:
+    return read_space({"params": state.sweep["params"], "loop": state.sweep["loop"]}).dimensions
+
+
+def _unguided_tpe(state: SweepState) -> str | None:
+    trials = state.searched_trials
+    if state.sweep["search"]["sampler"] != "tpe" or state.status != "finished" or not trials[0].point:
+        return None
+    last_sampled = trials[-1].created
+    known = 0
+    for trial in trials:
+        if trial.evaluations:
+            known += trial.evaluations[0].time < last_sampled
+        elif trial.status.is_failed:
+            known += trial.updated < last_sampled
+    return random_tpe_warning(len(trials)) if known < TPE_STARTUP else None
+
+
+def _errors(state: SweepState) -> str | None:
+    trials = state.searched_trials
+    failed = [trial for trial in trials if trial.status is TrialStatus.ERROR]
+    if not failed:
+        return None
+    first = failed[0]
+    return (
+        f"{len(failed)} of {len(trials)} trials ended in an error and could not win, such as {first.name}: "
+        f"{first.detail.strip()[:200].rstrip('.')}. To train them again, run with --accept-edits."
+    )
+
+
+def _wrong_direction(state: SweepState) -> str | None:
+    trained = (trial for trial in state.trials.values() if len(trial.evaluations) > 1)
+    curves = []
+    for trial in itertools.islice(trained, _MOST_CURVES):
+        rows = [evaluation.metrics for evaluation in trial.evaluations[:10]]
+        curves.append([(row.get("train/loss", math.nan), row.get(state.metric, math.nan)) for row in rows])
+    return direction_warning(state.metric, state.sweep["mode"], curves)
+
+
+def _without_effect(state: SweepState) -> list[str]:
+    """Keys in which two finished trials differ though their curves do not, and that no other pair shows to matter."""
+    by_curve: dict[str, list[TrialState]] = {}
+    for trial in state.searched_trials:
+        if trial.status is TrialStatus.COMPLETED and trial.evaluations:
+            by_curve.setdefault(_outcome(state, trial, len(trial.evaluations) - 1), []).append(trial)
+    suspects: set[str] = set()
+    for first, *others in by_curve.values():
+        for other in others:
+            shared = first.point.keys() & other.point.keys()
+            suspects.update(key for key in shared if first.point[key] != other.point[key])
+    return [key for key in sorted(suspects) if not _is_seen_to_matter(state, key)]
+
+
+def _is_seen_to_matter(state: SweepState, key: str) -> bool:
+    outcomes: dict[tuple[str, int], str] = {}
+    for trial in state.searched_trials:
+        if key not in trial.point or not trial.evaluations:
+            continue
+        rest = repr(sorted(item for item in trial.point.items() if item[0] != key))
+        for index in {0, len(trial.evaluations) - 1}:
+            outcome = _outcome(state, trial, index)
+            if outcomes.setdefault((rest, trial.evaluations[index].epoch), outcome) != outcome:
+                return True
+    return False
+
+
+def _outcome(state: SweepState, trial: TrialState, index: int) -> str:
+    """Any difference in training shows in the last digits of these."""
+    metrics = trial.evaluations[index].metrics
+    return repr([metrics.get(name) for name in (state.metric, "train/loss", "weight_norm/total")])
+
+
+def _edge_warnings(state: SweepState, winner: TrialState) -> Iterator[tuple[str, str]]:
+    if len(state.trials) == 1:
+        return
+    for dimension in searched_dimensions(state):
+        if dimension.key not in winner.point:
+            continue
+        value = winner.point[dimension.key]
+        if edge := _edge(dimension, value):
+            text = f"The winner's {dimension.key} ({value:.4g}) is at the {edge} edge of its range"
+            yield dimension.key, f"{text}; better values may lie beyond it."
+
+
+def _edge(dimension: Dimension, value: Any) -> str | None:
+    distribution = dimension.distribution
+    if isinstance(distribution, Choice):
+        ordered = distribution.count > 2 and all(type(each) in (int, float) for each in distribution.values)
+        if not ordered or dimension.key.endswith("seed"):
+            return None
+        lowest = min(distribution.values)
+        at_bottom = value == lowest
+        at_top = value == max(distribution.values)
+    else:
+        lowest = distribution.low
+        at_bottom = distribution.unit(value) <= _EDGE
+        at_top = distribution.unit(value) >= 1 - _EDGE or value == distribution.at(1)
+    if at_top:
+        return "upper"
+    if at_bottom and lowest != 0:  # Nothing lies below a dropout or a decay of 0.
+        return "lower"
+    return None

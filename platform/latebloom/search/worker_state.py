@@ -1,0 +1,44 @@
+"""What the controller knows of one worker, which may be a group of ranks."""
+
+from dataclasses import dataclass, field
+
+from latebloom.search.planner import Assignment
+from latebloom.training.events import Ending
+
+
+@dataclass
+class WorkerState:
+    last_heard: float
+    started: bool = False  # It has its place on a machine, and is building the task.
+    ready: bool = False
+    job: Assignment | None = None
+    job_sent: bool = False  # false while another worker is still saving the job's trial
+    interrupted: bool = False
+    closing: dict[str, Ending | None] = field(default_factory=dict)  # the trials that it was told to close
+    idle_since: float | None = None
+    trials_opened: int = 0
+    has_evaluated: bool = False  # since it last opened a trial
+    uncounted_since: float = 0.0  # when its job began, or last gave an evaluation
+
+    @property
+    def is_busy(self) -> bool:
+        return self.job_sent or bool(self.closing)
+
+    @property
+    def is_idle(self) -> bool:
+        return self.ready and self.job is None and not self.closing
+
+    def has_job_for(self, trial: str) -> bool:
+        return self.job is not None and self.job.trial == trial
+
+    def clear_job(self) -> None:
+        self.job = None
+        self.job_sent = False
+        self.interrupted = False
+
+    def release(self, trial: str) -> None:
+        """It is done with this trial. It may have been given its next job already."""
+        if trial in self.closing:
+            del self.closing[trial]
+        elif self.has_job_for(trial):
+            self.clear_job()
