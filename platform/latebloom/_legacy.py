@@ -27,6 +27,7 @@ MOVED_MODULES = {
     "latebloom.loop.settings": "latebloom.config.loop_settings",
     "latebloom.loop.statistics": "latebloom.training.callbacks.statistics",
     "latebloom.loop.task": "latebloom.training.task",
+    "latebloom.policy.sampler": "latebloom.samplers.random",
     "latebloom.sweep.document": "latebloom.config.document",
     "latebloom.sweep.schema": "latebloom.config.sweep",
     "latebloom.sweep.space": "latebloom.config.space",
