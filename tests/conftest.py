@@ -18,6 +18,7 @@ os.environ |= {
     "RAY_USAGE_STATS_ENABLED": "0",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 

@@ -13,13 +13,14 @@ _LOWER_IS_BETTER = re.compile(
     r"|mase|wer|cer|ter|eer|fid|kid|lpips|ece|brier|crps|kl|kld|regret|latency|hausdorff|hd|chamfer|fpr|fnr"
 )
 _HIGHER_IS_BETTER = re.compile(
-    r"b?acc|accuracy|f|fscore|fbeta|fmeasure|auc|auroc|auprc|aupr|aucpr|rocauc|prauc|m?ap|precision|recall|sensitivity"
-    r"|specificity|tpr|m?dice|dsc|m?iou|jaccard|psnr|snr|(si)?sdr|(ms)?ssim|pesq|stoi|n?dcg|mrr|hits?|hitrate|mcc"
-    r"|matthews|kappa|qwk|spearmanr?|pearsonr?|kendall(tau)?|corr|correlation|(sacre)?bleu|rouge(l|lsum)?|meteor|chrf"
-    r"|cider|bertscore|em|exactmatch|rewards?|returns?|winrate|success|top|rsquared|explainedvariance|nmi|ari|silhouette"
+    r"[a-z]*(acc|accuracy|auc|auroc|precision|recall|iou)|(m[ai]cro)?f|fscore|fbeta|fmeasure|auprc|aupr|aucpr|m?ap"
+    r"|sensitivity|specificity|tpr|m?dice|dsc|jaccard|psnr|snr|(si)?sdr|(ms)?ssim|pesq|stoi|n?dcg|mrr|hits?|hitrate"
+    r"|mcc|matthews|kappa|qwk|spearmanr?|pearsonr?|kendall(tau)?|corr|correlation|(sacre)?bleu|rouge(l|lsum)?|meteor"
+    r"|chrf|cider|bertscore|em|exactmatch|rewards?|returns?|winrate|success|top|rsquared|explainedvariance|nmi|ari"
+    r"|silhouette"
 )
-# These turn a name round, or make it a difference: `neg_mse`, `one_minus_dice`, `accuracy_drop`.
-_UNCLEAR = {"neg", "negative", "minus", "inv", "inverse", "gap", "drop", "diff", "delta", "std", "var"}
+# These turn a name round, or make it another quantity: `neg_mse`, `one_minus_dice`, `accuracy_drop`, `time_to_reward`.
+_UNCLEAR = re.compile(r"neg|negative|minus|inv|inverse|gap|drop|diff|delta|std|var|to|time|cost|penalty|dist(ance)?")
 
 _EARLY_EVALUATIONS = 5  # Later, overfitting makes any validation metric worse while the training loss falls.
 _FEWEST_MOVES = 3
@@ -28,10 +29,10 @@ _MOSTLY = 0.8
 
 def known_mode(metric: str) -> Mode | None:
     """The direction that a well-known name implies. `dice_loss` is a loss, and `top1_error` an error."""
-    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", metric).lower()
-    words = re.findall(r"[a-z]+\d*", spaced)
-    stems = [word.rstrip("0123456789") for word in words]
-    if _UNCLEAR.intersection(stems):
+    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", metric).lower()
+    words = re.findall(r"[a-z]+(?:[_@-]?\d+)?", spaced)
+    stems = [word.rstrip("0123456789_@-") for word in words]
+    if any(_UNCLEAR.fullmatch(stem) for stem in stems):
         return None
     if any(_LOWER_IS_BETTER.fullmatch(stem) for stem in stems):
         return "min"

@@ -4,7 +4,7 @@ The hooks sit on the class of `hp` only while some searched parameter is still u
 trial is built, so training pays nothing for them.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
@@ -80,11 +80,15 @@ def _note_all(values: Mapping[Any, Any]) -> None:
             _note_all(value)
 
 
-def _getattribute(self: Any, name: str) -> Any:
-    _names.add(name)
-    if name in _WHOLE:
-        _note_all(object.__getattribute__(self, "__dict__"))
-    return object.__getattribute__(self, name)
+def _noting_getattribute(hp_class: Any) -> Callable[[Any, str], Any]:
+    def getattribute(self: Any, name: str) -> Any:
+        _names.add(name)
+        # By `super`, as torch.compile cannot trace `object.__getattribute__`.
+        if name in _WHOLE:
+            _note_all(super(hp_class, self).__getattribute__("__dict__"))
+        return super(hp_class, self).__getattribute__(name)
+
+    return getattribute
 
 
 def _getitem(self: Any, name: Any) -> Any:
@@ -110,7 +114,7 @@ def _iter(self: Any) -> Iterator[Any]:
 def _hook(hp_class: type) -> None:
     if hp_class in _hooked:
         return
-    hooks: dict[str, Any] = {"__getattribute__": _getattribute}
+    hooks: dict[str, Any] = {"__getattribute__": _noting_getattribute(hp_class)}
     if issubclass(hp_class, dict):
         hooks |= {"__getitem__": _getitem, "get": _get, "pop": _pop, "__iter__": _iter}
     _hooked[hp_class] = [method for method in hooks if method not in vars(hp_class)]

@@ -141,21 +141,21 @@ def test_a_failing_or_diverging_trial_ends_alone(tmp_path):
     assert select_winner(state).winner.name == "t0004"
 
 
-def test_the_search_stops_when_the_first_trials_fail_alike_and_starts_over_once_mended(tmp_path, capsys):
+def test_the_search_stops_when_its_first_trials_all_fail_and_starts_over_once_mended(tmp_path, capsys):
     run = search_locally(tmp_path, sweep_of({"fault": "raise", "fault_at": 1}, search={"trials": 50}))
     failed = run.state
-    assert len(failed.trials) == 5
-    assert "failed alike" in str(run.error)
+    assert len(failed.trials) == 20
+    assert "the first 20 trials all failed" in str(run.error)
     assert capsys.readouterr().err.count("Traceback") == 1
     state = search_locally(tmp_path, sweep_of()).state
     assert state.retired == [failed.id] and select_winner(state).winner
 
 
-def test_an_unreported_metric_stops_the_search_and_lists_the_reported(tmp_path):
+def test_a_metric_that_no_trial_reports_is_bad_input_and_lists_the_reported(tmp_path):
     run = search_locally(tmp_path, sweep_of(metric="val/los"))
     assert isinstance(run.error, lb.InputError)
     assert "It reports full_train/loss" in str(run.error)
-    assert len(run.state.trials) == 1
+    assert max(trial.epochs for trial in run.state.trials.values()) == 0
 
 
 def test_a_trial_that_keeps_losing_its_worker_runs_out_of_retries(tmp_path):
