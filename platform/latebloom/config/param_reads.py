@@ -83,7 +83,9 @@ def _note_all(values: Mapping[Any, Any]) -> None:
 def _noting_getattribute(hp_class: Any) -> Callable[[Any, str], Any]:
     def getattribute(self: Any, name: str) -> Any:
         _names.add(name)
-        # By `super`, as torch.compile cannot trace `object.__getattribute__`.
+        # In these two forms, as torch.compile cannot trace `object.__getattribute__`.
+        if issubclass(hp_class, dict) and dict.__contains__(self, name):
+            return dict.__getitem__(self, name)
         if name in _WHOLE:
             _note_all(super(hp_class, self).__getattribute__("__dict__"))
         return super(hp_class, self).__getattribute__(name)

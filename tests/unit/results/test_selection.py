@@ -25,13 +25,18 @@ def test_equal_finalists_are_seldom_told_apart():
     assert false_calls / 400 < 0.07
 
 
-def test_higher_wins_in_max_mode_and_a_failed_seed_counts_against():
-    order = compare({"low": [1.0, 1.1, 1.0], "high": [2.0, 2.1, 2.05], "shaky": [9.0, None, 9.0]}, -1)
+def test_higher_wins_in_max_mode_and_a_diverged_seed_counts_against():
+    order = compare({"low": [1.0, 1.1, 1.0], "high": [2.0, 2.1, 2.05], "shaky": [9.0, None, 9.0]}, -1, {"shaky": 1})
     assert [(finalist.trial, finalist.tied) for finalist in order] == [
         ("high", False),
         ("low", False),
         ("shaky", False),
     ]
+
+
+def test_an_error_on_a_hard_seed_is_no_advantage_and_on_an_easy_one_no_handicap():
+    assert compare({"a": [1.0, 9.0, 1.1], "b": [1.2, None, 1.3]}, 1)[0].trial == "a"
+    assert compare({"a": [5.0, 0.2, 5.1], "b": [4.8, None, 4.9]}, 1)[0].trial == "b"
 
 
 def test_twins_are_called_a_tie(tmp_path):
