@@ -4,7 +4,7 @@ The hooks sit on the class of `hp` only while some searched parameter is still u
 trial is built, so training pays nothing for them.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
@@ -73,8 +73,8 @@ def unwatched() -> Iterator[None]:
         _names.intersection_update(before)
 
 
-def _note_all(values: Mapping[Any, Any]) -> None:
-    for name, value in dict.items(values):  # type: ignore[arg-type]
+def _note_all(values: dict[Any, Any]) -> None:
+    for name, value in dict.items(values):
         _names.update(str(name).split("."))
         if isinstance(value, dict):
             _note_all(value)

@@ -18,7 +18,7 @@ _MOST_CURVES = 200
 
 def standing_warnings(state: SweepState) -> dict[str, str]:
     """By topic, those that do not depend on who wins. A running search shows each as it appears."""
-    warnings = dict(state.warnings)
+    warnings = {topic: text for topic, text in state.warnings.items() if not topic.startswith("test/")}
     if text := _wrong_direction(state):
         warnings["direction"] = text
     for key in _without_effect(state):
@@ -34,6 +34,8 @@ def standing_warnings(state: SweepState) -> dict[str, str]:
 def verdict_warnings(state: SweepState, winner: TrialState) -> list[str]:
     standing = standing_warnings(state)
     closing = [_unguided_tpe(state), _errors(state)]
+    if winner.test is None:
+        closing.append(state.warnings.get(f"test/{winner.name}"))
     edges = [text for key, text in _edge_warnings(state, winner) if f"useless/{key}" not in standing]
     return [*standing.values(), *filter(None, closing), *edges]
 

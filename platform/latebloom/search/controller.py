@@ -8,6 +8,7 @@ from latebloom.config.sweep import Sweep
 from latebloom.errors import SearchError
 from latebloom.schedulers.base import Job
 from latebloom.search.blame import FreshRetries
+from latebloom.search.commands import OpeningCommands
 from latebloom.search.display import Display
 from latebloom.search.failures import FailureTally, fatal_error, storage_error
 from latebloom.search.planner import Assignment, FinalTest, Planner
@@ -30,7 +31,6 @@ from latebloom.storage.events import (
     WorkerLost,
 )
 from latebloom.storage.journal import Journal
-from latebloom.storage.state import MODEL
 from latebloom.worker.protocol import (
     Advance,
     CheckpointsDamaged,
@@ -41,9 +41,7 @@ from latebloom.worker.protocol import (
     Heartbeat,
     Interrupt,
     Message,
-    Open,
     Ready,
-    RunTest,
     Waiting,
     WorkerDied,
 )
@@ -76,12 +74,11 @@ class SearchController:
         self._planner = planner
         self._display = display
         self._on_poll = on_poll
-        self._csv_log = csv_log
+        self._opening_commands = OpeningCommands(sweep, journal.state, csv_log)
         self._workers: dict[str, WorkerState] = {}
         self._stop_deadline: float | None = None
         self._out_of_jobs = False  # for now: the planner had none when it was last asked
         self._finished = False
-        self._baselines_trial: str | None = None  # the trial whose worker was asked to score the baselines
         self._failed_starts = 0
         self._failures = FailureTally(sweep, journal.state)
         self._fresh_retries = FreshRetries()
@@ -333,7 +330,8 @@ class SearchController:
 
     def _test_failed(self, trial: str, why: str) -> None:
         self._planner.end(trial)
-        self._display.say(f"Warning: the winner could not be scored on the test split.\n{why}")
+        text = f"{trial}, the winner, could not be scored on the test split. Run the same command to try again.\n{why}"
+        self._warn(WarningRaised(topic=f"test/{trial}", text=text))
 
     def _end_in_error(
         self, trial: str, detail: str, seconds: float = 0.0, traceback: str | None = None, bad_input: bool = False
@@ -357,8 +355,7 @@ class SearchController:
         for worker in self._workers.values():  # It may have been chosen again while it was being saved.
             if worker.has_job_for(ended.trial) and not worker.job_sent:
                 worker.clear_job()
-        if self._baselines_trial == ended.trial:
-            self._baselines_trial = None
+        self._opening_commands.on_trial_ended(ended.trial)
 
     def _record_interruption(self, trial: str, passes: tuple[PassSummary, ...] = ()) -> None:
         epochs = self._state.trials[trial].epochs
@@ -413,32 +410,11 @@ class SearchController:
             return []
         worker.trials_opened += 1
         worker.has_evaluated = False
-        trial = self._state.trials[job.trial]
-        configuration = self._sweep.configuration(trial.point)
-        params = configuration["params"]
-        loop = {**configuration["loop"], "seed": trial.loop["seed"]}
+        opening = self._opening_commands.command_for(job)
         if isinstance(job, FinalTest):
             worker.job_sent = True
-            best = str(self._state.checkpoint_path(trial, trial.best_checkpoint))
-            export_to = str(self._state.folder / MODEL) if self._sweep.tracking.model else None
-            return [RunTest(trial=trial.name, params=params, loop=loop, checkpoint=best, export_to=export_to)]
-
-        scores_baselines = self._state.baselines is None and self._baselines_trial in (None, trial.name)
-        if scores_baselines:
-            self._baselines_trial = trial.name
-        searched = [key for key in trial.point if key.startswith("params.")]
-        open_trial = Open(
-            trial=trial.name,
-            params=params,
-            loop=loop,
-            goal=self._sweep.goal,
-            folder=str(self._state.trial_folder(trial.name)),
-            resume=tuple(trial.resumable_from()),
-            baselines=scores_baselines,
-            csv_log=self._csv_log,
-            watch=tuple(key for key in searched if not self._state.params_read.get(key)),
-        )
-        return [open_trial, *self._advance(worker, job)]
+            return [opening]
+        return [opening, *self._advance(worker, job)]
 
     def _advance(self, worker: WorkerState, job: Job) -> list[Command]:
         self._journal.append(TrialStarted(trial=job.trial, until=job.until))
