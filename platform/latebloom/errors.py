@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable
 
+_MOST_OFFERED = 50
+_LONGEST_WORD = 200
+
 
 class InputError(ValueError):
     """Something the user gave is wrong. The message names the cause and the remedy. Exit status 2."""
@@ -17,7 +20,7 @@ class SettingError(InputError):
         self.problem = problem
 
     def __str__(self) -> str:
-        return f"{self.key}: {self.problem}" if self.key else self.problem
+        return encodable(f"{self.key:.300}: {self.problem}" if self.key else self.problem)
 
 
 class SearchError(RuntimeError):
@@ -32,11 +35,18 @@ class Interrupted(KeyboardInterrupt):
         self.signal = signal
 
 
+def encodable(text: str, encoding: str = "utf-8") -> str:
+    """With an escape for what cannot be written, such as the stand-ins for a file name's bytes that are not UTF-8."""
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def nearest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the closest known word, or else all of them."""
-    words = sorted(known)
-    close = difflib.get_close_matches(word, words, n=1)
-    return f'Did you mean "{close[0]}"?' if close else f"Choose from: {', '.join(words) or '(none)'}."
+    """A sentence that offers the closest known word, or else the first of them."""
+    words = sorted(each[:_LONGEST_WORD] for each in known)
+    if close := difflib.get_close_matches(word[:_LONGEST_WORD], words, n=1):
+        return f'Did you mean "{close[0]}"?'
+    more = f" and {len(words) - _MOST_OFFERED:,} more" if len(words) > _MOST_OFFERED else ""
+    return f"Choose from: {', '.join(words[:_MOST_OFFERED]) or '(none)'}{more}."
 
 
 class UnreportedMetric(InputError):

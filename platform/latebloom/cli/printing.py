@@ -1,7 +1,15 @@
 """Plain tables and JSON on standard output."""
 
+import io
 import json
+import sys
 from typing import Any
+
+
+def escape_what_cannot_be_printed() -> None:
+    """Make standard output take any text, as standard error does."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def print_json(result: dict[str, Any]) -> None:

@@ -4,15 +4,17 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from latebloom.config.values import key_text, likeness
 
-def flattened(tree: Mapping[str, Any], under: str = "") -> dict[str, Any]:
+
+def flattened(tree: Mapping[Any, Any], under: str = "") -> dict[str, Any]:
     """Nested mappings as one, with dotted keys. Lists stay values."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping) and value:
-            flat |= flattened(value, f"{under}{key}.")
+            flat |= flattened(value, f"{under}{key_text(key)}.")
         else:
-            flat[f"{under}{key}"] = value
+            flat[f"{under}{key_text(key)}"] = value
     return flat
 
 
@@ -24,12 +26,16 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], ignore: Collecti
     for key in {**before, **after}:
         if any(key == ignored or key.startswith(ignored + ".") for ignored in ignore):
             continue
-        if _shown(before, key, None) != _shown(after, key, None) and before.get(key) != after.get(key):
+        if _compared(before, key) != _compared(after, key):
             phrases.append(f"{key} was {_shown(before, key)} and is now {_shown(after, key)}")
     return phrases
 
 
-def _shown(flat: Mapping[str, Any], key: str, limit: int | None = 80) -> str:
+def _compared(flat: Mapping[str, Any], key: str) -> str | None:
+    return None if flat.get(key) in (None, {}) else likeness(flat[key])
+
+
+def _shown(flat: Mapping[str, Any], key: str) -> str:
     if flat.get(key) in (None, {}):
         return "unset"
-    return json.dumps(flat[key], ensure_ascii=False)[:limit]
+    return json.dumps(flat[key], ensure_ascii=False)[:80]

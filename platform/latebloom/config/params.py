@@ -1,6 +1,5 @@
 """The `hp` that a task receives: typed where the task declares `Params`, and plain otherwise."""
 
-import copy
 import json
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
@@ -9,7 +8,10 @@ from pydantic import ConfigDict, Field
 
 from latebloom.config.param_reads import ReadWatcher, unwatched
 from latebloom.config.validation import Checked, Count, Number, check
+from latebloom.config.values import copied
 from latebloom.errors import InputError, nearest
+
+_SCALARS = (str, int, float, bool, type(None))
 
 
 class Params(Checked):
@@ -26,37 +28,73 @@ class MissingParameter(InputError, AttributeError):
     """Also an AttributeError, so that `getattr(hp, name, default)` works."""
 
 
-class Plain(dict[str, Any]):
+class Plain(dict[Any, Any]):
     """A mapping whose keys are attributes too, even those named like a mapping's methods."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        super().__init__({key: Plain(value) if isinstance(value, Mapping) else value for key, value in values.items()})
+    def __init__(self, values: Mapping[Any, Any]) -> None:
+        super().__init__(
+            {key: Plain(value) if isinstance(value, Mapping) else copied(value) for key, value in _items(values)}
+        )
         self.__dict__ = self
 
     def __getattr__(self, name: str) -> Any:
-        raise MissingParameter(f"the task reads hp.{name}, which params does not set. {nearest(name, dict.keys(self))}")
+        hint = nearest(name, map(str, dict.keys(self)))
+        raise MissingParameter(f"the task reads hp.{name}, which params does not set. {hint}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plain, (dict(dict.items(self)),)
 
 
+def _items(mapping: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
+    return dict.items(mapping) if isinstance(mapping, Plain) else mapping.items()
+
+
 @unwatched()
 def parameters(declared: type[Params] | None, values: Mapping[str, Any]) -> Any:
     """A copy, so that a task that changes a list in it changes nothing else."""
-    values = copy.deepcopy(dict(values))
+    values = dict(_items(values))
     if declared is not None:
         if not (isinstance(declared, type) and issubclass(declared, Params)):
             raise InputError("a task's Params must be a subclass of lb.Params. Write `class Params(lb.Params):`.")
-        return check(declared, values, "params")
+        return check(declared, copied(values), "params")
     own = check(Params, {key: values[key] for key in Params.model_fields if key in values}, "params")
     return Plain({**values, **own.model_dump()})
 
 
 @unwatched()
-def describe(hp: Any) -> dict[str, Any]:
-    """The values as JSON holds them, with the task's defaults."""
-    values = dict.copy(hp) if isinstance(hp, dict) else hp.model_dump(mode="json")
-    return json.loads(json.dumps(values, default=str))
+def describe(hp: Any) -> dict[Any, Any]:
+    """The values as the record holds them, with the task's defaults. `parameters` makes the same `hp` of them."""
+    if isinstance(hp, dict):
+        return _recordable(hp)
+    values = hp.model_dump()
+    # Only the others go through pydantic's JSON, which makes text of every key and null of NaN.
+    if others := {name for name, value in values.items() if not _is_plain(value)}:
+        values |= hp.model_dump(mode="json", include=others, fallback=str)
+    return _recordable(values)
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(type(key) in _SCALARS and _is_plain(inner) for key, inner in _items(value))
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return type(value) in _SCALARS
+
+
+def _recordable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_scalar(key): _recordable(inner) for key, inner in _items(value)}
+    if isinstance(value, list | tuple):
+        return [_recordable(item) for item in value]
+    return _scalar(value)
+
+
+def _scalar(value: Any) -> Any:
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, _SCALARS):  # a NumPy float, say, or an enum's member
+        return json.loads(json.dumps(value))
+    return str(value)
 
 
 def watch_reads(declared: type[Params] | None, keys: Iterable[str]) -> ReadWatcher:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from latebloom.config.values import Values, copied
+
 Point = dict[str, Any]
 """One value for each active dimension, by dotted key: `{"params.lr": 0.01, "loop.clip_norm": 1.0}`."""
 
@@ -24,6 +26,8 @@ class Range:
         """How many values there are, or None for a continuous range."""
         if not self.step and not self.integer:
             return None
+        if self.integer:  # Floats would miscount a range of 64-bit seeds.
+            return int((self.high - self.low) // (self.step or 1)) + 1
         return math.floor((self.high - self.low) / (self.step or 1) + 1e-9) + 1
 
     def nth(self, index: int) -> float:
@@ -63,6 +67,9 @@ class Choice:
     values: tuple[Any, ...]
     grid: bool = False
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "values", Values(self.values))
+
     @property
     def count(self) -> int:
         return len(self.values)
@@ -74,7 +81,14 @@ class Choice:
         return self.values[min(int(unit * self.count), self.count - 1)]
 
     def holds(self, value: Any) -> bool:
-        return value in self.values
+        return self.position(value) is not None
+
+    def position(self, value: Any) -> int | None:
+        """Of the listed value that is the same in type too or, failing that, equal."""
+        try:
+            return self.values.index(value)
+        except ValueError:
+            return None
 
 
 Distribution = Range | Choice
@@ -98,6 +112,7 @@ class Space:
 
     dimensions: tuple[Dimension, ...]
     template: Mapping[str, Any] = field(default_factory=dict)
+    fixed_keys: frozenset[str] = frozenset()  # the dotted keys that are not searched, or whose `when` cannot hold
 
     def point(self, pick: Callable[[Dimension], Any], fixed: Point | None = None) -> Point:
         """Ask `pick` for the value of each dimension that is active given the earlier ones, unless it is `fixed`."""
@@ -111,15 +126,26 @@ class Space:
     def middle(self, fixed: Point | None = None) -> Point:
         return self.point(lambda dimension: dimension.distribution.at(0.5), fixed)
 
+    def as_listed(self, point: Point) -> Point:
+        """With each choice as the space lists it, where the point has 1.0 for 1, or a key's text for the key."""
+        listed = dict(point)
+        for dimension in self.dimensions:
+            choice = dimension.distribution
+            if isinstance(choice, Choice) and dimension.key in point:
+                position = choice.position(point[dimension.key])
+                if position is not None:
+                    listed[dimension.key] = choice.nth(position)
+        return listed
+
     def configuration(self, point: Point) -> dict[str, Any]:
-        """The template with the point's values put in, and its inactive dimensions left out."""
+        """A copy of the template with the point's values put in, and its inactive dimensions left out."""
 
         def present(node: Any) -> bool:
             return not isinstance(node, Dimension) or node.key in point
 
         def fill(node: Any) -> Any:
             if isinstance(node, Dimension):
-                return point[node.key]
+                return copied(point[node.key])
             if isinstance(node, Mapping):
                 return {key: fill(value) for key, value in node.items() if present(value)}
             if isinstance(node, list):

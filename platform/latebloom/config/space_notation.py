@@ -1,69 +1,97 @@
 """The notation for distributions, such as `{loguniform: [1e-4, 1e-1]}`, read into a Space."""
 
-import difflib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from latebloom.config.differences import flattened
 from latebloom.config.space import Choice, Dimension, Distribution, Range, Space
+from latebloom.config.values import Values, copied, key_text
 from latebloom.errors import SettingError, nearest
 
 # Each kind of range: whether it is on a log scale, and whether it holds whole numbers.
 _RANGES = {"uniform": (False, False), "loguniform": (True, False), "int": (False, True), "logint": (True, True)}
-_KINDS = [*_RANGES, "choice", "grid", "value"]
-_OTHER_TOOLS = {
-    "randint": "{int: [low, high]}, which includes high",
-    "qrandint": "{int: [low, high], step: q}",
-    "lograndint": "{logint: [low, high]}, which includes high",
-    "qlograndint": "{logint: [low, high], step: q}",
-    "quniform": "{uniform: [low, high], step: q}",
-    "qloguniform": "{loguniform: [low, high], step: q}",
-    "grid_search": "{grid: [...]}",
-    "categorical": "{choice: [...]}",
-}
-_NEVER_ACTIVE = object()  # a key whose condition can never hold
+KINDS = [*_RANGES, "choice", "grid", "value"]
+_HUGE = 1e300  # Beyond it, the arithmetic of a range overflows.
+_MOST_KEY_PARTS = 100
 
 
-def read_space(sections: Mapping[str, Mapping[str, Any]]) -> Space:
+def read_space(sections: Mapping[str, Mapping[Any, Any]]) -> Space:
     """`sections` is `{"params": ..., "loop": ...}`."""
     found: dict[str, Dimension] = {}
     template = {name: _read_group(section, name, found) for name, section in sections.items()}
-    known = flattened(template)
+    known = dict(_named_nodes(template, ""))
     conditions = {key: _conditions(dimension, known) for key, dimension in found.items()}
+    needs = {key: [other for other in when if other in found] for key, when in conditions.items()}
     try:
-        needs = {key: [other for other in when if other in found] for key, when in conditions.items()}
         TopologicalSorter(needs).prepare()
     except CycleError as cycle:
         circle = cycle.args[1]
-        raise SettingError(circle[0], f"its `when` goes in a circle: {' > '.join(circle)}. Remove one.") from None
-    resolved: dict[str, Any] = {}
+        shown = " > ".join(circle if len(circle) <= 8 else [*circle[:4], "...", *circle[-2:]])
+        raise SettingError(circle[0], f"its `when` goes in a circle: {shown}. Remove one.") from None
 
-    def resolve(key: str) -> Any:
-        """The dimension with only its conditions on searched keys. Those keys come before it in `resolved`."""
-        if key not in resolved:
-            on_searched = {other: allowed for other, allowed in conditions[key].items() if other in found}
-            on_fixed = {other: allowed for other, allowed in conditions[key].items() if other not in found}
-            searched_can_hold = all(resolve(other) is not _NEVER_ACTIVE for other in on_searched)
-            fixed_hold = all(known[other] in allowed for other, allowed in on_fixed.items())
-            if searched_can_hold and fixed_hold:
-                resolved[key] = Dimension(key, found[key].distribution, on_searched)
-            else:
-                resolved[key] = _NEVER_ACTIVE
-        return resolved[key]
+    possible: dict[str, Dimension] = {}  # those whose conditions can hold, with only the conditions on searched keys
+    for key in _each_after_its_needs(needs):
+        on_searched = {other: allowed for other, allowed in conditions[key].items() if other in found}
+        on_fixed = {other: allowed for other, allowed in conditions[key].items() if other not in found}
+        fixed_hold = all(Choice(tuple(allowed)).holds(known[other]) for other, allowed in on_fixed.items())
+        if fixed_hold and on_searched.keys() <= possible.keys():
+            possible[key] = Dimension(key, found[key].distribution, on_searched)
+
+    def stays(node: Any) -> bool:
+        return not isinstance(node, Dimension) or node.key in possible
 
     def place(node: Any) -> Any:
         if isinstance(node, Dimension):
-            return resolve(node.key)
+            return possible[node.key]
         if isinstance(node, dict):
-            return {key: placed for key, value in node.items() if (placed := place(value)) is not _NEVER_ACTIVE}
+            return {key: place(value) for key, value in node.items() if stays(value)}
         if isinstance(node, list):
-            return [placed for value in node if (placed := place(value)) is not _NEVER_ACTIVE]
+            return [place(value) for value in node if stays(value)]
         return node
 
-    template = place(template)
-    return Space(tuple(dimension for dimension in resolved.values() if dimension is not _NEVER_ACTIVE), template)
+    groups = {key for key, node in known.items() if isinstance(node, Mapping) and node}
+    return Space(tuple(possible.values()), place(template), frozenset(known.keys() - possible.keys() - groups))
+
+
+def _each_after_its_needs(needs: Mapping[str, Sequence[str]]) -> list[str]:
+    """Otherwise in the file's order, which decides a grid's order and each key's Sobol axis."""
+    ordered: dict[str, None] = {}
+    pending = [(key, False) for key in reversed(list(needs))]
+    while pending:
+        key, is_ready = pending.pop()
+        if is_ready:
+            ordered[key] = None
+        elif key not in ordered:
+            pending.append((key, True))
+            pending += [(other, False) for other in reversed(needs[key])]
+    return list(ordered)
+
+
+def _named_nodes(group: Mapping[Any, Any], under: str) -> Iterator[tuple[str, Any]]:
+    for name, node in group.items():
+        key = under + key_text(name)
+        yield key, node
+        if isinstance(node, Mapping):
+            yield from _named_nodes(node, f"{key}.")
+
+
+def is_fixed_value(node: Mapping[Any, Any]) -> bool:
+    return "value" in node and node.keys() <= {"value", "when"}
+
+
+def kinds_in(node: Mapping[Any, Any]) -> list[str]:
+    return [name for name in node if name in KINDS and (name != "value" or is_fixed_value(node))]
+
+
+def as_constant(value: Any) -> Any:
+    """The notation that reads as just this value."""
+    if isinstance(value, list):
+        is_bare = all(as_constant(item) is item for item in value)
+    else:
+        is_bare = not isinstance(value, Mapping) and not (isinstance(value, str) and "(" in value)
+    return value if is_bare else {"value": value}
 
 
 def full_key(name: str) -> str:
@@ -79,23 +107,30 @@ def _conditions(dimension: Dimension, known: Mapping[str, Any]) -> dict[str, Any
             names = [other.removeprefix("params.") for other in known]
             raise SettingError(where, "is not a parameter. " + nearest(name, names))
         if isinstance(known[key], Dimension):
+            distribution = known[key].distribution
             for value in allowed:
-                if not known[key].distribution.holds(value):
-                    raise SettingError(where, f"{name} is never {value!r}. Use one of its values.")
+                if not distribution.holds(value):
+                    raise SettingError(where, f"{name} is never {value!r:.80}. Use one of its values.")
+            if isinstance(distribution, Choice):
+                allowed = Values(distribution.nth(distribution.values.index(value)) for value in allowed)
         conditions[key] = allowed
     return conditions
 
 
-def _read_group(node: Mapping[str, Any], key: str, found: dict[str, Dimension]) -> dict[str, Any]:
-    group: dict[str, Any] = {}
+def _read_group(node: Mapping[Any, Any], under: str, found: dict[str, Dimension]) -> dict[Any, Any]:
+    group: dict[Any, Any] = {}
     for name, value in node.items():
-        *parents, leaf = name.split(".")
-        inner = group
+        key = f"{under}.{key_text(name)}"
+        if key.count(".") > _MOST_KEY_PARTS:
+            raise SettingError(under, f"has a key of over {_MOST_KEY_PARTS} dotted parts, the limit. Flatten it.")
+        *parents, leaf = name.split(".") if isinstance(name, str) else [name]
+        inner: Any = group
         for parent in parents:
             inner = inner.setdefault(parent, {}) if isinstance(inner, dict) else None
-        read = _read_node(value, f"{key}.{name}", found)
-        if not isinstance(inner, dict) or leaf in inner:
-            raise SettingError(f"{key}.{name}", "is set twice, once with a dotted key. Keep one of the two.")
+        is_repeated = key in found
+        read = _read_node(value, key, found)
+        if not isinstance(inner, dict) or leaf in inner or is_repeated:
+            raise SettingError(key, "is set twice, once with a dotted key. Keep one of the two.")
         inner[leaf] = read
     return group
 
@@ -105,44 +140,34 @@ def _read_node(node: Any, key: str, found: dict[str, Dimension]) -> Any:
         return [_read_node(item, f"{key}.{index}", found) for index, item in enumerate(node)]
     if not isinstance(node, Mapping):
         return node
-    kinds = [name for name in node if name in _KINDS and (name != "value" or node.keys() <= {"value", "when"})]
+    kinds = kinds_in(node)
     if not kinds:
-        _refuse_lookalike(node, key)
         return _read_group(node, key, found)
     kind = kinds[0]
     options = ["when", "step"] if kind in _RANGES else ["when"]
     if extras := node.keys() - {kind, *options}:
-        extra = min(extras)
-        hint = "Keep one." if extra in _KINDS else nearest(extra, options)
+        extra = min(map(key_text, extras))
+        hint = "Keep one." if extra in KINDS else nearest(extra, options)
         raise SettingError(f"{key}.{extra}", f"does not go with {kind}. {hint}")
     when = node.get("when", {})
     if not isinstance(when, Mapping):
-        raise SettingError(f"{key}.when", f"needs a parameter and its value, got {when!r}. Try {{optimizer: sgd}}.")
+        raise SettingError(f"{key}.when", f"needs a parameter and its value, got {when!r:.80}. Try {{optimizer: sgd}}.")
     if kind == "value" and not when:
-        return node[kind]
+        return copied(node[kind])
     allowed = {name: value if isinstance(value, list) else [value] for name, value in flattened(when).items()}
     found[key] = Dimension(key, _distribution(kind, node[kind], node.get("step"), key), allowed)
     return found[key]
 
 
-def _refuse_lookalike(node: Mapping[str, Any], key: str) -> None:
-    """A misspelt distribution would otherwise pass as a nested, fixed parameter."""
-    names = [name for name in node if name not in ("step", "when")]
-    if len(names) != 1 or not isinstance(node[names[0]], list):
-        return
-    name = names[0]
-    close = difflib.get_close_matches(name.lower(), _KINDS, n=1, cutoff=0.75)
-    if name in _OTHER_TOOLS:
-        advice = _OTHER_TOOLS[name]
-    elif close == ["value"]:
-        advice = '"choice"'
-    elif close:
-        advice = f'"{close[0]}"'
-    else:
-        return
-    raise SettingError(
-        f"{key}.{name}", f"unknown distribution. Did you mean {advice}? A fixed mapping goes in {{value: ...}}."
-    )
+def _option(node: Any) -> Any:
+    """An option of a choice, without the `{value: ...}` around its parts."""
+    if isinstance(node, list):
+        return [_option(item) for item in node]
+    if not isinstance(node, Mapping):
+        return node
+    if node.keys() == {"value"}:
+        return node["value"]
+    return {name: _option(inner) for name, inner in node.items()}
 
 
 def _distribution(kind: str, given: Any, step: Any, key: str) -> Distribution:
@@ -150,8 +175,8 @@ def _distribution(kind: str, given: Any, step: Any, key: str) -> Distribution:
         return Choice((given,))
     if kind in ("choice", "grid"):
         if not isinstance(given, list) or not given:
-            raise SettingError(key, f"{kind} needs a list of one value or more, got {given!r}. Try [1, 2, 4].")
-        return Choice(tuple(given), grid=kind == "grid")
+            raise SettingError(key, f"{kind} needs a list of one value or more, got {given!r:.80}. Try [1, 2, 4].")
+        return Choice(tuple(map(_option, given)), grid=kind == "grid")
     log, integer = _RANGES[kind]
     if integer:
         example = "[1, 8]"
@@ -169,13 +194,17 @@ def _distribution(kind: str, given: Any, step: Any, key: str) -> Distribution:
         raise SettingError(key, f"{kind} from {low:g} to {high:g} is an empty range. Widen it, or write just {low:g}.")
     if log and low <= 0:
         raise SettingError(key, f"{kind} needs low > 0, got {low:g}. Try {example}.")
+    if log and high / low > _HUGE:
+        raise SettingError(key, f"{kind} spans a factor of over {_HUGE:g}, the limit. Try {example}.")
     if step is not None and not (_is_number(step, integer) and 0 < step <= (high - low) * (1 + 1e-9)):
         number = "whole number" if integer else "number"
-        raise SettingError(f"{key}.step", f"needs a {number} above 0 and at most {high - low:g}, got {step!r}.")
-    return Range(low, high, log, integer, step)
+        raise SettingError(f"{key}.step", f"needs a {number} above 0 and at most {high - low:g}, got {step!r:.80}.")
+    if step is not None and (high - low) / step > 2 * _HUGE:
+        raise SettingError(f"{key}.step", f"gives over {_HUGE:g} values, the limit. Use a larger step, or none.")
+    return Range(low, high, log, integer, int(step) if step and integer else step)
 
 
 def _is_number(value: Any, whole: bool) -> bool:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e300:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < _HUGE:
         return False
     return not whole or value == math.floor(value)

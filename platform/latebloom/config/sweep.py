@@ -1,5 +1,6 @@
 """A sweep: every key of its file, checked without torch or Ray."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -8,19 +9,22 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError, model_validator
 
-from latebloom.config.differences import flattened
 from latebloom.config.direction import known_mode
 from latebloom.config.document import Document
+from latebloom.config.lookalikes import check_lookalikes
 from latebloom.config.loop_settings import Goal, LoopSettings
 from latebloom.config.params import parameters
 from latebloom.config.plain_values import plain
 from latebloom.config.space import Choice, Dimension, Point, Range, Space
 from latebloom.config.space_notation import full_key, read_space
 from latebloom.config.validation import Checked, Count, Number, Positive, Whole, check, explain
+from latebloom.config.values import key_text
 from latebloom.errors import InputError, SettingError, nearest
 
 MAX_TRIALS = 100_000
 DEFAULT_TRIALS = 16
+_MOST_PROBED_VALUES = 200_000  # in all of a sweep's probes together
+_COUNTLESS = 10**18
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
@@ -29,7 +33,7 @@ def _duration(value: Any) -> Any:
         return value
     if found := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(s|min|m|h|d)\s*", value):
         return float(found[1]) * _SECONDS[found[2]]
-    raise ValueError(f"needs a length of time, got {value!r}. Try 90s, 20m, 1.5h or a number of seconds.")
+    raise ValueError(f"needs a length of time, got {value!r:.80}. Try 90s, 20m, 1.5h or a number of seconds.")
 
 
 def check_name(name: Any) -> str:
@@ -64,7 +68,7 @@ class Search(Checked):
     grace: Count | None = None
     factor: Annotated[Number, Field(gt=1)] | None = None
     seed: Annotated[Whole, Field(lt=2**32)] = 0
-    first: list[dict[str, Any]] = Field(default_factory=list)
+    first: list[dict[Any, Any]] = Field(default_factory=list)
     confirm: Confirm | None = None
     concurrency: Count | None = None
     retries: Whole = 3
@@ -105,7 +109,7 @@ class Sweep(Checked):
     task_args: dict[str, Any] = Field(default_factory=dict)
     metric: str = "val/loss"
     mode: Literal["min", "max"] = "min"
-    params: dict[str, Any] = Field(default_factory=dict)
+    params: dict[Any, Any] = Field(default_factory=dict)
     loop: dict[str, Any]
     search: Search = Search()
     resources: Resources = Resources()
@@ -113,27 +117,31 @@ class Sweep(Checked):
     tracking: Tracking = Tracking()
 
     _document: Document | None = PrivateAttr(None)
-    _mode_was_inferred: bool = PrivateAttr(False)
+    _mode_was_given: bool = PrivateAttr(False)
+    _warnings: dict[str, str] = PrivateAttr(default_factory=dict)
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
 
     def __init__(self, /, **values: Any) -> None:
         given = {key: value if key == "task" else plain(value, key) for key, value in values.items()}
         # A heading with nothing under it, as commenting lines out leaves, is as good as none.
         given = {key: value for key, value in given.items() if value is not None or key not in type(self).model_fields}
-        is_inferred = "mode" not in given and known_mode(str(given.get("metric"))) == "max"
-        if is_inferred:
+        mode_was_given = "mode" in given
+        if not mode_was_given and known_mode(str(given.get("metric"))) == "max":
             given["mode"] = "max"
+        if isinstance(given.get("task_args"), dict):  # They are keywords.
+            given["task_args"] = {key_text(name): value for name, value in given["task_args"].items()}
         try:
             super().__init__(**{"loop": {}, **given})
         except ValidationError as error:
             raise explain(Sweep, error) from None
         if not isinstance(self.task, str | type):
             raise SettingError(
-                "task", f"needs file.py:Class, module:Class, a shipped name or a class, got {self.task!r}."
+                "task", f"needs file.py:Class, module:Class, a shipped name or a class, got {type(self.task).__name__}."
             )
         if self.metric.startswith("test/") or not self.metric:
             raise SettingError("metric", "the test split never steers a search. Use a val/ or full_train/ metric.")
-        self._mode_was_inferred = is_inferred
+        self._mode_was_given = mode_was_given
+        self._warnings = check_lookalikes(self.params, self.loop, self.task_args)
         if isinstance(self.space.template["loop"].get("epochs"), Dimension):
             raise SettingError("loop.epochs", "is the horizon that all trials share. Give one number.")
         self._check_grid()
@@ -147,13 +155,18 @@ class Sweep(Checked):
         return read_space({"params": self.params, "loop": self.loop})
 
     @property
+    def warnings(self) -> dict[str, str]:
+        """By topic, what may not mean what its writer thinks."""
+        return dict(self._warnings)
+
+    @property
     def goal(self) -> Goal:
         return Goal(metric=self.metric, mode=self.mode)
 
     @property
     def inferred_direction(self) -> str | None:
         """A sentence for the user, if `mode` came from the metric's name."""
-        if not self._mode_was_inferred:
+        if self._mode_was_given or self.mode == "min":
             return None
         return f"{self.metric} is maximised, as its name implies. Set mode: min if lower is better."
 
@@ -174,7 +187,11 @@ class Sweep(Checked):
 
     @cached_property
     def first_points(self) -> list[Point]:
-        return [self._first_point(f"search.first.{index}", given) for index, given in enumerate(self.search.first)]
+        dimensions = {dimension.key: dimension for dimension in self.space.dimensions}
+        return [
+            self._first_point(f"search.first.{index}", given, dimensions)
+            for index, given in enumerate(self.search.first)
+        ]
 
     def configuration(self, point: Point) -> dict[str, Any]:
         """`params` and `loop` for one trial. Trials share one seed, so that they differ by their values alone."""
@@ -182,19 +199,24 @@ class Sweep(Checked):
         return {"params": filled["params"], "loop": {"seed": self.search.seed, **filled["loop"]}}
 
     def probes(self) -> Iterator[Point]:
-        """Points that between them hold every choice and each end of every range, for checking settings early."""
-        yield self.space.middle()
-        for dimension in self.space.dimensions:
+        """Points that between them hold every choice and each end of every range, for checking settings early.
+
+        A very large space gets only the first of them.
+        """
+        size = _size(self.space.template)
+        fixed_values = itertools.chain([{}], self.first_points[:100], self._extremes(), self.first_points[100:])
+        return map(self.space.middle, itertools.islice(fixed_values, max(_MOST_PROBED_VALUES // size, 3)))
+
+    def _extremes(self) -> Iterator[Point]:
+        for dimension in sorted(self.space.dimensions, key=lambda dimension: not dimension.key.startswith("loop.")):
             distribution = dimension.distribution
             if isinstance(distribution, Range):
                 values: tuple[Any, ...] = (distribution.at(0), distribution.at(1))
             else:
                 values = distribution.values[:100]
-            activating = {key: allowed[0] for key, allowed in dimension.when.items()}
+            activating = {key: allowed[0] for key, allowed in dimension.when.items() if allowed}
             for value in values:
-                yield self.space.middle({**activating, dimension.key: value})
-        for point in self.first_points:
-            yield self.space.middle(point)
+                yield {**activating, dimension.key: value}
 
     def _check_grid(self) -> None:
         cells = 1
@@ -203,27 +225,32 @@ class Sweep(Checked):
                 raise SettingError(
                     dimension.key, "sampler: grid cannot list a continuous range. Give it a step or a grid."
                 )
-            cells *= dimension.distribution.count
+            cells = min(cells * dimension.distribution.count, _COUNTLESS)
         if cells > MAX_TRIALS:
+            count = f"{cells:,}" if cells < _COUNTLESS else f"at least {cells:.0e}"
             raise SettingError(
                 self.enumerated[0].key,
-                f"the grid has {cells:,} cells, and the limit is {MAX_TRIALS:,}. "
+                f"the grid has {count} cells, and the limit is {MAX_TRIALS:,}. "
                 "Use fewer values, or choice with the random, sobol or tpe sampler.",
             )
 
-    def _first_point(self, where: str, given: Mapping[str, Any], under: str = "") -> Point:
-        dimensions = {dimension.key: dimension for dimension in self.space.dimensions}
+    def _first_point(
+        self, where: str, given: Mapping[Any, Any], dimensions: Mapping[str, Dimension], under: str = ""
+    ) -> Point:
         point: Point = {}
-        fixed = flattened(self.space.template)
-        for name, value in given.items():
+        for given_name, value in given.items():
+            name = key_text(given_name)
             key = full_key(under + name)
             if key in dimensions:
-                if not dimensions[key].distribution.holds(value):
-                    raise SettingError(f"{where}.{name}", f"{value!r} is outside what {key} searches. Widen that.")
+                distribution = dimensions[key].distribution
+                if not distribution.holds(value):
+                    raise SettingError(f"{where}.{name}", f"{value!r:.80} is outside what {key} searches. Widen that.")
+                if isinstance(distribution, Choice):
+                    value = distribution.nth(distribution.values.index(value))
                 point[key] = value
             elif isinstance(value, Mapping):
-                point |= self._first_point(f"{where}.{name}", value, f"{under}{name}.")
-            elif key not in fixed:
+                point |= self._first_point(f"{where}.{name}", value, dimensions, f"{under}{name}.")
+            elif key not in self.space.fixed_keys:
                 searched = (known.removeprefix("params.") for known in dimensions)
                 raise SettingError(f"{where}.{name}", f"is not searched. {nearest(name, searched)}")
         return point
@@ -235,3 +262,19 @@ class Sweep(Checked):
         """Plain data that rebuilds this sweep, with a class by its name."""
         task = self.task if isinstance(self.task, str) else f"{self.task.__module__}:{self.task.__qualname__}"
         return {**self.model_dump(exclude={"task"}), "task": task, "loop": {**self.loop, "epochs": self.epochs}}
+
+    def _keys(self) -> dict[str, Any]:
+        """For building a sweep like this one. Unless `mode` was given, that one's follows its own metric."""
+        keys = {**self.recorded(), "task": self.task}
+        if not self._mode_was_given:
+            del keys["mode"]
+        return keys
+
+
+def _size(node: Any) -> int:
+    """About how many values a configuration holds."""
+    if isinstance(node, Dimension):
+        return 2 + len(node.when) + _size(node.distribution.at(0.5))
+    if isinstance(node, dict | list):
+        return 1 + sum(map(_size, node.values() if isinstance(node, dict) else node))
+    return 1

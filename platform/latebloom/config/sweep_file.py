@@ -6,7 +6,9 @@ from importlib.resources import files
 from pathlib import Path
 
 from latebloom.config.document import Document, read_document
+from latebloom.config.space_notation import as_constant
 from latebloom.config.sweep import Sweep
+from latebloom.config.values import key_text
 from latebloom.errors import InputError, SettingError, nearest
 
 
@@ -19,7 +21,7 @@ def read_sweep(source: str | os.PathLike[str] | Sweep, overrides: Sequence[str] 
     if isinstance(source, Sweep):
         if not overrides:
             return source
-        document = Document(source.name, {**source.recorded(), "task": source.task})
+        document = Document(source.name, source._keys())
         return _build(document, source._folder, overrides)
     shown = os.fspath(source)
     path = Path(source)
@@ -41,7 +43,7 @@ def _build(document: Document, folder: Path, overrides: Sequence[str]) -> Sweep:
     for override in overrides:
         document.override(override)
     try:
-        sweep = Sweep(**document.values)
+        sweep = Sweep(**{key_text(key): value for key, value in document.values.items()})
     except SettingError as error:
         raise document.locate(error) from None
     sweep._document = document
@@ -53,14 +55,15 @@ def one_configuration(sweep: Sweep) -> Sweep:
     """The sweep with each range at its middle, as a sweep of one trial."""
     search = {"trials": 1, "scheduler": "none", "retries": sweep.search.retries, "timeout": sweep.search.timeout}
     middle = sweep.configuration(sweep.space.middle())
-    params = {key: {"value": value} if isinstance(value, dict) else value for key, value in middle["params"].items()}
+    params = {key: as_constant(value) for key, value in middle["params"].items()}
     changed = {
         "name": f"{sweep.name}-train",
-        "task": sweep.task,
         "search": search,
         "params": params,
         "loop": middle["loop"],
         "tracking": {**sweep.tracking.model_dump(), "register_as": None},  # That name is for the search's winner.
     }
     origins = sweep._document.origins if sweep._document else {}
-    return _build(Document(sweep.name, {**sweep.recorded(), **changed}, origins), sweep._folder, ())
+    single = _build(Document(sweep.name, {**sweep._keys(), **changed}, origins), sweep._folder, ())
+    single._warnings = sweep.warnings
+    return single

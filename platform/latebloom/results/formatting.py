@@ -2,12 +2,15 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
+from latebloom.errors import encodable
 from latebloom.storage.state import SweepState
 
 _LONGEST_VALUE = 40
@@ -16,7 +19,7 @@ _LONGEST_VALUE = 40
 def format_value(value: Any) -> str:
     if value is None:
         return ""
-    text = f"{value:.4g}" if isinstance(value, float) else str(value)
+    text = f"{value:.4g}" if isinstance(value, float) else encodable(str(value))
     if len(text) > _LONGEST_VALUE:
         return text[: _LONGEST_VALUE - 1] + "…"
     return text
@@ -37,9 +40,18 @@ def count_trials(state: SweepState) -> str:
     return text
 
 
+class _EscapingConsole(Console):
+    """Writes an escape for each character that the terminal's encoding lacks."""
+
+    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterable[Segment]:
+        encoding = self.encoding
+        for segment in super().render(renderable, options):
+            yield segment if segment.text.isascii() else segment._replace(text=encodable(segment.text, encoding))
+
+
 def make_console(stderr: bool = False) -> Console:
     """Prints users' text as it is."""
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console = _EscapingConsole(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.width = console.width if console.is_terminal else 400  # A log has no width to wrap to.
     return console
 
@@ -47,7 +59,7 @@ def make_console(stderr: bool = False) -> Console:
 def make_table(headings: list[str], rows: list[list[Any]]) -> Table:
     table = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
-        table.add_column(Text(heading), overflow="fold")
+        table.add_column(Text(encodable(heading)), overflow="fold")
     for row in rows:
         table.add_row(*(Text(format_value(cell)) for cell in row))
     return table

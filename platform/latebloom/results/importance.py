@@ -89,7 +89,8 @@ def _column(dimension: Dimension, tried: list[TrialState], top_names: set[str]) 
     distribution = dimension.distribution
     values = {trial.name: trial.point[dimension.key] for trial in tried if dimension.key in trial.point}
     if isinstance(distribution, Choice):
-        return _choice_column({name: distribution.values.index(value) for name, value in values.items()}, top_names)
+        positions = {name: distribution.position(value) for name, value in values.items()}
+        return _choice_column({name: -1 if place is None else place for name, place in positions.items()}, top_names)
     return _range_column(distribution, values)
 
 

@@ -8,7 +8,15 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BeforeValidator
 from pydantic.dataclasses import dataclass
 
-Text = Annotated[str, BeforeValidator(str)]  # A callback or a user's Tuner may give any value as a reason.
+from latebloom.errors import encodable
+
+
+def _without_surrogates(value: Any) -> Any:
+    return encodable(value) if isinstance(value, str) else value
+
+
+Prose = Annotated[str, BeforeValidator(_without_surrogates)]  # An error may name a file that is not UTF-8.
+Text = Annotated[Prose, BeforeValidator(str)]  # A callback or a user's Tuner may give any value as a reason.
 Outcome = Literal["finished", "interrupted", "failed"]
 
 
@@ -19,7 +27,7 @@ class PassSummary(NamedTuple):
     first_epoch: int
     last_epoch: int
     steps: int
-    reason: str
+    reason: Prose
 
 
 class LoggedMetric(NamedTuple):
@@ -70,30 +78,30 @@ class SweepOpened(Event):
 @dataclass(frozen=True, kw_only=True, slots=True)
 class SweepClosed(Event):
     status: Outcome
-    detail: str
-    findings: str | None
-    paused: dict[str, str]  # why each paused trial waits
+    detail: Prose
+    findings: Prose | None
+    paused: dict[str, Prose]  # why each paused trial waits
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class FindingsUpdated(Event):
     """What the scheduler has learnt about trusting early results."""
 
-    findings: str | None
+    findings: Prose | None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class WarningRaised(Event):
     """Something that may make the results wrong. The verdict repeats the latest of each topic."""
 
-    topic: str
-    text: str
+    topic: Prose
+    text: Prose
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class TrialSampled(TrialEvent):
     point: dict[str, Any]  # the searched values, by dotted key
-    params: dict[str, Any]
+    params: dict[Any, Any]
     loop: dict[str, Any]
     origin: Literal["sampler", "first", "confirm", "tune"]
     rerun_of: str | None  # the finalist that this trains again on a fresh seed
@@ -107,7 +115,7 @@ class TrialStarted(TrialEvent):
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ModelBuilt(TrialEvent):
     parameters: int
-    params: dict[str, Any]  # with the task's defaults and derived values
+    params: dict[Any, Any]  # with the task's defaults and derived values
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -124,8 +132,8 @@ class Evaluated(TrialEvent):
 class TaskLogged(TrialEvent):
     """What the task's own MLflow calls logged. Their files are in the trial's `artifacts` folder."""
 
-    params: dict[str, str] = field(default_factory=dict)
-    tags: dict[str, str] = field(default_factory=dict)
+    params: dict[Prose, Prose] = field(default_factory=dict)
+    tags: dict[Prose, Prose] = field(default_factory=dict)
     metrics: tuple[LoggedMetric, ...] = ()
     artifacts: list[str] = field(default_factory=list)  # paths within that folder
 
@@ -158,7 +166,7 @@ class CheckpointsRemoved(TrialEvent):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class TrialPaused(TrialEvent):
-    detail: str
+    detail: Prose
     passes: tuple[PassSummary, ...] = ()
 
 
@@ -166,7 +174,7 @@ class TrialPaused(TrialEvent):
 class WorkerLost(TrialEvent):
     """The trial's worker or node died, and the trial goes on from its last checkpoint."""
 
-    detail: str
+    detail: Prose
     seconds: float = 0.0  # that its job took and no evaluation counts
 
 
@@ -174,7 +182,7 @@ class WorkerLost(TrialEvent):
 class TrialEnded(TrialEvent):
     reason: Text
     detail: Text
-    traceback: str | None = None
+    traceback: Prose | None = None
     bad_input: bool = False
     seconds: float = 0.0  # that a failed job took and no evaluation counts
     passes: tuple[PassSummary, ...] = ()
@@ -196,7 +204,7 @@ class WinnerTested(TrialEvent):
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ModelExported(TrialEvent):
     checkpoint: str
-    problem: str | None  # why the export failed, if it did
+    problem: Prose | None  # why the export failed, if it did
 
 
 # The names in the record. They stay, whatever the classes and fields are called.
@@ -222,12 +230,44 @@ STORED_KINDS: dict[type[Event], str] = {
     ParamsRead: "read",
 }
 STORED_FIELDS = {"rerun_of": "confirms"}
+# JSON's keys are text. In these fields, a mapping with any other key is stored as {"$pairs": [[key, value], ...]}.
+_USERS_VALUES: dict[type[Event], tuple[str, ...]] = {
+    SweepOpened: ("sweep",),
+    TrialSampled: ("point", "params", "loop"),
+    ModelBuilt: ("params",),
+}
+_PAIRS = "$pairs"
 _CLASSES = {kind: cls for cls, kind in STORED_KINDS.items()}
 
 
 def encode_event(event: Event) -> str:
     """One line of JSON. Raises TypeError for a value that JSON cannot hold."""
-    return json.dumps({"kind": STORED_KINDS[type(event)], **_stored_fields(event)}, default=_stored_fields)
+    stored = {"kind": STORED_KINDS[type(event)], **_stored_fields(event)}
+    for name in _USERS_VALUES.get(type(event), ()):
+        stored[name] = _with_pairs(stored[name])
+    return json.dumps(stored, default=_stored_fields)
+
+
+def _with_pairs(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_with_pairs(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if _PAIRS in value or not all(isinstance(key, str) for key in value):
+        return {_PAIRS: [[key, _with_pairs(inner)] for key, inner in value.items()]}
+    return {key: _with_pairs(inner) for key, inner in value.items()}
+
+
+def _from_pairs(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_from_pairs(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    try:
+        pairs = dict(value[_PAIRS]) if len(value) == 1 and _PAIRS in value else value
+    except TypeError:
+        raise ValueError(f"{_PAIRS} holds no pairs") from None
+    return {key: _from_pairs(inner) for key, inner in pairs.items()}
 
 
 def _stored_fields(value: Any) -> dict[str, Any]:
@@ -246,4 +286,6 @@ def decode_event(stored: dict[str, Any]) -> Event:
     for name, stored_name in STORED_FIELDS.items():
         if stored_name in values:
             values[name] = values.pop(stored_name)
+    for name in values.keys() & _USERS_VALUES.get(_CLASSES[kind], ()):
+        values[name] = _from_pairs(values[name])
     return _CLASSES[kind](**values)

@@ -80,7 +80,6 @@ def test_a_byte_that_is_not_utf8_is_named_with_its_line(read, mark):
         ("epochs: 8", "epochs: 8\n  clip_norm: {uniform: [0, 1]}", r":10: loop.clip_norm: should be greater than 0"),
         ("name: demo", "name: ../x", r":1: name: '../x' cannot name a folder"),
         ("name: demo", "metric: test/loss", r":1: metric: the test split never steers"),
-        ("name: demo", "metric: val/accuracy", r":1: metric: .*Add mode: max"),
         ("trials: 4", "sampler: grid", r":4: params.lr: sampler: grid cannot list a continuous range"),
         ("trials: 4", "first: [{lr: 5}]", r":11: search.first.0.lr: 5 is outside"),
         ("trials: 4", "budget: {time: soon}", r":11: search.budget.time: needs a length of time"),

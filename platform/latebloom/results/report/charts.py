@@ -222,7 +222,8 @@ def _dimension_position(dimension: Dimension, trial: TrialState, place: int) -> 
         return value
     # Steps of the golden ratio spread the trials that made the same choice, so that each shows.
     offset = (0.5 + place * 0.618) % 1 - 0.5
-    return dimension.distribution.values.index(value) + 0.4 * offset
+    position = dimension.distribution.position(value)
+    return math.nan if position is None else position + 0.4 * offset
 
 
 def progress(state: SweepState) -> Markup | None:

@@ -14,6 +14,7 @@ import jinja2
 import scipy.special  # noqa: F401  # The finalists' intervals would otherwise load it while rendering.
 
 from latebloom.config.differences import flattened
+from latebloom.config.overrides import as_yaml
 from latebloom.results.formatting import count_trials, format_value
 from latebloom.results.importance import FEWEST_TRIALS, importances
 from latebloom.results.report import FILE, charts
@@ -62,7 +63,7 @@ _TEMPLATE = _load_template()
 def write_report(state: SweepState) -> str | None:
     """Returns what went wrong, if anything: no search should be lost for its report."""
     try:
-        state.folder.write(FILE, render(state).encode(errors="replace"))
+        state.folder.write(FILE, render(state).encode(errors="backslashreplace"))
     except Exception as error:
         return f"cannot write {state.folder}/{FILE}: {getattr(error, 'strerror', None) or repr(error)}."
     return None
@@ -131,7 +132,7 @@ def _facts(state: SweepState, winner: TrialState) -> dict[str, str]:
 
 def _configuration(trial: TrialState) -> str:
     settings = flattened(trial.params, "params.") | flattened(trial.loop, "loop.")
-    return "\n".join(f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in settings.items())
+    return "\n".join(f"{key}: {as_yaml(value)}" for key, value in settings.items())
 
 
 def _endings(ranking: list[TrialState]) -> list[_Ending]:
