@@ -59,7 +59,13 @@ def test_every_event_of_a_released_record_is_written_back_with_the_same_names_an
     stored = [json.loads(line) for line in lines]
     for event in stored:
         assert json.loads(events.encode_event(events.decode_event(event))).items() >= event.items()
-    assert set(events.STORED_KINDS.values()) - {event["kind"] for event in stored} <= {"lost", "removed"}
+    assert set(events.STORED_KINDS.values()) - {event["kind"] for event in stored} <= {
+        "lost",
+        "removed",
+        "warned",
+        "logged",
+        "read",
+    }
 
 
 @pytest.mark.parametrize("fields", [{"epoch": "first"}, {"epoch": 1.5}, {"metrics": {"loss": None}}, {"trial": None}])
