@@ -196,6 +196,8 @@ class _Reader:
         problem = str(getattr(error, "problem", None) or error)
         if "\\t" in problem:
             hint = "Indent with spaces, not tabs."
+        elif "'`'" in problem:
+            hint = "Remove the ``` lines around text copied from a page, or quote the value."
         elif mark and "\xa0" in (mark.buffer or ""):
             hint = "It has no-break spaces, as text copied from a page does. Type plain ones."
         else:

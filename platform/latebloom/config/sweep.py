@@ -77,7 +77,7 @@ class Search(Checked):
 
 class Resources(Checked):
     workers: Annotated[Count, Field(le=4096)] = 1
-    cpus: Annotated[Number, Field(ge=0.01)] = 1.0
+    cpus: Annotated[Number, Field(ge=0.01, le=1_000_000)] = 1.0
     gpus: Annotated[Number, Field(ge=0, le=1)] = 0.0
 
     @model_validator(mode="after")

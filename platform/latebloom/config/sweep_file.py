@@ -35,7 +35,8 @@ def read_sweep(source: str | os.PathLike[str] | Sweep, overrides: Sequence[str] 
         folder = Path.cwd()
         shown = f"{shown}.yaml"
     document = read_document(path, shown)
-    document.values.setdefault("name", path.stem)
+    if document.values.get("name") is None:
+        document.values["name"] = path.stem
     return _build(document, folder, overrides)
 
 

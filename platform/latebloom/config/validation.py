@@ -18,10 +18,16 @@ def _no_boolean(value: Any) -> Any:
     return value
 
 
+def _countable(value: Any) -> Any:
+    if isinstance(value, int) and value > 1e100:  # Products of such counts overflow a float.
+        raise ValueError("is over 1e100, the limit. Use a smaller number.")
+    return _no_boolean(value)
+
+
 Number = Annotated[float, BeforeValidator(_no_boolean), Field(allow_inf_nan=False)]
 Positive = Annotated[Number, Field(gt=0)]
-Whole = Annotated[int, BeforeValidator(_no_boolean), Field(ge=0)]
-Count = Annotated[int, BeforeValidator(_no_boolean), Field(ge=1)]
+Whole = Annotated[int, BeforeValidator(_countable), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(_countable), Field(ge=1)]
 
 
 class Checked(BaseModel):

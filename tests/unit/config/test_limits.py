@@ -62,6 +62,9 @@ def test_commas_in_text_and_the_keys_of_mappings_count_as_no_values(read, monkey
         (HEAD + "params: {x: {1: a, true: b}}", r":3: params.x.true: to Python this is the key on line 3"),
         (HEAD + "params: {x: {1: a, '1': b}}", r":3: params.x.1: repeats"),
         (HEAD + "params: {x: {choice: [1], 3: b, c: d}}", r":3: params.x.3: does not go with choice"),
+        (f"```yaml\n{HEAD}```", r":1: .*Remove the ``` lines"),
+        (HEAD + f"search: {{retries: {10**400}}}", r":3: search.retries: .*the limit"),
+        (HEAD + "resources: {cpus: 1e300}", r":3: resources.cpus: .*1000000"),
         (HEAD + "7: 1", r":3: 7: unknown key"),
         (
             HEAD

@@ -138,6 +138,10 @@ def test_a_conditional_parameter_exists_only_with_its_condition(read):
     assert "momentum" not in read(text, "params.kind=adam").space.template["params"]
 
 
+def test_an_empty_name_is_the_files(read):
+    assert read(GOOD.replace("name: demo", "name:")).name == "sweep"
+
+
 def test_train_takes_each_middle(read):
     single = one_configuration(read(GOOD))
     assert single.name == "demo-train"
