@@ -154,6 +154,8 @@ class _Search:
             self._best.update(value, self._now)
         if trial.paid == len(curve.epochs):
             self._promised -= trial.until - trial.epoch
+            if curve.diverged:
+                scheduler.fail(trial.name)
             scheduler.end(trial.name)
         elif trial.epoch < trial.until:
             self._schedule_evaluation(trial)

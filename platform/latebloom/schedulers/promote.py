@@ -1,14 +1,13 @@
 """Pause trials at rungs, and continue a fraction of each rung that grows when early rank proves a poor guide."""
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right, insort
 from dataclasses import dataclass, field, replace
-
-import numpy as np
 
 from latebloom.config.best import Best
 from latebloom.schedulers.base import Job, NewTrial, RemainingBudget, Scheduler
 from latebloom.schedulers.rung import Rung
+from latebloom.schedulers.standings import Standings
 
 _FIRST_LOOK = 32  # the first rung is at most this many times shorter than the horizon, to a power of two
 _LEADERS = 3
@@ -45,6 +44,7 @@ class _Trial:
     peaked: bool = False  # its last value is finite, and no better than an earlier one
     paused: bool = False
     ended: bool = False
+    failed: bool = False
 
 
 def _rung_epochs(horizon: int, grace: int | None, factor: float) -> list[int]:
@@ -55,6 +55,19 @@ def _rung_epochs(horizon: int, grace: int | None, factor: float) -> list[int]:
         following = max(round(epochs[-1] * factor), epochs[-1] + 1)
         epochs.append(min(following, horizon))
     return epochs
+
+
+def _pairs_and_reversals(values: list[tuple[float, float]]) -> tuple[int, int]:
+    """Of (early, late) values: the pairs that differ early, and how many of those are the other way round late."""
+    ordered = sorted(values)
+    earlies = [early for early, _ in ordered]
+    pairs = sum(bisect_left(earlies, early) for early in earlies)
+    reversals = 0
+    lates: list[float] = []
+    for _, late in ordered:
+        reversals += len(lates) - bisect_right(lates, late)
+        insort(lates, late)
+    return pairs, reversals
 
 
 class Promote(Scheduler):
@@ -68,7 +81,11 @@ class Promote(Scheduler):
         self._doublings = math.log2(factor)
         self._trials: list[_Trial] = []
         self._by_name: dict[str, _Trial] = {}
-        self._leaders: list[_Trial] = []
+        # These three hold no trial that has failed.
+        self._went_on = Standings()  # reached the second rung
+        self._contenders = Standings()  # finished or still can, at a cost of the epochs to the horizon
+        self._past_peak = Standings()  # ended after their best epoch
+        self._changed: set[int] = set()  # since the last two were brought up to date
         self._between_rungs: dict[int, _Trial] = {}  # paused on the way to a rung, which they have already earned
 
     def observe(self, trial: str, epoch: int, value: float, train: float | None) -> None:
@@ -89,9 +106,24 @@ class Promote(Scheduler):
             state.level += 1
             finite_train = train if train is not None and math.isfinite(train) else math.inf
             self._rungs[state.level].add(state.number, value, before, finite_train)
-        if state.level > 0 and state.best.value < math.inf:
-            rivals = [other for other in self._leaders if other is not state]
-            self._leaders = sorted([*rivals, state], key=lambda other: (other.best.value, other.number))[:_LEADERS]
+        if state.level > 0 and state.best.value < math.inf and not state.failed:
+            self._went_on.put(state.number, state.best.value)
+
+    def fail(self, trial: str) -> None:
+        state = self._by_name.get(trial)
+        if state is None or state.failed:
+            return
+        self._wake(state)
+        state.failed = True
+        self._went_on.discard(state.number)
+        reached = self._rungs[: state.level + 1]
+        for rung in reached:
+            rung.rank_last(state.number)
+        # It leaves to another the place on which it failed, which is the one before if it failed on arriving.
+        on_arrival = state.epoch >= self.epochs or any(math.isinf(rung.values[state.number]) for rung in reached[-1:])
+        for rung in reached[-2:] if on_arrival else reached[-1:]:
+            rung.promoted.discard(state.number)
+            rung.settled.discard(state.number)
 
     def end(self, trial: str) -> None:
         state = self._by_name.get(trial)
@@ -103,7 +135,7 @@ class Promote(Scheduler):
             return
         rung = self._rungs[state.level]
         if state.number in rung.promoted:
-            # A trial that stops past its peak has used its place. One that fails leaves its place to another.
+            # A trial that stops past its peak has used its place. Any other leaves its place to the next.
             if state.peaked:
                 rung.settled.add(state.number)
             else:
@@ -111,6 +143,7 @@ class Promote(Scheduler):
 
     def review(self, trial: str, epoch: int) -> None:
         state = self._trial(trial)
+        self._changed.add(state.number)
         state.epoch = max(state.epoch, epoch)
         if state.epoch >= self.epochs:
             return
@@ -166,32 +199,29 @@ class Promote(Scheduler):
         if not rung.promoted:
             return f"{ranked}; none has gone on yet"
         if place <= len(rung.promoted):
-            return f"{ranked}; {len(rung.promoted)} went on, some chosen before the ranking stood as it does now"
+            return f"{ranked}; {len(rung.promoted)} went on, but the ranking has changed since"
         return f"{ranked}; {len(rung.promoted)} went on"
 
     def findings(self) -> str | None:
         first = self._rungs[0]
         deep = self._deepest_comparable_rung()
-        if deep is None or not self._leaders:
+        if deep is None or not any(math.isfinite(value) for value in self._rungs[1].values.values()):
             return None
-        early, late = np.array([(first.values[number], value) for number, value in deep.values.items()]).T
-        ahead_early = early[:, None] < early
-        behind_late = late[:, None] > late
-        pairs = int(ahead_early.sum())
-        wrong = int((ahead_early & behind_late).sum())
+        pairs, wrong = _pairs_and_reversals([(first.values[number], value) for number, value in deep.values.items()])
         if pairs:
             sentences = [
                 f"Rank at epoch {first.epoch} proved wrong by epoch {deep.epoch} for {wrong} of {pairs} pairs "
                 f"of trials ({wrong / pairs:.0%})."
             ]
         else:
-            sentences = [f"The {len(late)} trials that reached epoch {deep.epoch} were tied at epoch {first.epoch}."]
-        went_on = (state for state in self._trials if state.level > 0)
-        leader = min(went_on, key=lambda state: (state.best.value, state.best.at or 0))  # ties as on the leaderboard
-        place = 1 + sum(value < first.values[leader.number] for value in first.values.values())
-        sentences.append(
-            f"Trial {leader.name}, the best to go on, ranked {place} of {len(first)} at epoch {first.epoch}."
-        )
+            sentences = [f"The {len(deep)} trials that reached epoch {deep.epoch} were tied at epoch {first.epoch}."]
+        if went_on := [self._trials[number] for number in self._went_on.best(len(self._went_on))]:
+            leader = min(went_on, key=lambda state: (state.best.value, state.best.at or 0))  # as on the leaderboard
+            place = 1 + sum(value < first.values[leader.number] for value in first.values.values())
+            sentences.append(
+                f"The best of the trials that reached epoch {self._stops[1]} is {leader.name}, "
+                f"which ranked {place} of {len(first)} at epoch {first.epoch}."
+            )
         if self._trusts()[0] < 0.5:
             sign = "Most trials got worse" if first.agreement is None else "Training and validation disagreed"
             sentences.append(f"{sign} early on, so more trials were continued.")
@@ -227,6 +257,7 @@ class Promote(Scheduler):
         return self._by_name[trial]
 
     def _wake(self, state: _Trial) -> None:
+        self._changed.add(state.number)
         if state.paused:
             state.paused = False
             self._between_rungs.pop(state.number, None)
@@ -255,12 +286,11 @@ class Promote(Scheduler):
 
     def _fractions(self, policy: _Policy, trusts: list[float]) -> list[float]:
         """The fraction of each rung to continue: more where trust is low, or the leaders once ranked far back."""
+        leaders = [self._trials[number] for number in self._went_on.best(_LEADERS)]
         fractions = []
         for level, trust in enumerate(trusts):
             rung = self._rungs[level]
-            leader_ranks = [
-                rung.ahead_of(leader.number) / len(rung) for leader in self._leaders if leader.level > level
-            ]
+            leader_ranks = [rung.ahead_of(leader.number) / len(rung) for leader in leaders if leader.level > level]
             learnt = (_LEAN.trusted + _MARGIN * sum(leader_ranks)) / (1 + len(leader_ranks))
             fraction = max(policy.wary + (policy.trusted - policy.wary) * trust, min(learnt, policy.wary))
             fractions.append(fraction**self._doublings)
@@ -333,15 +363,23 @@ class Promote(Scheduler):
 
         Once several have ended past their peak, a stopping rule is at work, and that is how trials finish.
         """
-        stopping_early = sum(state.ended and state.peaked for state in self._trials) >= _LEADERS
+        while self._changed:
+            self._update_standing(self._trials[self._changed.pop()])
+        numbers = self._contenders.best(1, budget=epochs_left)
+        if len(self._past_peak) >= _LEADERS:
+            numbers += self._past_peak.best(1)
+        candidates = [self._trials[number] for number in numbers]
+        return min(candidates, key=lambda state: (state.best.value, -state.epoch, state.number), default=None)
 
-        def can_finish(state: _Trial) -> bool:
-            if state.ended:
-                return state.epoch >= self.epochs or (stopping_early and state.peaked)
-            return self._epochs_to_horizon(state) <= epochs_left
-
-        candidates = (state for state in self._trials if state.best.value < math.inf and can_finish(state))
-        return min(candidates, key=lambda state: (state.best.value, -state.epoch), default=None)
+    def _update_standing(self, state: _Trial) -> None:
+        self._contenders.discard(state.number)
+        self._past_peak.discard(state.number)
+        if state.failed or state.best.value == math.inf:
+            return
+        if not state.ended or state.epoch >= self.epochs:
+            self._contenders.put(state.number, state.best.value, -state.epoch, cost=self._epochs_to_horizon(state))
+        if state.ended and state.peaked:
+            self._past_peak.put(state.number, state.best.value, -state.epoch)
 
     def _epochs_to_horizon(self, state: _Trial) -> int:
         """The epochs from here to the horizon that no job has been promised."""

@@ -1,7 +1,9 @@
-"""Schedulers by name. Ray loads only for those that need it."""
+"""Schedulers by name."""
 
 from latebloom.errors import InputError, nearest
+from latebloom.schedulers.asha import Asha
 from latebloom.schedulers.base import Scheduler
+from latebloom.schedulers.median import Median
 from latebloom.schedulers.promote import Promote
 from latebloom.schedulers.run_to_end import RunToEnd
 
@@ -21,11 +23,7 @@ def make_scheduler(name: str, epochs: int, grace: int | None = None, factor: flo
     if name == "none":
         return RunToEnd(epochs)
     if name == "asha":
-        from latebloom.schedulers.asha import Asha
-
         return Asha(epochs, grace, factor)
     if name == "median":
-        from latebloom.schedulers.median import Median
-
         return Median(epochs, grace)
     raise NotImplementedError(f'"{name}" is in SCHEDULERS, and make_scheduler has no branch for it.')

@@ -1,11 +1,16 @@
 """The trials that have reached one epoch: how they rank there, and whether that ranking looks trustworthy."""
 
 import math
+from array import array
 from bisect import bisect_left, insort
 from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
 
 _PEERS = 30  # each arrival is compared with this many before it, so that its cost does not grow with the search
 _BENEFIT_OF_DOUBT = 4  # imagined trials in agreement, so that the first few real ones cannot swing the estimate
+_COUNTS_PER_SORT = 200  # sorting a rung costs about as much as counting the trials ahead of this many
 
 _Key = tuple[float, float, int]
 _Priority = tuple[float, bool, int]  # lower goes first: a weighted place, whether it yields on a tie, the trial
@@ -25,12 +30,18 @@ class _Ranking:
 
     def __init__(self) -> None:
         self.keys: dict[int, _Key] = {}
-        self.numbers: list[int] = []
+        self.numbers = array("q")  # which NumPy reads without converting each
         self.waiting: list[int] = []
 
     def add(self, number: int, first: float, second: float) -> None:
         self.keys[number] = (first, second, number)
         insort(self.numbers, number, key=self.keys.__getitem__)
+
+    def discard(self, number: int) -> None:
+        """For a trial that does not wait."""
+        if number in self.keys:
+            del self.numbers[self.place(number)]
+            del self.keys[number]
 
     def wait(self, number: int) -> None:
         if number in self.keys:
@@ -42,6 +53,15 @@ class _Ranking:
 
     def place(self, number: int) -> int:
         return bisect_left(self.numbers, self.keys[number], key=self.keys.__getitem__)
+
+
+@dataclass
+class _MergedOrder:
+    """The rankings as one, for one degree of trust. It is worked out only if enough places are asked for."""
+
+    trust: float
+    asked: int = 0
+    places: dict[int, int] | None = None
 
 
 class Rung:
@@ -61,6 +81,9 @@ class Rung:
         self._by_train = _Ranking()
         self._by_change = _Ranking()
         self._rankings = (self._by_forecast, self._by_train, self._by_change)
+        self._merged: _MergedOrder | None = None
+        self._highest_number = 0
+        self._with_train = 0  # trials that came with a training metric
         self._peers: deque[tuple[float, float]] = deque(maxlen=_PEERS)
         self._compared = 0  # pairs of trials, by value and by training metric
         self._agreeing = 0  # the pairs that both put in the same order
@@ -73,6 +96,8 @@ class Rung:
     def add(self, number: int, value: float, before: float | None, train: float) -> None:
         """`before` is the trial's value at its previous rung."""
         self.values[number] = value
+        self._highest_number = max(self._highest_number, number)
+        self._merged = None
         expected = forecast(value, before)
         self._by_forecast.add(number, expected, train)
         if math.isinf(value):
@@ -83,11 +108,20 @@ class Rung:
             self._worsened += value > before
         if math.isfinite(train):
             self._by_train.add(number, train, expected)
+            self._with_train += 1
             for other_value, other_train in self._peers:
                 if value != other_value and train != other_train:
                     self._compared += 1
                     self._agreeing += (value < other_value) == (train < other_train)
             self._peers.append((value, train))
+
+    def rank_last(self, number: int) -> None:
+        """For a trial that has failed. What its values have shown about trust stands."""
+        self.wake(number)
+        self._merged = None
+        for ranking in self._rankings:
+            ranking.discard(number)
+        self._by_forecast.add(number, math.inf, math.inf)
 
     def wait(self, number: int) -> None:
         if number not in self.waiting:
@@ -104,7 +138,7 @@ class Rung:
     @property
     def agreement(self) -> float | None:
         """From 1, if training and validation order the trials alike, to -1. None without a training metric."""
-        count = len(self._by_train.numbers)
+        count = self._with_train
         if not count:
             return None
         tau = 2 * self._agreeing / self._compared - 1 if self._compared else 0.0
@@ -124,15 +158,15 @@ class Rung:
         """How many trials are more promising."""
         if trust >= 1:
             return self._by_forecast.place(number)
-        priority = min(
-            self._priority(ranking, ranking.place(number), trust)
-            for ranking in self._rankings
-            if number in ranking.keys
-        )
-        ahead: set[int] = set()
-        for ranking in self._rankings:
-            ahead.update(self._ahead_in(ranking, priority, trust))
-        return len(ahead)
+        if self._merged is None or self._merged.trust != trust:
+            self._merged = _MergedOrder(trust)
+        merged = self._merged
+        merged.asked += 1
+        if merged.asked <= _COUNTS_PER_SORT:
+            return self._count_ahead(number, trust)
+        if merged.places is None:
+            merged.places = self._all_places(trust)
+        return merged.places[number]
 
     def first_waiting(self, trust: float) -> int:
         """The most promising trial that waits here."""
@@ -151,7 +185,25 @@ class Rung:
             return place + 1, False, ranking.numbers[place]
         return (place + 1) / (1 - trust), True, ranking.numbers[place]
 
-    def _ahead_in(self, ranking: _Ranking, priority: _Priority, trust: float) -> list[int]:
+    def _count_ahead(self, number: int, trust: float) -> int:
+        priority = min(
+            self._priority(ranking, ranking.place(number), trust)
+            for ranking in self._rankings
+            if number in ranking.keys
+        )
+        is_ahead = np.zeros(self._highest_number + 1, bool)
+        for ranking in self._rankings:
+            is_ahead[self._ahead_in(ranking, priority, trust)] = True
+        return int(np.count_nonzero(is_ahead))
+
+    def _ahead_in(self, ranking: _Ranking, priority: _Priority, trust: float) -> np.ndarray:
         places = range(len(ranking.numbers))
         count = bisect_left(places, priority, key=lambda place: self._priority(ranking, place, trust))
-        return ranking.numbers[:count]
+        return np.asarray(ranking.numbers[:count])
+
+    def _all_places(self, trust: float) -> dict[int, int]:
+        priorities = [
+            self._priority(ranking, place, trust) for ranking in self._rankings for place in range(len(ranking.numbers))
+        ]
+        order = dict.fromkeys(number for _, _, number in sorted(priorities))
+        return {number: place for place, number in enumerate(order)}

@@ -68,7 +68,7 @@ def test_disagreement_with_training_is_reported():
     assert "Most trials got worse" in kept(memorising(with_train=False), budget=8).findings()
     assert re.fullmatch(
         r"Rank at epoch 1 proved wrong by epoch \d+ for 0 of \d+ pairs of trials \(0%\)\. "
-        r"Trial \d+, the best to go on, ranked 1 of \d+ at epoch 1\.",
+        r"The best of the trials that reached epoch 2 is \d+, which ranked 1 of \d+ at epoch 1\.",
         kept(steady(), budget=8).findings(),
     )
 

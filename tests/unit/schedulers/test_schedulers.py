@@ -14,9 +14,6 @@ from latebloom.samplers.registry import make_sampler
 from latebloom.schedulers.base import Job, NewTrial, Prune, RemainingBudget
 from latebloom.schedulers.registry import SCHEDULERS, make_scheduler
 
-RAY_RULES = [pytest.param(name, marks=pytest.mark.slow) for name in ("asha", "median")]
-EVERY = [*(name for name in SCHEDULERS if name not in ("asha", "median")), *RAY_RULES]
-
 
 class Driver:
     """Finishes jobs in a random order, with sparse evaluations, and may lose trials or restart the scheduler."""
@@ -93,6 +90,7 @@ class Driver:
             trial = self.random.choice(sorted(self.running))
             until = self.running.pop(trial)
             if self.random.random() < self.trouble:
+                self.tell("fail", trial)
                 self.tell("end", trial)
             else:
                 due = {until, *(2**n for n in range(20) if self.epoch[trial] < 2**n < until)}
@@ -119,7 +117,7 @@ def named(name, **options):
 
 
 @pytest.mark.filterwarnings("ignore:overflow", "ignore:invalid value")
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", SCHEDULERS)
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(
     horizon=st.sampled_from([1, 2, 3, 16, 50, 1000, 100_000]),
@@ -141,7 +139,7 @@ def test_any_search_gives_legal_jobs_and_ends(name, horizon, trials, workers, gr
     assert driver.scheduler.findings() != ""
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", SCHEDULERS)
 @pytest.mark.parametrize("workers", [1, 4])
 @pytest.mark.parametrize("horizon", [1, 16, 100_000])
 def test_the_best_of_curves_that_never_cross_is_trained_to_the_horizon(name, workers, horizon):
@@ -152,7 +150,7 @@ def test_the_best_of_curves_that_never_cross_is_trained_to_the_horizon(name, wor
         assert sum(driver.epoch.values()) < 0.7 * 20 * horizon
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", SCHEDULERS)
 def test_a_search_resumed_after_every_job_matches_an_uninterrupted_one(name):
     class Forgetful(Driver):
         def fill(self):
@@ -164,7 +162,7 @@ def test_a_search_resumed_after_every_job_matches_an_uninterrupted_one(name):
     assert resumed.pruned == straight.pruned
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", SCHEDULERS)
 @pytest.mark.parametrize(("short", "long"), [(12, 20), (16, 64), (4, 1000), (1, 3)])
 def test_a_raised_horizon_takes_the_leader_further(name, short, long):
     driver = Driver(named(name), short, 12).run()
@@ -188,7 +186,7 @@ def test_asha_stops_the_trials_that_rays_scheduler_stops_when_it_sees_every_epoc
     assert all(why.startswith("ranked ") for why in driver.pruned.values())
 
 
-@pytest.mark.parametrize("name", RAY_RULES)
+@pytest.mark.parametrize("name", ["asha", "median"])
 @pytest.mark.parametrize("broken", [math.nan, math.inf, -math.inf])
 def test_a_value_that_is_not_finite_is_pruned_and_spoils_no_rung(name, broken):
     scheduler, decisions = make_scheduler(name, 16), []
