@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from latebloom.scaling.law import Forecast, ScalingLaw
 
 _HELD_OUT_SHOWN = 12
+_WIDEST_INTERVAL = 1e6  # as a ratio between its ends
+_LARGEST_FORECAST = 1e30
 
 
 def fit(
@@ -42,11 +44,18 @@ def fit(
     law = fit_scaling_law(table, size, data, loss, where=where or (), dir=dir, decimal=decimal)
     forecasts = [law.forecast(*target) for target in targets]
     split = None if budget is None else law.best_split(budget, cost)
+    warnings = list(law.warnings)
+    if any(_undetermined(one) for one in [*forecasts, split] if one):
+        warnings.append(
+            "these runs do not determine the best amounts for a forecast so far from them. "
+            "Widen their range, or name both amounts, as in --forecast SIZE:DATA."
+        )
     if plot:
         law.plot(plot)
     if as_json:
         best_split = {"budget": budget, "cost": cost, **asdict(split)} if split else None
-        print_json({**law.as_dict(), "forecasts": [asdict(one) for one in forecasts], "best_split": best_split})
+        asked = {"forecasts": [asdict(one) for one in forecasts], "best_split": best_split}
+        print_json({**law.as_dict(), "warnings": warnings, **asked})
         return
     _print_law(law)
     for one in forecasts:
@@ -57,7 +66,7 @@ def fit(
         print(f"\nBest split of {product} = {budget:g}:\n{_describe(split, law)}")
     if forecasts or split:
         print("\nThe 95% intervals assume the law's form. They leave out any bias that the held-out runs show.")
-    for warning in law.warnings:
+    for warning in warnings:
         print(f"Warning: {warning}")
     if plot:
         print(f"Plot: {plot}")
@@ -100,9 +109,23 @@ def _miss(error: float) -> str:
     return f"{abs(error):.1%} too {'low' if error < 0 else 'high'}"
 
 
+def _undetermined(forecast: "Forecast") -> list[str]:
+    """Those of size and data whose figure means nothing, as when an exponent is near 0."""
+    roles = []
+    for role in ("size", "data"):
+        if role in forecast.intervals:
+            figures = [getattr(forecast, role), *forecast.intervals[role]]
+            if not all(figure < min(_WIDEST_INTERVAL * min(figures), _LARGEST_FORECAST) for figure in figures):
+                roles.append(role)
+    return roles
+
+
 def _describe(forecast: "Forecast", law: "ScalingLaw") -> str:
     lines = []
     for role, name in law.columns.items():
+        if role in _undetermined(forecast):
+            lines.append(f"  {name}: not determined by these runs")
+            continue
         interval = " ({:.4g} to {:.4g})".format(*forecast.intervals[role]) if role in forecast.intervals else ""
         lines.append(f"  {name} {getattr(forecast, role):.4g}{interval}")
     return "\n".join(lines)

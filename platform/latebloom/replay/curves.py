@@ -2,17 +2,21 @@
 
 import math
 import re
+from array import array
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from latebloom.config.best import Best
 from latebloom.errors import InputError, nearest
+from latebloom.storage.parquet_table import ParquetTable
 
+MAX_PARAMETER_VALUES = 10_000_000
 _ID_COLUMNS = ("config_id", "trial")
 _NOT_METRICS = (*_ID_COLUMNS, "epoch")
 _TEST = re.compile(r"test[_/]", re.IGNORECASE)
@@ -64,15 +68,19 @@ def read_curves(path: str | Path, metric: str, mode: str, train_metric: str | No
     path = Path(path).expanduser()
     if path.is_dir():
         path /= "metrics.parquet"
-    table = _read(path)
-    columns = table.column_names
+    with _opened(path) as table:
+        return _curves(path, table, metric, mode, train_metric)
+
+
+def _curves(path: Path, table: ParquetTable, metric: str, mode: str, train_metric: str | None) -> Curves:
+    columns = table.names
     name = next((name for name in _ID_COLUMNS if name in columns), None)
     if name is None or "epoch" not in columns:
         raise InputError(
             f"{path} needs the columns config_id (or trial) and epoch, with a row per evaluation. "
-            f"It has {', '.join(columns) or 'no columns'}."
+            f"It has {', '.join(columns) or 'no columns':.1000}."
         )
-    if not table.num_rows:
+    if not table.length:
         raise InputError(f"{path} has no rows.")
     sign = 1 if mode == "min" else -1
     values = _signed_values(path, table, metric, sign)
@@ -80,21 +88,25 @@ def read_curves(path: str | Path, metric: str, mode: str, train_metric: str | No
         train_metric = _training_counterpart(metric, columns)
     elif train_metric == "none" and "none" not in columns:
         train_metric = None
-    trains = _signed_values(path, table, train_metric, sign) if train_metric else [None] * table.num_rows
+    trains = _signed_values(path, table, train_metric, sign) if train_metric else [None] * table.length
 
+    epoch_of_row = _epochs(path, table)
     rows = _rows_by_run(path, table, name)
     params: dict[Any, dict[str, Any]] = {}
     reruns: set[Any] = set()
     if name == "trial":
         params, reruns = _sweep_trials(path)
     if param_columns := [column for column in columns if column.startswith("hp_")]:
-        first_rows = [min(by_epoch.values()) for by_epoch in rows.values()]
-        params = dict(zip(rows, table.select(param_columns).take(first_rows).to_pylist(), strict=True))
+        first_rows = [numbers[0] for numbers in rows.values()]
+        params = dict(zip(rows, _parameters(path, table, param_columns, first_rows), strict=True))
 
     curves = []
     horizon = 0
     for key in sorted(rows.keys() - reruns):
-        by_epoch = rows[key]
+        by_epoch: dict[int, int] = {}
+        for row in rows[key]:
+            if by_epoch.setdefault(epoch := epoch_of_row[row], row) != row:
+                raise InputError(f"{path}: {name} {key} has two rows for epoch {epoch}. Give each run its own {name}.")
         # Epoch 0 measures the initial weights, which no budget pays for.
         trained = sorted(epoch for epoch in by_epoch if epoch > 0)
         epochs = [epoch for epoch in trained if values[by_epoch[epoch]] is not None] or trained[:1]
@@ -112,25 +124,30 @@ def read_curves(path: str | Path, metric: str, mode: str, train_metric: str | No
     return Curves(curves, horizon, metric, train_metric, mode)
 
 
-def _rows_by_run(path: Path, table: pa.Table, id_column: str) -> dict[Any, dict[int, int]]:
-    """Each run's row numbers, by epoch."""
-    rows: dict[Any, dict[int, int]] = defaultdict(dict)
-    for row, (key, epoch) in enumerate(zip(table[id_column].to_pylist(), _epochs(path, table), strict=True)):
+def _rows_by_run(path: Path, table: ParquetTable, id_column: str) -> dict[Any, "array[int]"]:
+    rows: dict[Any, array[int]] = defaultdict(lambda: array("I"))
+    for row, key in enumerate(table.column(id_column)):
         if key is None:
             raise InputError(f"{path}: row {row + 1} has no {id_column}.")
-        if epoch in rows[key]:
-            raise InputError(
-                f"{path}: {id_column} {key} has two rows for epoch {epoch}. Give each run its own {id_column}."
-            )
-        rows[key][epoch] = row
+        rows[key].append(row)
     return rows
+
+
+def _parameters(path: Path, table: ParquetTable, names: Sequence[str], rows: Sequence[int]) -> list[dict[str, Any]]:
+    if len(names) * len(rows) > MAX_PARAMETER_VALUES:
+        raise InputError(
+            f"{path} has {len(names):,} parameters for each of {len(rows):,} configurations, and the limit is "
+            f"{MAX_PARAMETER_VALUES:,} values in all. Keep only the parameters that vary."
+        )
+    return table.records(names, rows)
 
 
 def _nan_if_none(value: float | None) -> float:
     return math.nan if value is None else value
 
 
-def _read(path: Path) -> pa.Table:
+@contextmanager
+def _opened(path: Path) -> Iterator[ParquetTable]:
     if not path.is_file():
         raise InputError(f"there is no file {path}. Give a Parquet table of curves, or the folder of a sweep.")
     try:
@@ -140,8 +157,8 @@ def _read(path: Path) -> pa.Table:
                     f"{path} is not a Parquet file. Convert a CSV file with "
                     "pyarrow.parquet.write_table(pyarrow.csv.read_csv(CSV), PARQUET)."
                 )
-            return pq.ParquetFile(file).read()
-    except (OSError, pa.ArrowException) as error:
+            yield ParquetTable(file, str(path))
+    except OSError as error:
         raise InputError(f"cannot read {path}: {error}") from error
 
 
@@ -149,7 +166,7 @@ def _is_numeric(kind: pa.DataType) -> bool:
     return pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_decimal(kind)
 
 
-def _signed_values(path: Path, table: pa.Table, name: str, sign: int) -> list[float | None]:
+def _signed_values(path: Path, table: ParquetTable, name: str, sign: int) -> list[float | None]:
     if _TEST.match(name):
         raise InputError(f'"{name}" is measured on the test split, which a search must never see. Use a val metric.')
     known = [
@@ -157,12 +174,12 @@ def _signed_values(path: Path, table: pa.Table, name: str, sign: int) -> list[fl
         for field in table.schema
         if _is_numeric(field.type) and field.name not in _NOT_METRICS and not _TEST.match(field.name)
     ]
-    if name in table.column_names and name not in known:
+    if name in table.names and name not in known:
         raise InputError(f'{path}: "{name}" is not a metric: it must be a column of numbers, measured each epoch.')
     if name not in known:
         metrics = [column for column in known if not column.startswith("hp_")]
-        raise InputError(f'{path} has no metric "{name}". {nearest(name, metrics)}')
-    return [None if value is None else sign * float(value) for value in table[name].to_pylist()]
+        raise InputError(f'{path} has no metric "{name}". {nearest(name, metrics):.1000}')
+    return [None if value is None else sign * float(value) for value in table.column(name)]
 
 
 def _training_counterpart(metric: str, columns: list[str]) -> str | None:
@@ -173,17 +190,24 @@ def _training_counterpart(metric: str, columns: list[str]) -> str | None:
     return next((candidate for candidate in candidates if candidate in columns), None)
 
 
-def _epochs(path: Path, table: pa.Table) -> list[int]:
-    epochs = table["epoch"].to_pylist()
-    for row, epoch in enumerate(epochs):
+def _epochs(path: Path, table: ParquetTable) -> list[int]:
+    epochs = []
+    for row, epoch in enumerate(table.column("epoch")):
         if not isinstance(epoch, int | float) or not 0 <= epoch < math.inf or epoch != int(epoch):
             raise InputError(f"{path}: row {row + 1}: epoch must be a whole number from 0 up, got {epoch!r}.")
-    return [int(epoch) for epoch in epochs]
+        epochs.append(int(epoch))
+    return epochs
 
 
 def _sweep_trials(metrics: Path) -> tuple[dict[Any, dict[str, Any]], set[Any]]:
     """Each trial's parameters, and the trials that only rerun a finalist on another seed."""
     path = metrics.with_name("trials.parquet")
-    trials = [row for row in _read(path).to_pylist() if "trial" in row] if path.is_file() else []
+    if not path.is_file():
+        return {}, set()
+    with _opened(path) as table:
+        if "trial" not in table.names:
+            return {}, set()
+        names = [name for name in table.names if name in ("trial", "confirms") or name.startswith("params/")]
+        trials = _parameters(path, table, names, range(table.length))
     params = {row["trial"]: {key: row[key] for key in row if key.startswith("params/")} for row in trials}
     return params, {row["trial"] for row in trials if row.get("confirms") is not None}

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from bs4 import UnicodeDammit
 
 from latebloom.errors import InputError
 from latebloom.scaling.csv_sheet import csv_sheet
 from latebloom.scaling.sheet import Sheet
+from latebloom.storage.parquet_table import ParquetTable
 
 MAX_BYTES = 50_000_000
 # Tried in order, after the one that a byte-order mark names. cp1252 leaves five bytes undefined and palmos, its near
@@ -16,8 +16,8 @@ MAX_BYTES = 50_000_000
 _ENCODINGS = ("utf-8", "cp1252", "palmos")
 
 
-def read_sheet(path: Path, wanted: Sequence[str]) -> Sheet:
-    """The header of a CSV file is the row that holds the most of `wanted`."""
+def read_sheet(path: Path, wanted: Sequence[str], tested: Sequence[str]) -> Sheet:
+    """The header of a CSV file is the row that holds the most of `wanted`. `tested` names other columns to keep."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -26,22 +26,13 @@ def read_sheet(path: Path, wanted: Sequence[str]) -> Sheet:
     if len(content) > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES // 10**6} MB. Keep one row per run, and only the columns needed.")
     if content.startswith(b"PAR1"):
-        sheet = Sheet.of_records(str(path), parquet_records(content, str(path)))
+        table = ParquetTable(content, str(path))
+        sheet = Sheet(str(path), table.names, table.length, lambda n: table.column(table.names[n]))
     else:
-        sheet = csv_sheet(str(path), _text(content, path), wanted)
-    if not sheet.rows:
+        sheet = csv_sheet(str(path), _text(content, path), wanted, tested)
+    if not sheet.length:
         raise InputError(f"{path} has no rows. It needs a header, and a row for each run.")
     return sheet
-
-
-def parquet_records(content: bytes, source: str) -> list[dict[str, Any]]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    try:
-        return pq.ParquetFile(pa.BufferReader(content)).read().to_pylist()
-    except (OSError, pa.ArrowException) as error:
-        raise InputError(f"cannot read {source}: {error} Write the file again.") from None
 
 
 def _text(content: bytes, path: Path) -> str:

@@ -1,0 +1,65 @@
+"""A sweep's two tables as one sheet, with a row for each trial."""
+
+from itertools import compress
+from typing import Any
+
+from latebloom.errors import InputError
+from latebloom.scaling.sheet import Sheet
+from latebloom.storage.parquet_table import ParquetTable
+from latebloom.storage.record_files import FOLDER
+from latebloom.storage.state import read_state
+from latebloom.storage.status import FAILURES
+from latebloom.storage.store import Store
+
+_FACTS = ("trial", "state", "reason", "best_epoch", "confirms")
+
+
+def sweep_sheet(folder: Store, loss: str) -> Sheet:
+    """Each trial is joined with its best evaluation, so that a loss has the samples seen when it was taken."""
+    if loss == "best_value" and folder.names(FOLDER):
+        root, _, name = folder.location.rpartition("/")
+        if (state := read_state(Store(root or "/"), name)).sign < 0:
+            raise InputError(f"{name} maximises {state.metric}, which is no loss. Name one, such as --loss val/loss.")
+    trials = _table(folder, "trials.parquet")
+    metrics = _table(folder, "metrics.parquet")
+    facts = trials.records(_FACTS, range(trials.length))
+    is_usable = [t["confirms"] is None and t["reason"] not in FAILURES and bool(t["best_epoch"]) for t in facts]
+    usable = list(compress(facts, is_usable))
+    if not usable:
+        raise InputError(f"the sweep in {folder} has no trial with a result. Run it first.")
+    best_evaluations = {(trial["trial"], trial["best_epoch"]): row for row, trial in enumerate(usable)}
+    header = list(dict.fromkeys([*trials.names, *metrics.names]))
+    in_trials = set(trials.names) - {"samples"}  # which counts up to the last evaluation there
+    in_metrics = set(metrics.names)
+    evaluations = zip(metrics.column("trial"), metrics.column("epoch"), strict=True)
+    joined = {number: best_evaluations[key] for number, key in enumerate(evaluations) if key in best_evaluations}
+
+    def column(index: int) -> list[Any]:
+        title = header[index]
+        cells = list(compress(trials.column(title), is_usable)) if title in in_trials else [None] * len(usable)
+        if title in in_metrics:
+            for number, cell in enumerate(metrics.column(title)):
+                if number in joined:
+                    cells[joined[number]] = cell
+        return cells
+
+    sheet = Sheet(str(folder), header, len(usable), column, place=lambda row: f"trial {usable[row]['trial']}")
+    searched = sum(trial["confirms"] is None for trial in facts)
+    if len(usable) < searched:
+        sheet.notes.append(f"left out {searched - len(usable)} of {searched} trials: failed, or without a result.")
+    if unfinished := sum(t["state"] != "ended" or t["reason"] in ("pruned", "interrupted") for t in usable):
+        sheet.notes.append(
+            f"{unfinished} of the sweep's trials stopped partway through their schedule, which overstates the loss "
+            "for their data. Run a ladder with scheduler: none, or choose with --where reason=max_epochs."
+        )
+    return sheet
+
+
+def _table(folder: Store, name: str) -> ParquetTable:
+    try:
+        return ParquetTable(folder.read(name), f"{folder}/{name}")
+    except OSError as error:
+        raise InputError(
+            f"cannot read {folder}/{name}: {error.strerror or error}. A sweep needs both its trials.parquet and its "
+            "metrics.parquet; `latebloom sync` writes them."
+        ) from None
