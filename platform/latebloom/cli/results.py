@@ -55,7 +55,8 @@ def sync(name: Name, dir: Dir = "runs", tracking_uri: TrackingUri = None, verbos
         raise SearchError(warnings[-1])
     for warning in warnings:
         print(f"Warning: {warning}")
-    print(f"MLflow at {tracker.shown} holds all {len(state.trials)} trials of {state.name}.")
+    if not sync_process.left_alone:
+        print(f"MLflow at {tracker.shown} holds all {len(state.trials)} trials of {name}.")
     if sync_process.model:
         print(f"The winner's model is {sync_process.model}.")
 
@@ -80,6 +81,7 @@ def evaluate(
     if chosen is None:
         raise SearchError(f"{name} has no winner yet. Name a trial with --trial.")
     from latebloom.results.loading import score
+    from latebloom.tracking.names import storable
 
     metrics = score(state, chosen, checkpoint, split, overrides or ())
     if as_json:
@@ -87,4 +89,4 @@ def evaluate(
     else:
         print(f"{chosen.name}, checkpoint {checkpoint}:")
         for metric, value in metrics.items():
-            print(f"  {metric} {value:.6g}")
+            print(f"  {storable(metric)} {value:.6g}")

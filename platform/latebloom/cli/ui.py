@@ -1,7 +1,7 @@
 """The commands that show results in a browser: ui and report."""
 
 import os
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,6 +10,8 @@ from latebloom.errors import InputError, SearchError, nearest
 
 if TYPE_CHECKING:
     from latebloom.storage.state import SweepState
+    from latebloom.storage.store import Store
+    from latebloom.tracking.browsing import Listing
     from latebloom.tracking.location import Tracker
 
 _LISTED = 10
@@ -43,25 +45,38 @@ def ui(
     root = Store(dir)
     tracker = locate_tracker(root, tracking_uri)
     recorded = sweep_names(root)
-    states = [find_state(each, dir) for each in recorded if name in (None, each)]
+    states = [find_state(name, dir)] if name and name in recorded else _readable([] if name else recorded, dir)
     if not states and tracker.database and not tracker.database.exists():
         raise _unknown(name, recorded, dir)
-    if tracker.uri.startswith("databricks"):
+    if tracker.is_databricks:
         raise InputError("Databricks has its own UI. Run `latebloom sync`, and open the experiment in your workspace.")
-    listener = None if tracker.artifacts is None else listen(port)
-    os.environ |= {**QUIET, **IMPATIENT, **os.environ}
-    client, experiments = _look(tracker, states, name)
-    if not experiments:
-        raise _unknown(name, [*recorded, *(each.name for each in _look(tracker, [], None)[1])], dir)
+    listener = None if tracker.is_server else listen(port)
+    os.environ |= {**QUIET, **IMPATIENT, "MLFLOW_HTTP_REQUEST_TIMEOUT": "30", **os.environ}
+    listings = _look(tracker, root, states, name)
+    if not listings and not states:
+        raise _unknown(name, [*recorded, *(each.experiment.name for each in _look(tracker, root, [], None))], dir)
+    if not listings:
+        raise SearchError(f"MLflow at {tracker.shown} has no runs of {name or dir} yet. Try again in a moment.")
     if listener is None:
-        _print_links(client, experiments, tracker.shown)
+        _print_links(listings, tracker.shown)
         return
 
     def ready(address: str) -> None:
-        _print_links(client, experiments, address)
+        _print_links(listings, address)
         print("Serving MLflow. Ctrl-C stops it.", flush=True)
 
     serve(tracker, listener, ready)
+
+
+def _readable(names: list[str], dir: str) -> "list[SweepState]":
+    """A copy that is half made, or half deleted, hides no other sweep."""
+    states = []
+    for name in names:
+        try:
+            states.append(find_state(name, dir))
+        except InputError as error:
+            print(f"Warning: {error}")
+    return states
 
 
 def _unknown(name: str | None, known: list[str], dir: str) -> InputError:
@@ -70,25 +85,24 @@ def _unknown(name: str | None, known: list[str], dir: str) -> InputError:
     return InputError(f"there is no {what} in {dir} or its MLflow. {hint}")
 
 
-def _look(tracker: "Tracker", states: "list[SweepState]", name: str | None) -> tuple[Any, list[Any]]:
-    from latebloom.tracking.browsing import catch_up, experiments
+def _look(tracker: "Tracker", root: "Store", states: "list[SweepState]", name: str | None) -> "list[Listing]":
+    from latebloom.tracking.browsing import catch_up, experiments, sweep_listing
 
     try:
-        for warning in catch_up(tracker, states):
-            print(f"Warning: {warning}")
-        return experiments(tracker, name)
+        for line in catch_up(tracker, root, states):
+            print(tracker.censored(line))
+        return sweep_listing(tracker, root, states[0]) if name and states else experiments(tracker, name, _LISTED)
     except Exception as error:
-        reason = " ".join(str(error).replace(tracker.uri, tracker.shown).split())[:300]
         remedy = "Move the file away, and this command rebuilds it." if tracker.database else "Check --tracking-uri."
-        raise SearchError(f"cannot use MLflow at {tracker.shown}: {reason}. {remedy}") from None
+        raise SearchError(f"cannot use MLflow at {tracker.shown}: {tracker.explain(error)}. {remedy}") from None
 
 
-def _print_links(client: Any, experiments: list[Any], address: str) -> None:
+def _print_links(listings: "list[Listing]", address: str) -> None:
     from latebloom.tracking.view import links
 
-    for experiment in experiments[:_LISTED]:
+    for experiment, parent in listings[:_LISTED]:
         print(experiment.name)
-        for shows, link in links(client, experiment, address).items():
+        for shows, link in links(experiment, parent, address).items():
             print(f"  {shows + ':':9}{link}")
-    if experiments[_LISTED:]:
-        print(f"and {len(experiments) - _LISTED} older ones; give a name for its links.")
+    if listings[_LISTED:]:
+        print(f"and {len(listings) - _LISTED} older ones; give a name for its links.")

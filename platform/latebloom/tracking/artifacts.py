@@ -1,18 +1,24 @@
-"""A trial's checkpoints among its run's artifacts: hard links where possible, and otherwise their addresses."""
+"""A run's files in MLflow: hard links where its artifacts are on this disk, and otherwise uploads."""
 
 import json
 import os
 import shutil
 import tempfile
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 from latebloom.storage.state import SweepState, TrialState
 from latebloom.storage.store import Store
+from latebloom.tracking.names import as_json_data, storable
 
 FOLDER = "checkpoints"
+CONFIG = "config.json"
+TRACEBACK = "traceback.txt"
+_LINKED = "linked.json"  # beside a run's artifacts: which of them are the task's own files
 
 
 def wanted(state: SweepState, trial: TrialState) -> dict[str, str]:
@@ -32,18 +38,24 @@ def local_folder(artifact_uri: str) -> Path | None:
 
 
 def put_text(client: Any, run: Any, name: str, text: str) -> None:
-    if folder := local_folder(run.artifact_uri):
-        Store(folder).write(name, text.encode(errors="replace"))
-    else:
-        client.log_text(run.id, text, name)
+    content = text.encode(errors="backslashreplace")
+    folder = local_folder(run.artifact_uri)
+    if folder is None:
+        client.log_text(run.id, content.decode(), name)
+    elif not (folder / name).exists() or (folder / name).read_bytes() != content:
+        Store(folder).write(name, content)
 
 
-def publish(client: Any, run: Any, checkpoints: dict[str, str], upload: str | None) -> None:
+def put_json(client: Any, run: Any, name: str, data: Any) -> None:
+    put_text(client, run, name, json.dumps(as_json_data(data), indent=1, ensure_ascii=False))
+
+
+def publish(client: Any, run: Any, checkpoints: Mapping[str, str], upload: str | None) -> None:
     """`upload` names the one to copy if they cannot be linked."""
     folder = local_folder(run.artifact_uri)
     if folder and _link(folder / FOLDER, checkpoints):
         return
-    put_text(client, run, f"{FOLDER}/manifest.json", json.dumps(checkpoints, indent=1, ensure_ascii=False))
+    put_json(client, run, f"{FOLDER}/manifest.json", checkpoints)
     if upload in checkpoints:
         source = Store(checkpoints[str(upload)])
         with tempfile.TemporaryDirectory(prefix="latebloom-") as copy:
@@ -53,7 +65,7 @@ def publish(client: Any, run: Any, checkpoints: dict[str, str], upload: str | No
             client.log_artifacts(run.id, str(source.path or copy), f"{FOLDER}/{upload}")
 
 
-def _link(folder: Path, checkpoints: dict[str, str]) -> bool:
+def _link(folder: Path, checkpoints: Mapping[str, str]) -> bool:
     """Links to checkpoints that have been removed go too, or they would keep the disk full."""
     for present in folder.glob("*"):
         if present.name not in checkpoints and present.is_dir():
@@ -77,3 +89,71 @@ def _link(folder: Path, checkpoints: dict[str, str]) -> bool:
             shutil.rmtree(target, ignore_errors=True)
             return False
     return True
+
+
+def put_task_files(client: Any, run: Any, source: Store, paths: list[str]) -> None:
+    """Files or folders within `source`. Each is tried, and then the first error is raised."""
+    inside = [path for path in dict.fromkeys(paths) if not path.startswith("/") and ".." not in path.split("/")]
+    targets = {name: _task_target(name) for path in inside for name in _files_under(source, path)}
+    folder = local_folder(run.artifact_uri)
+    if folder:
+        Store(folder.parent).write(_LINKED, json.dumps(sorted({*_linked(folder), *targets.values()})).encode())
+    errors = []
+    for name, target in targets.items():
+        try:
+            if folder:
+                _link_file(source, name, folder / target)
+            else:
+                _upload_file(client, run, source, name, PurePosixPath(target))
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+
+
+def _files_under(source: Store, path: str) -> Iterator[str]:
+    if source.path and (source.path / path).is_dir():
+        for name in source.names(path):
+            yield from _files_under(source, f"{path}/{name}")
+    else:
+        yield str(PurePosixPath(path))
+
+
+def _task_target(name: str) -> str:
+    shown = storable(name).replace("\\", "_")
+    return f"task/{shown}" if shown.partition("/")[0] in (FOLDER, CONFIG, TRACEBACK) else shown
+
+
+def _link_file(source: Store, name: str, target: Path) -> None:
+    if source.path:
+        with suppress(OSError):
+            if target.exists() and target.samefile(source.path / name):
+                return
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.unlink(missing_ok=True)
+            os.link(source.path / name, target)
+            return
+    Store(target.parent).write(target.name, source.read(name))
+
+
+def _upload_file(client: Any, run: Any, source: Store, name: str, target: PurePosixPath) -> None:
+    with tempfile.TemporaryDirectory(prefix="latebloom-") as scratch:
+        file = Path(scratch, target.name)
+        if source.path:
+            file.symlink_to(source.path / name)
+        else:
+            file.write_bytes(source.read(name))
+        client.log_artifact(run.id, str(file), str(target.parent) if target.parent.name else None)
+
+
+def _linked(folder: Path) -> list[str]:
+    listing = folder.parent / _LINKED
+    return json.loads(listing.read_text()) if listing.exists() else []
+
+
+def free(run: Any) -> None:
+    """Remove what a run shares with its sweep's folder. What people added in MLflow stays."""
+    if folder := local_folder(run.artifact_uri):
+        shutil.rmtree(folder / FOLDER, ignore_errors=True)
+        for name in _linked(folder):
+            (folder / name).unlink(missing_ok=True)

@@ -2,9 +2,12 @@
 
 import os
 import uuid
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from latebloom.tracking.location import QUIET, Tracker
+from latebloom.tracking.relocation import follow_move
 
 for _name, _value in QUIET.items():
     os.environ.setdefault(_name, _value)
@@ -16,7 +19,25 @@ def open_client(tracker: Tracker) -> MlflowClient:
     database = tracker.database
     if database and not database.exists():
         _create(database, tracker)
-    return MlflowClient(tracker.uri, tracker.uri)
+    client = MlflowClient(tracker.uri)  # It takes MLFLOW_REGISTRY_URI for its registry, or else the same place.
+    follow_move(tracker)
+    return client
+
+
+class WatchedClient:
+    """A client that calls `answered` after each call, so that a slow MLflow can be told from one that hangs."""
+
+    def __init__(self, client: MlflowClient, answered: Callable[[], None]) -> None:
+        self._client = client
+        self._answered = answered
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            answer = getattr(self._client, name)(*arguments, **keywords)
+            self._answered()
+            return answer
+
+        return call
 
 
 def _create(database: Path, tracker: Tracker) -> None:

@@ -7,17 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote, unquote
 
+from latebloom.config.passwords import passwords_in, without_passwords
 from latebloom.errors import InputError
 from latebloom.storage.store import Store
+from latebloom.tracking.names import storable
 
 QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
-IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}  # else four minutes a call
+IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1"}  # else a dead server costs four minutes a call
+ARTIFACTS = "mlartifacts"
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 _SERVERS = ("http", "https", "databricks")
+_SECRETS = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN", "DATABRICKS_TOKEN")
+_REFUSALS = ("UNAUTHENTICATED", "CUSTOMER_UNAUTHORIZED", "PERMISSION_DENIED")
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,33 @@ class Tracker:
 
     @property
     def shown(self) -> str:
-        return re.sub(r"//[^/@]*@", "//", self.uri)
+        return without_passwords(re.sub(r"^([\w+]+://(?!/)|(?=[^/]*:[^/]*@)).*@", r"\1", self.uri))
+
+    @property
+    def is_server(self) -> bool:
+        return self.artifacts is None
+
+    @property
+    def is_databricks(self) -> bool:
+        return self.uri.startswith("databricks")
+
+    @property
+    def registry_database(self) -> str:
+        """The registry that `latebloom ui` can serve."""
+        registry = os.environ.get("MLFLOW_REGISTRY_URI", "")
+        return registry if registry.startswith(_DATABASES) else self.uri
+
+    def censored(self, text: str) -> str:
+        secrets = passwords_in(self.uri) | passwords_in(os.environ.get("MLFLOW_REGISTRY_URI", ""))
+        secrets |= {os.environ.get(name, "") for name in _SECRETS}
+        return storable(without_passwords(text.replace(self.uri, self.shown), secrets))
+
+    def explain(self, error: BaseException) -> str:
+        """One line that is safe to show."""
+        reason = " ".join(self.censored(str(error)).split())[:300].rstrip(".") or type(error).__name__
+        if getattr(error, "error_code", None) in _REFUSALS:
+            return f"it refused access ({reason}). Check MLFLOW_TRACKING_TOKEN, or the user name and password"
+        return reason
 
 
 def locate_tracker(root: Store, uri: str | None) -> Tracker:
@@ -50,7 +81,7 @@ def locate_tracker(root: Store, uri: str | None) -> Tracker:
     if scheme in _SERVERS:
         return Tracker(uri, None)
     database = Tracker(uri, None).database
-    return Tracker(_sqlite(database.absolute()) if database else uri, (local / "mlartifacts").as_uri())
+    return Tracker(_sqlite(database.absolute()) if database else uri, (local / ARTIFACTS).as_uri())
 
 
 def _sqlite(path: Path) -> str:

@@ -20,6 +20,10 @@ def run_status(trial: TrialState, live: bool) -> str:
     return "FAILED" if trial.status.is_failed else "FINISHED"
 
 
+def role(trial: TrialState) -> str:
+    return "rerun" if trial.rerun_of else "trial"
+
+
 def trial_params(trial: TrialState) -> dict[str, Any]:
     """MLflow's params can never change. So they wait for those that the task derives, and leave out the horizon."""
     if not (trial.parameters or trial.evaluations or trial.status.is_failed):
@@ -30,6 +34,7 @@ def trial_params(trial: TrialState) -> dict[str, Any]:
 
 def trial_tags(trial: TrialState, won: bool) -> dict[str, Any]:
     tags = {
+        "role": role(trial),
         "trial": trial.name,
         "state": trial.status.state,
         "reason": trial.reason or "",

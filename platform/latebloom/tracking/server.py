@@ -32,7 +32,7 @@ def serve(tracker: Tracker, listener: socket.socket, ready: Callable[[str], None
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
         "MLFLOW_MODEL_CATALOG_URI": "",  # else fetched from GitHub
         "_MLFLOW_SERVER_FILE_STORE": tracker.uri,
-        "_MLFLOW_SERVER_REGISTRY_STORE": tracker.uri,
+        "_MLFLOW_SERVER_REGISTRY_STORE": tracker.registry_database,
         "_MLFLOW_SERVER_ARTIFACT_ROOT": str(tracker.artifacts),
         "_MLFLOW_SGI_NAME": "uvicorn",
     }

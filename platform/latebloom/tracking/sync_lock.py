@@ -14,7 +14,8 @@ from latebloom.tracking.location import Tracker
 
 class SyncLock:
     def __init__(self, folder: Store, tracker: Tracker) -> None:
-        name = hashlib.sha256(f"{folder} {tracker.uri}".encode(errors="replace")).hexdigest()[:16]
+        location = folder.path.resolve() if folder.path else folder
+        name = hashlib.sha256(f"{location} {tracker.uri}".encode(errors="replace")).hexdigest()[:16]
         self._lock = filelock.FileLock(Path(tempfile.gettempdir(), f"latebloom-{os.getuid()}-{name}.lock"))
 
     def __enter__(self) -> Self:

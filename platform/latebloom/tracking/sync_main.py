@@ -19,6 +19,7 @@ from latebloom.storage.store import Store
 from latebloom.tracking.location import Tracker
 from latebloom.tracking.sync_lock import SyncLock
 from latebloom.tracking.sync_process import FINISH_LIVE, SYNC_NOW
+from latebloom.tracking.sync_watch import SyncWatch
 
 logger = logging.getLogger("latebloom.tracking.sync_main")
 
@@ -34,7 +35,7 @@ def _listen(lines: queue.SimpleQueue[str]) -> None:
     lines.put(_DRIVER_GONE)
 
 
-def _keep_syncing(lines: queue.SimpleQueue[str], progress: Callable[[], None]) -> dict[str, Any] | None:
+def _keep_syncing(lines: queue.SimpleQueue[str], tell: Callable[..., None]) -> dict[str, Any] | None:
     """Returns the answer for the driver; None if it never named a sweep."""
     from latebloom.tracking.mlflow_sync import MlflowSync
 
@@ -45,7 +46,21 @@ def _keep_syncing(lines: queue.SimpleQueue[str], progress: Callable[[], None]) -
     reader = RecordReader(Store(location))
     tracker = Tracker(uri, artifacts)
     state = SweepState(reader.folder)
+    watch = SyncWatch(tracker, warn=lambda text: tell(say=f"Warning: {text}"), note=lambda text: tell(say=text))
+
+    def progress() -> None:
+        watch.heard()
+        tell()
+
+    def keep_watch() -> None:
+        while True:
+            time.sleep(1)
+            if sync.is_uploading:  # One upload may take many minutes, and has its own time-outs.
+                tell()
+            watch.check(sync.is_uploading)
+
     sync = MlflowSync(tracker, progress=progress)
+    threading.Thread(target=keep_watch, daemon=True).start()
     finish: str | None = None  # the line that asked for the last pass
     problem = None
     pause = 0.0
@@ -65,15 +80,29 @@ def _keep_syncing(lines: queue.SimpleQueue[str], progress: Callable[[], None]) -
             begun = time.monotonic()
             problem = None
             try:
-                sync.update(fold(reader, state), live=finish in (None, FINISH_LIVE))
+                fold(reader, state)
+                watch.begin()
+                sync.update(state, live=finish in (None, FINISH_LIVE))
             except Exception as error:
                 logger.info("MLflow at %s could not be updated.", tracker.shown, exc_info=True)
-                problem = " ".join(str(error).split())[:300] or type(error).__name__
+                problem = tracker.explain(error)
+            while sync.notes:
+                tell(say=tracker.censored(sync.notes.pop(0)))
+            # What the last passes find goes into the answer.
+            watch.end(problem, sync.uploads.problem, report=finish is None and state.status in ("new", "running"))
             if finish is not None:
                 break
             # Fewer, larger batches when it is busy, which leaves more of the machine to training.
             pause = min(max(_PACE_SECONDS, 4 * (time.monotonic() - begun)), 30)
-    return {"problem": problem, "warnings": sync.warnings, "model": sync.model}
+        if finish == FINISH_LIVE:
+            sync.is_uploading = True
+            sync.uploads.finish()
+    return {
+        "problem": problem,
+        "warnings": [tracker.censored(warning) for warning in sync.warnings],
+        "model": sync.model,
+        "left_alone": bool(sync.placement.left_alone),
+    }
 
 
 def main() -> None:
@@ -81,22 +110,24 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)
     if "--verbose" in sys.argv:
         enable_verbose()
-    answers = os.dup(1)
-    os.dup2(2, 1)  # Whatever MLflow prints must not be taken for an answer.
-    os.set_blocking(answers, False)
+    messages = os.dup(1)
+    os.dup2(2, 1)  # Whatever MLflow prints must not be taken for a message.
+    writing = threading.Lock()
     lines: queue.SimpleQueue[str] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(lines,), daemon=True).start()
 
-    def progress() -> None:
-        with suppress(OSError):
-            os.write(answers, b".")
+    def tell(**message: Any) -> None:
+        with writing, suppress(OSError), open(messages, "w", closefd=False) as pipe:
+            print(json.dumps(message), file=pipe)
 
-    if answer := _keep_syncing(lines, progress):
-        os.set_blocking(answers, True)
-        with suppress(OSError):
-            os.write(answers, json.dumps(answer).encode() + b"\n")
+    if answer := _keep_syncing(lines, tell):
+        tell(answer=answer)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except BaseException:  # An ordinary exit would wait for the threads that read and upload.
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)
     os._exit(0)

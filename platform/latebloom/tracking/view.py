@@ -21,7 +21,7 @@ def _tag(sweep_id: str) -> str:
     return _PREFIX + sweep_id[:12]
 
 
-def saved_view(state: SweepState) -> tuple[str, str] | None:
+def saved_view(state: SweepState, tracked_as: str) -> tuple[str, str] | None:
     """An experiment's tag and its value; None until there is something to show."""
     trials = [trial for trial in state.trials.values() if trial.evaluations]
     if not trials:
@@ -40,7 +40,7 @@ def saved_view(state: SweepState) -> tuple[str, str] | None:
         charts.append({"type": "PARALLEL", "selectedParams": params, "selectedMetrics": [best], "showAllRuns": True})
     shared = {"metricSectionId": "sweep", "isGenerated": False, "deleted": False, "runsCountToCompare": 10}
     view = {
-        "searchFilter": f"tags.`{SWEEP}` = '{state.id}' and tags.role = 'trial'",
+        "searchFilter": f"tags.`{SWEEP}` = '{tracked_as}' and tags.role = 'trial'",
         "orderByKey": f"metrics.`{best}`",
         "orderByAsc": state.sign > 0,
         "selectedColumns": [
@@ -53,7 +53,7 @@ def saved_view(state: SweepState) -> tuple[str, str] | None:
         "isAccordionReordered": True,
     }
     named = {"name": "Ranked trials", "createdAt": int(state.created * 1000), "state": json.dumps(view)}
-    return _tag(state.id), json.dumps(named)
+    return _tag(tracked_as), json.dumps(named)
 
 
 def _curve(state: SweepState, metric: str) -> dict[str, Any]:
@@ -85,12 +85,11 @@ def latest_parent(client: Any, experiment_id: str) -> Any:
     return found[0] if found else None
 
 
-def links(client: Any, experiment: Any, address: str) -> dict[str, str]:
+def links(experiment: Any, parent: Any, address: str) -> dict[str, str]:
     """By what they show, the main one first."""
     home = f"{address.rstrip('/')}/#/experiments/{experiment.experiment_id}/runs"
     kind = "workflowType=machine_learning"
-    parent = latest_parent(client, experiment.experiment_id)
-    if parent is None:
+    if parent is None or SWEEP not in parent.data.tags:
         return {"runs": f"{home}?{kind}"}
     tag = _tag(parent.data.tags[SWEEP])
     table = f"{home}?{kind}"

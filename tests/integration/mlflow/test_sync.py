@@ -13,51 +13,19 @@ import latebloom as lb
 from latebloom.config.sweep import Keep
 from latebloom.results.report.page import write_report
 from latebloom.search.retention import surplus
-from latebloom.storage.events import Environment, Evaluated, RecordedTask, SweepOpened, TrialSampled, TrialStarted
 from latebloom.storage.journal import Journal
 from latebloom.storage.state import read_state
 from latebloom.storage.store import Store
 from latebloom.tracking.artifacts import local_folder
 from latebloom.tracking.client import open_client
 from latebloom.tracking.location import locate_tracker
-from latebloom.tracking.mlflow_sync import MlflowSync
 from latebloom.tracking.sync_lock import SyncLock
 from support.checks import assert_whole, mlflow_runs
 from support.commands import SUPPORT, run
 from support.searches import search_locally, sweep_of
+from support.tracking import invent, sync_of
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def empty_database(tmp_path_factory):
-    """Making MLflow's tables takes seconds."""
-    tracker = locate_tracker(Store(tmp_path_factory.mktemp("empty")), None)
-    open_client(tracker)
-    return tracker.database
-
-
-@pytest.fixture
-def dir(tmp_path, empty_database):
-    shutil.copy(empty_database, tmp_path)
-    return tmp_path
-
-
-def sync_of(dir):
-    return MlflowSync(locate_tracker(Store(dir), None))
-
-
-def invent(dir, name="s", params=None, metrics=({"val/loss": 1.0},)):
-    """A record of one trial that is still running."""
-    journal = Journal(Store(dir) / name)
-    sweep = lb.Sweep(name=name, task="t.py:T", loop={"epochs": 5000}).recorded()
-    journal.append(SweepOpened(id="abc", sweep=sweep, task=RecordedTask(), environment=Environment()))
-    journal.append(TrialSampled(trial="t0001", point={}, params=params or {}, loop={}, origin="sampler", rerun_of=None))
-    journal.append(TrialStarted(trial="t0001", until=5000))
-    for epoch, values in enumerate(metrics, 1):
-        journal.append(Evaluated(trial="t0001", epoch=epoch, step=epoch, samples=epoch, seconds=0.1, metrics=values))
-    journal.close()
-    return journal.state
 
 
 def test_a_search_followed_live_and_then_again_has_one_run_a_trial_and_each_evaluation_once(dir):
@@ -96,10 +64,19 @@ def test_a_crash_just_after_a_call_took_effect_repeats_nothing(dir, method, monk
     assert_whole(dir, "s", trials=3)
 
 
-def test_a_long_curve_cut_off_between_batches_is_stored_once(dir):
+def test_a_long_curve_cut_off_between_batches_is_stored_once(dir, monkeypatch):
     state = invent(dir, metrics=[{"val/loss": 1 / epoch} for epoch in range(1, 1001)])
-    sync = MlflowSync(locate_tracker(Store(dir), None), progress=iter([None, None]).__next__)
-    with pytest.raises((StopIteration, RuntimeError)):
+    sync = sync_of(dir)
+    sync.client = open_client(locate_tracker(Store(dir), None))
+    real = sync.client.log_batch
+
+    def cut_off(run_id, metrics, *args, **kwargs):
+        real(run_id, metrics, *args, **kwargs)
+        if metrics:
+            raise TimeoutError
+
+    monkeypatch.setattr(sync.client, "log_batch", cut_off)
+    with pytest.raises(TimeoutError):
         sync.update(state, live=True)
     client, _, children = mlflow_runs(dir, "s")
     run_id = children["t0001"].info.run_id

@@ -1,6 +1,5 @@
 """One Tune trial's configuration, results and checkpoints as the events that a sweep would record."""
 
-import json
 import math
 from collections.abc import Mapping
 from numbers import Real
@@ -9,6 +8,7 @@ from typing import Any
 from latebloom.backends.ray import _compat
 from latebloom.config.differences import flattened
 from latebloom.storage.events import CheckpointSaved, Evaluated, TrialSampled
+from latebloom.tracking.names import as_json_data
 from latebloom.training.evaluation_schedule import is_power_of_two
 
 _NOT_METRICS = {
@@ -23,8 +23,8 @@ class TrialEvents:
 
     def __init__(self, trial: str, config: Mapping[str, Any]) -> None:
         self._trial = trial
-        self._config = json.loads(json.dumps(config, default=str))
-        self._first_values = flattened(config)
+        self._config = as_json_data(config)
+        self._first_values = {key: as_json_data(value) for key, value in flattened(config).items()}
         self._changed: set[str] = set()  # the keys that a scheduler such as PBT has changed
         self._counts_results = False  # in place of epochs
         self._last_epoch = -math.inf
@@ -39,7 +39,7 @@ class TrialEvents:
         reported = flattened({key: value for key, value in result.items() if key not in _NOT_METRICS})
         # The scheduler has seen this result first, and may have changed `trial.config` for the epochs to come.
         for key, value in flattened(result["config"]).items():
-            if value != self._first_values.get(key):
+            if as_json_data(value) != self._first_values.get(key):
                 self._changed.add(key)
             if key in self._changed:
                 reported[f"params/{key}"] = value
