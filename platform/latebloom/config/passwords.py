@@ -14,7 +14,7 @@ def without_passwords(text: str, known: Iterable[str] = ()) -> str:
     for secret in sorted(known, key=len, reverse=True):
         if len(secret) >= _SHORTEST:
             text = text.replace(secret, "***")
-    return _IN_QUERY.sub(r"\1***", _SIGN_IN.sub("", text))
+    return _SIGN_IN.sub("", _IN_QUERY.sub(r"\1***", text))
 
 
 def passwords_in(address: str) -> set[str]:

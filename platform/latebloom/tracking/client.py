@@ -19,9 +19,8 @@ def open_client(tracker: Tracker) -> MlflowClient:
     database = tracker.database
     if database and not database.exists():
         _create(database, tracker)
-    client = MlflowClient(tracker.uri)  # It takes MLFLOW_REGISTRY_URI for its registry, or else the same place.
     follow_move(tracker)
-    return client
+    return MlflowClient(tracker.uri)  # It takes MLFLOW_REGISTRY_URI for its registry, or else the same place.
 
 
 class WatchedClient:

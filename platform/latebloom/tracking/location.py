@@ -37,7 +37,10 @@ class Tracker:
 
     @property
     def shown(self) -> str:
-        return without_passwords(re.sub(r"^([\w+]+://(?!/)|(?=[^/]*:[^/]*@)).*@", r"\1", self.uri))
+        if self.database:
+            return self.uri
+        address = without_passwords(self.uri) if "?" in self.uri else self.uri  # A query's password may hold an @.
+        return re.sub(r"^([\w+]+://)?.*@", r"\1", address)
 
     @property
     def is_server(self) -> bool:

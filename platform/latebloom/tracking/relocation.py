@@ -29,10 +29,13 @@ _PATH_COLUMNS = (
 
 
 def follow_move(tracker: Tracker) -> None:
+    """Call it before MLflow opens the database, whose file it may replace."""
     if tracker.is_server:
         return
     engine = sqlalchemy.create_engine(tracker.uri, poolclass=sqlalchemy.NullPool)
     with engine.connect() as connection:
+        if not sqlalchemy.inspect(connection).has_table("experiments"):
+            return
         experiments = connection.execute(sqlalchemy.text("SELECT * FROM experiments")).all()
         moves = {each.artifact_location: new for each in experiments if (new := _moved_to(connection, tracker, each))}
     if not moves:

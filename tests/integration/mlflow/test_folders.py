@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,11 +13,14 @@ from latebloom.storage.store import Store
 from latebloom.tracking import server
 from latebloom.tracking.artifacts import local_folder
 from support.checks import assert_whole, mlflow_runs
+from support.commands import run as run_command
 from support.released import unpack
 from support.searches import search_locally, sweep_of
 from support.tracking import invent, sync_of, synced
 
 pytestmark = pytest.mark.slow
+
+PYTHON = {"program": [sys.executable], "env": {"MLFLOW_DISABLE_TELEMETRY": "true"}}
 
 
 def search(runs, trials=2, uri=None, name="s", **keys):
@@ -195,18 +199,12 @@ def test_the_same_path_on_another_machine_is_another_sweep(runs, shared, monkeyp
 def test_children_never_point_at_a_parent_that_was_deleted_in_mlflow(runs, for_good):
     sync = search(runs)
     sync.client.delete_run(sync.parent.id)
-    if for_good:  # as `mlflow gc` does
-        _collect(runs, sync.parent.id)
+    if for_good:
+        uri = sync.client.tracking_uri
+        command = ["-m", "mlflow", "gc", "--backend-store-uri", uri, "--tracking-uri", uri]
+        assert run_command(*command, cwd=runs, **PYTHON)[0] == 0
     synced(runs)
     assert_whole(runs, "s", trials=2)
-
-
-def _collect(runs, run_id):
-    from click.testing import CliRunner
-    from mlflow.cli import gc
-
-    uri = f"sqlite:///{runs}/mlflow.db"
-    assert CliRunner().invoke(gc, ["--backend-store-uri", uri, "--run-ids", run_id]).exit_code == 0
 
 
 def test_runs_that_are_deleted_during_a_search_are_back_after_the_next_pass(runs):

@@ -21,11 +21,12 @@ from latebloom.tracking.sync_watch import SyncWatch
         "https://me:hunter%32@host",
         "postgresql+psycopg2://me:hunter2@host/db",
         "postgresql://host/db?user=me&password=hunter2",
+        "postgresql://host/db?password=a@hunter2",
     ],
 )
 def test_no_message_holds_the_password(uri):
     tracker = Tracker(uri, None)
-    secret = "a@b/c hunter2" if " " in uri else "hunter2"
+    secret = next(each for each in ("a@b/c hunter2", "a@hunter2", "hunter2", "hunter%32") if each in uri)
     explained = tracker.explain(OSError(f"{uri}/api failed, as {secret} is wrong"))
     for text in (tracker.shown, explained, command_for("ui", "s", "runs", uri)):
         assert "host" in text and "hunter" not in text
