@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import socket
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -63,7 +64,10 @@ class Tracker:
 
     def explain(self, error: BaseException) -> str:
         """One line that is safe to show."""
-        reason = " ".join(self.censored(str(error)).split())[:300].rstrip(".") or type(error).__name__
+        reason = (
+            " ".join(self.censored(str(_network_cause(error) or error)).split())[:300].rstrip(".")
+            or type(error).__name__
+        )
         if getattr(error, "error_code", None) in _REFUSALS:
             return f"it refused access ({reason}). Check MLFLOW_TRACKING_TOKEN, or the user name and password"
         return reason
@@ -85,6 +89,13 @@ def locate_tracker(root: Store, uri: str | None) -> Tracker:
         return Tracker(uri, None)
     database = Tracker(uri, None).database
     return Tracker(_sqlite(database.absolute()) if database else uri, (local / ARTIFACTS).as_uri())
+
+
+def _network_cause(error: BaseException) -> BaseException | None:
+    """MLflow names it only after several hundred characters."""
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return error if isinstance(error, ConnectionError | TimeoutError | socket.gaierror) else None
 
 
 def _sqlite(path: Path) -> str:

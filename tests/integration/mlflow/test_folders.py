@@ -200,7 +200,7 @@ def test_children_never_point_at_a_parent_that_was_deleted_in_mlflow(runs, for_g
     sync = search(runs)
     sync.client.delete_run(sync.parent.id)
     if for_good:
-        uri = sync.client.tracking_uri
+        uri = f"sqlite:///{runs}/mlflow.db"
         command = ["-m", "mlflow", "gc", "--backend-store-uri", uri, "--tracking-uri", uri]
         assert run_command(*command, cwd=runs, **PYTHON)[0] == 0
     synced(runs)

@@ -118,6 +118,15 @@ def test_a_refusal_and_a_crash_are_told_during_the_search_without_the_password(d
     assert "Traceback" in logs and "hunter2" not in refusal + crash + at_the_end + logs
 
 
+def test_a_dead_server_is_explained_by_its_cause(dir, monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    with web_server(None) as address:
+        tracker = locate_tracker(Store(dir), address)
+    with pytest.raises(Exception, match="API request") as raised:
+        sync_of(dir, address).update(invent(dir), live=True)
+    assert tracker.explain(raised.value).endswith("Connection refused")
+
+
 def test_sweeps_can_share_a_named_experiment_and_move_to_another(dir):
     for name in ("a", "b"):
         sweep = sweep_of(search={"trials": 1}, epochs=1, tracking={"experiment": "/team/x", "model": False})
