@@ -12,6 +12,7 @@ import torch
 from latebloom.errors import InputError
 from latebloom.training import rng, trees
 from latebloom.training.callbacks.base import CallbackList
+from latebloom.training.data.batches import records_as_dicts
 from latebloom.training.data.loader import BatchLoader
 from latebloom.training.data.recurrent_state import RecurrentState
 from latebloom.training.evaluator import Evaluator as Evaluator
@@ -107,6 +108,7 @@ class LearnerEvaluator(Evaluator):
         stopped = False
         # A capped look at the training set should not be its first class alone.
         for local_batch in itertools.islice(loader.batches(shuffle=capped and split == "train"), cap):
+            learner.heartbeat()
             stopped = self._interrupted()
             if stopped:
                 break
@@ -144,12 +146,18 @@ class LearnerEvaluator(Evaluator):
             micro_batch_size=None,
         )
         for local_batch in loader.batches():
+            self._learner.heartbeat()
+            # One of several ranks cannot stop alone, as the others would wait for it.
+            if self._interrupted() and self._learner.context.size == 1:
+                raise TrainingInterrupted
             self._batches_seen += 1
             _, batch = local_batch.parts[0]
             yield batch
 
     def once(self, work: Callable[[], Value]) -> Value:
+        self._learner.heartbeat()
         result: Any = work() if self.rank == 0 else None
+        self._learner.heartbeat()
         return self._learner.context.gather(result)[0]
 
 
@@ -222,7 +230,7 @@ def capture_activations(learner: Learner) -> dict[str, Any] | None:
     activations = {}
 
     def keep(name: str, module: Any, inputs: Any, output: Any) -> None:
-        activations[name] = trees.frozen(output, f"the output of {name}")
+        activations[name] = trees.frozen(records_as_dicts(output), f"the output of {name}")
 
     hooks = [modules[name].register_forward_hook(partial(keep, name)) for name in wanted.modules]
     try:
@@ -235,4 +243,5 @@ def capture_activations(learner: Learner) -> dict[str, Any] | None:
     finally:
         for hook in hooks:
             hook.remove()
-    return trees.frozen({"inputs": batch, "outputs": output, "activations": activations}, "activations")
+    captured = {"inputs": batch, "outputs": output, "activations": activations}
+    return trees.frozen(records_as_dicts(captured), "activations")

@@ -3,7 +3,8 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache
+from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -16,19 +17,33 @@ from latebloom.config.loop_settings import LoopSettings
 from latebloom.config.params import describe, parameters
 from latebloom.errors import InputError, SettingError, nearest
 from latebloom.training import rng
+from latebloom.training.compiling import CompiledCode, has_compiled_part
 from latebloom.training.data.loader import BatchLoader, make_loader
+from latebloom.training.eval_mode import eval_mode_warning
 from latebloom.training.parallel import DistributedContext
+from latebloom.training.single_samples import SingleSamples, batch_norms
 from latebloom.training.task import Task
 from latebloom.training.weights import uncompiled_name
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _FULL_PRECISION = nullcontext()
 _handed_out: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()  # by id: modules that trials train
+_compiled_code = CompiledCode()
 _METHODS = [name for name, member in vars(Task).items() if callable(member) and not name.startswith("_")]
 
 
 def _python_warning(topic: str, text: str) -> None:
     warnings.warn(text, stacklevel=1)
+
+
+def _warn_once(on_warning: Callable[[str, str], None], warned_of: set[str], topic: str, text: str) -> None:
+    if topic not in warned_of:
+        warned_of.add(topic)
+        on_warning(topic, text)
+
+
+def _nobody_listens() -> None:
+    pass
 
 
 class Learner:
@@ -39,9 +54,11 @@ class Learner:
         settings: LoopSettings,
         context: DistributedContext,
         on_warning: Callable[[str, str], None] = _python_warning,
+        heartbeat: Callable[[], object] = _nobody_listens,
     ) -> None:
-        self._on_warning = on_warning
-        self._warned_of: set[str] = set()
+        self.heartbeat = heartbeat  # called for each batch outside the training steps, to show that nothing hangs
+        # No method of this object: a reference cycle would keep the model in memory after its trial.
+        self._warn_once = partial(_warn_once, on_warning, set())
         self.task = task
         self.settings = settings
         self.context = context
@@ -71,6 +88,7 @@ class Learner:
         self.model.to(context.device)
         _handed_out.update((id(part), part) for part in trainable)
         self._kept_in_eval = [part for part in self.model.modules() if self.model.training and not part.training]
+        self._eval_mode_warning = eval_mode_warning(self.name, self.model, self._kept_in_eval)
         if settings.activations:
             modules = dict(self.model.named_modules())
             if unknown := set(settings.activations.modules) - modules.keys():
@@ -78,27 +96,36 @@ class Learner:
                 raise SettingError("loop.activations.modules", f'the model has no "{name}". {nearest(name, modules)}')
         self.forward: Callable[[Any, Any], Any] = task.forward
         self.forward_stream: Callable[[Any, Any, Any], Any] = task.forward_stream
+        if settings.compile or has_compiled_part(self.model):
+            _compiled_code.make_room(task, self.model, self.described_params, settings)
         if settings.compile:  # `Module.compile` silently skips torch's own classes, nn.Sequential among them.
-            _forget_other_models(repr(self.model))
             self.forward = torch.compile(task.forward)
             self.forward_stream = torch.compile(task.forward_stream)
+        self._single_samples = None
+        if layers := batch_norms(self.model, context.size):
+            self._single_samples = SingleSamples(layers, self._warn_once)
+            self.forward = partial(self._single_samples.call, self.forward)
+            self.forward_stream = partial(self._single_samples.call, self.forward_stream)
         self.loss_weights = dict(task.loss_weights(self.hp))
 
     def warn(self, topic: str, text: str) -> None:
         """Name the cause and the remedy. A search shows one warning a topic: at once, and again in its verdict."""
-        if topic not in self._warned_of:
-            self._warned_of.add(topic)
-            self._on_warning(topic, text)
+        self._warn_once(topic, text)
 
     def train_mode(self) -> None:
         """Parts that the task left in eval mode, such as a frozen BatchNorm, stay there."""
+        if self._eval_mode_warning:
+            self.warn("eval_mode", self._eval_mode_warning)
         self.model.train()
         for part in self._kept_in_eval:
             part.training = False
 
     def loader(self, split: str) -> BatchLoader | None:
         if split not in self._loaders:
-            self._loaders[split] = make_loader(self.task, split, self.settings, self.context)
+            loader = make_loader(self.task, split, self.settings, self.context)
+            if loader is not None and self._single_samples:
+                loader = replace(loader, on_batch=self._single_samples.note)
+            self._loaders[split] = loader
         return self._loaders[split]
 
     def required_loader(self, split: str) -> BatchLoader:
@@ -126,12 +153,6 @@ class Learner:
             metrics[f"weight_norm/{name}"] = norm / size**0.5
         metrics["weight_norm/total"] = (sum(norm * norm for norm in norms) / sum(sizes)) ** 0.5
         return metrics
-
-
-@lru_cache(maxsize=1)
-def _forget_other_models(description: str) -> None:
-    """torch compiles eight variants of a forward method at most, and a warm worker meets far more."""
-    torch.compiler.reset()
 
 
 def _has_trainable_weights(module: nn.Module) -> bool:

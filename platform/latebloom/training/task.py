@@ -6,10 +6,11 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from torch import nn
-from torch.utils.data import Dataset, default_collate
+from torch.utils.data import Dataset
 
 from latebloom.errors import InputError
 from latebloom.training.callbacks.base import Callback
+from latebloom.training.data.batches import collated
 from latebloom.training.evaluator import Evaluator
 from latebloom.training.means import Mean
 
@@ -57,7 +58,7 @@ class Task(ABC):
         return self.forward(model, batch), None
 
     def collate(self, samples: list[Any]) -> Any:
-        return default_collate(samples)
+        return collated(samples)
 
     def derived_params(self, hp: Any) -> Mapping[str, Any]:
         """Parameters that follow from others or from the data. They replace those in `hp`."""

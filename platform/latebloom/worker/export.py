@@ -3,10 +3,11 @@
 import inspect
 import io
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from latebloom.storage.events import ModelExported
 from latebloom.storage.store import Store
 from latebloom.training import trees
 from latebloom.training.checkpoints import load_checkpoint
+from latebloom.training.data.batches import records_as_dicts
 from latebloom.training.learner import Learner
 from latebloom.training.parallel import DistributedContext
 from latebloom.training.weights import load_weights
@@ -28,6 +30,7 @@ from latebloom.worker.protocol import RunTest
 logger = logging.getLogger(__name__)
 
 _ROWS = 3
+_TARGET = re.compile(r"(.*_)?(labels?|targets?)|y|(start|end)_positions")
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class _Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     named: dict[str, Tensor]
+    lost_targets: bool = False  # whether the task passed targets as well
 
     def on(self, model: Any) -> Any:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -97,15 +101,52 @@ def _example(learner: Learner, model: nn.Module) -> _Call | None:
                 task.forward(model, batch)
         args, kwargs = seen[0] if seen else ((batch[0],), {})
         bound = inspect.signature(model.forward).bind(*args, **kwargs)
-        named = {name: value for name, value in bound.arguments.items() if value is not None}
-        plain = all(isinstance(value, Tensor) for value in named.values())
-        call = _Call(bound.args, bound.kwargs, named if plain else {})
+        call = _call_with(model, bound.arguments)
         call.on(model)
-        return call
+        return _without_targets(model, bound.arguments) or call
     except Exception:
         return None
     finally:
         hook.remove()
+
+
+def _call_with(model: nn.Module, arguments: dict[str, Any]) -> _Call:
+    bound = inspect.signature(model.forward).bind_partial()
+    bound.arguments.update(arguments)
+    named = {name: value for name, value in arguments.items() if value is not None}
+    plain = all(isinstance(value, Tensor) for value in named.values())
+    return _Call(bound.args, bound.kwargs, named if plain else {})
+
+
+def _without_targets(model: nn.Module, arguments: dict[str, Any]) -> _Call | None:
+    """The call for a model that computes its own loss, as Hugging Face's do. None unless it predicts as well so."""
+    targets = {name: value for name, value in arguments.items() if _TARGET.fullmatch(name) and torch.is_tensor(value)}
+    inputs = {name: value for name, value in arguments.items() if name not in targets}
+    if not targets:
+        return None
+    with suppress(Exception):  # It needs them.
+        # Hugging Face's encoder-decoders make their decoder's input from the labels, unless they are given it.
+        if decoder_input_from := getattr(model, "prepare_decoder_input_ids_from_labels", None):
+            inputs.setdefault("decoder_input_ids", decoder_input_from(targets["labels"]))
+        call = replace(_call_with(model, inputs), lost_targets=True)
+        found = _predictions(call, model)
+        expected = _predictions(_call_with(model, arguments), model)
+        if found and _all_among(found, expected):
+            return call
+        # Without targets it gives something else. That is in order unless they are an input, as a class to draw is.
+        others = {name: (value == 0).to(value.dtype) for name, value in targets.items()}
+        if found and _all_among(_predictions(_call_with(model, arguments | others), model), expected):
+            return call
+    return None
+
+
+def _predictions(call: _Call, model: nn.Module) -> list[Tensor]:
+    """All outputs but the single numbers, which are losses."""
+    return [tensor for tensor in _tensors(records_as_dicts(call.on(model))) if tensor.ndim]
+
+
+def _all_among(tensors: list[Tensor], others: list[Tensor]) -> bool:
+    return all(any(torch.equal(tensor, other) for other in others) for tensor in tensors)
 
 
 def _as_pickle(learner: Learner) -> Packed:
@@ -152,7 +193,9 @@ def _signature(model: Any, call: _Call | None) -> tuple[list[Spec], Spec | None]
             outputs.append(shorter.on(model))
             calls.append(shorter)
     try:
-        inputs = [_spec(name, [each.named[name] for each in calls]) for name in call.named]
+        # With a name, an input can be given as the task gave it: in a dict.
+        with_names = len(call.named) > 1 or call.lost_targets
+        inputs = [_spec(name if with_names else None, [each.named[name] for each in calls]) for name in call.named]
         return inputs, _spec(None, outputs) if isinstance(outputs[0], Tensor) else None
     except TypeError:  # NumPy has no bfloat16.
         return [], None

@@ -52,7 +52,8 @@ def write_model(folder: Store, packed: Packed, facts: Mapping[str, Any]) -> None
         "python_version": python,
         "config": {"device": "cpu" if packed.format == "pt2" else None},  # A traced graph cannot move to a GPU.
     }
-    if len(packed.inputs) != 1 or packed.output is None:  # MLflow's own loader takes one array and gives one.
+    takes_one_array = len(packed.inputs) == 1 and packed.inputs[0].name is None
+    if not takes_one_array or packed.output is None:  # MLflow's own loader takes one array and gives one.
         files[f"code/{_LOADER}.py"] = resources.files(__package__).joinpath("pyfunc_loader.py").read_text()
         pyfunc |= {"loader_module": _LOADER, "code": "code"}
     description: dict[str, Any] = {
@@ -82,11 +83,10 @@ def _text(data: Any) -> str:
 
 
 def _schema(specs: list[Spec]) -> str:
-    named = len(specs) > 1
     return json.dumps(
         [
             {"type": "tensor", "tensor-spec": {"dtype": spec.dtype, "shape": spec.shape}}
-            | ({"name": spec.name} if named else {})
+            | ({"name": spec.name} if spec.name else {})
             for spec in specs
         ]
     )

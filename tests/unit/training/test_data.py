@@ -10,7 +10,7 @@ from torch.utils.data import Subset, TensorDataset, random_split
 import latebloom as lb
 from latebloom.config.loop_settings import LoopSettings
 from latebloom.config.params import Plain
-from latebloom.training import trees
+from latebloom.training.data.batches import moved
 from latebloom.training.data.loader import make_loader
 from latebloom.training.parallel import DistributedContext
 from support.loop_tasks import Augmented, Blobs, Noisy, drive, fit, same
@@ -139,8 +139,8 @@ def test_changing_a_batch_in_place_never_reaches_the_dataset():
 
 
 def test_nested_batches_move_to_a_device_and_keep_their_form():
-    moved = trees.moved({"x": [pack_sequence([torch.ones(2)]), ("name", torch.ones(1))]}, torch.device("meta"))
-    packed, (name, tensor) = moved["x"]
+    batch = moved({"x": [pack_sequence([torch.ones(2)]), ("name", torch.ones(1))]}, torch.device("meta"))
+    packed, (name, tensor) = batch["x"]
     assert (packed.data.is_meta, packed.batch_sizes.is_cpu, name, tensor.is_meta) == (True, True, "name", True)
 
 

@@ -1,9 +1,11 @@
 """From a dataset to this rank's part of each global batch. No sample is padded, dropped or repeated."""
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -14,7 +16,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 from latebloom.config.loop_settings import LoopSettings
 from latebloom.errors import InputError
-from latebloom.training import rng, trees
+from latebloom.training import rng
+from latebloom.training.data.batches import moved
+from latebloom.training.data.bulk_reading import reads_in_bulk
 from latebloom.training.parallel import DistributedContext
 from latebloom.training.task import Task, overrides
 
@@ -52,6 +56,7 @@ class LocalBatch(NamedTuple):
 @dataclass
 class _Augmentation:
     seen: bool = False  # whether loading this split has ever drawn a random number
+    in_samples: bool = False  # whether the dataset has, as opposed to collate
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,8 @@ class BatchLoader:
     seed: int
     context: DistributedContext
     augmentation: _Augmentation = field(default_factory=_Augmentation)
+    in_bulk: bool = False  # whether samples are read with `__getitems__`
+    on_batch: Callable[["BatchLoader", LocalBatch], None] | None = None  # told of each batch as it is handed out
 
     def __len__(self) -> int:
         """The number of batches in a pass."""
@@ -94,6 +101,22 @@ class BatchLoader:
         high = min(high, size)
         stride = self.micro_batch_size or size
         return [(row, min(row + stride, high)) for row in range(low, high, stride)]
+
+    def largest_part(self) -> int:
+        """The most samples that a forward call gets, on any rank."""
+        share = math.ceil(self.batch_size / self.context.size)
+        return min(share, self.micro_batch_size or share)
+
+    def leaves_a_sample_alone(self) -> bool:
+        """Whether a whole pass has a forward call of one sample, on any rank."""
+        last_size = len(self.dataset) % self.batch_size or self.batch_size
+        for rank in range(self.context.size):
+            context = copy.copy(self.context)
+            context.rank = rank
+            on_rank = replace(self, context=context)
+            if any(high - low == 1 for low, high in on_rank._spans(self.batch_size) + on_rank._spans(last_size)):
+                return True
+        return False
 
     def _plan(self, start: int, stop: int) -> Iterator[tuple[int, int, list[tuple[int, int]]]]:
         """Each batch's place in the order, its size and its spans."""
@@ -138,11 +161,17 @@ class BatchLoader:
         """One pass over the data (number -1 for evaluation), from sample `start` of its order."""
         order = self._order(data_pass, shuffle)
         if self.tensors is None:
-            return self._loaded(order, data_pass, start)
-        return self._sliced(self.tensors, order, start)
+            local_batches = self._loaded(order, data_pass, start)
+        else:
+            local_batches = self._sliced(self.tensors, order, start)
+        if self.on_batch is None:
+            return local_batches
+        return _announced(local_batches, partial(self.on_batch, replace(self, on_batch=None)))  # No cycle.
 
     def _loaded(self, order: Tensor, data_pass: int, start: int) -> Iterator[LocalBatch]:
-        loading = _SeededLoading(self.dataset, self.collate, self.seed, data_pass, self.augmentation)
+        loading = _SeededLoading(
+            _samples(self.dataset), self.in_bulk, self.collate, self.seed, data_pass, self.augmentation
+        )
         plan: Any = (
             (size, [order[begin + low : begin + high].tolist() for low, high in spans])
             for begin, size, spans in self._plan(start, len(order))
@@ -158,7 +187,17 @@ class BatchLoader:
                 generator=torch.Generator(),  # or it would draw from the training stream
             )
         for size, parts in loaded:
-            yield LocalBatch(size, [(rows, trees.moved(batch, self.context.device)) for rows, batch in parts])
+            yield LocalBatch(size, [(rows, moved(batch, self.context.device)) for rows, batch in parts])
+
+
+def _announced(local_batches: Iterator[LocalBatch], announce: Callable[[LocalBatch], None]) -> Iterator[LocalBatch]:
+    for local_batch in local_batches:
+        announce(local_batch)
+        yield local_batch
+
+
+def _samples(dataset: Any) -> Any:
+    return dataset.windows if type(dataset) is Streams else dataset
 
 
 def _gathered(tensor: Tensor, rows: Tensor) -> Tensor:
@@ -175,6 +214,7 @@ class _SeededLoading(Dataset[LocalBatch]):
     """Loads samples so that their augmentation follows from (seed, pass, index), whoever loads them."""
 
     dataset: Any
+    in_bulk: bool
     collate: Callable[[list[Any]], Any]
     seed: int
     data_pass: int
@@ -185,17 +225,35 @@ class _SeededLoading(Dataset[LocalBatch]):
         with rng.fork():
             if parts and not self.augmentation.seen:
                 # Seeding a sample can cost more than loading it, so that waits until the data is seen to draw.
-                self._seed(parts[0][0])
-                untouched = rng.draw()
-                self._seed(parts[0][0])
-                loaded = self._load(parts, self.dataset.__getitem__)
+                untouched = self._next_draw(parts[0][0])
+                loaded = [(len(rows), self.collate(self._read(rows))) for rows in parts]
                 if rng.draw() == untouched:
                     return LocalBatch(size, loaded)
                 self.augmentation.seen = True
-            return LocalBatch(size, self._load(parts, self._seeded_sample))
+            return LocalBatch(size, [(len(rows), self.collate(self._read_seeded(rows))) for rows in parts])
 
-    def _load(self, parts: list[list[int]], sample: Callable[[int], Any]) -> list[tuple[int, Any]]:
-        return [(len(rows), self.collate([sample(row) for row in rows])) for rows in parts]
+    def _read(self, rows: list[int]) -> list[Any]:
+        if self.in_bulk:
+            return self.dataset.__getitems__(rows)
+        return [self.dataset[row] for row in rows]
+
+    def _read_seeded(self, rows: list[int]) -> list[Any]:
+        """Leaves the streams as the last sample does, and `collate` draws on from there."""
+        if self.in_bulk and not self.augmentation.in_samples:
+            untouched = self._next_draw(rows[0])
+            samples = self._read(rows)
+            if rng.draw() == untouched:
+                self._seed(rows[-1])
+                return samples
+            self.augmentation.in_samples = True
+        return [self._seeded_sample(row) for row in rows]
+
+    def _next_draw(self, index: int) -> tuple[float, ...]:
+        """Seeds the streams, and returns what they will give next."""
+        self._seed(index)
+        drawn = rng.draw()
+        self._seed(index)
+        return drawn
 
     def _seed(self, index: int) -> None:
         rng.seed(rng.derive(self.seed, self.data_pass, index))
@@ -236,6 +294,7 @@ def make_loader(task: Task, split: str, settings: LoopSettings, context: Distrib
         loader_workers=settings.loader_workers,
         seed=settings.seed,
         context=context,
+        in_bulk=reads_in_bulk(_samples(dataset)),
     )
 
 
