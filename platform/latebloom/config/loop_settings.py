@@ -1,9 +1,10 @@
 """The keys under `loop:` in a sweep file, which are also the keywords of `fit`. Imports no torch."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from latebloom.config.direction import known_mode
 from latebloom.config.validation import Checked, Count, Number, Positive, Whole
 
 MAX_EPOCHS = 10_000_000
@@ -103,6 +104,14 @@ class LoopSettings(Checked):
         return self
 
 
+class _Unstated(str):
+    pass
+
+
+UNSTATED_MODE: Any = _Unstated("min")
+"""The default of `mode`, which can be told from a "min" that the caller wrote."""
+
+
 class Goal(Checked):
     """The metric that makes a checkpoint the best and drives the rules. None takes a loss that the task reports."""
 
@@ -113,6 +122,19 @@ class Goal(Checked):
     def sign(self) -> int:
         """Multiplies a value so that lower is better."""
         return 1 if self.mode == "min" else -1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _infer_mode(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(given.get("mode", UNSTATED_MODE), _Unstated):
+            return {**given, "mode": known_mode(str(given.get("metric"))) or "min"}
+        return given
+
+    def inference_note(self, given_mode: str) -> str | None:
+        """What to tell a caller who left the mode to the metric's name."""
+        if given_mode == self.mode:
+            return None
+        return f'{self.metric} is maximised, as its name implies. Pass mode="min" if lower is better.'
 
     @model_validator(mode="after")
     def _check_not_test(self) -> Self:

@@ -1,7 +1,5 @@
-"""A running mean or an exponential moving average of the weights, which evaluation borrows."""
+"""A running mean or an exponential moving average of the weights that training changes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,48 +8,71 @@ from torch import Tensor, nn
 from latebloom.config.loop_settings import Average
 
 
+def _precise_copy(weight: Tensor) -> Tensor:
+    """In 16 bits, a small share of a small difference rounds to nothing, and the average would stand still."""
+    return weight.detach().to(torch.promote_types(weight.dtype, torch.float32), copy=True)
+
+
 class Averaging:
     def __init__(self, model: nn.Module, settings: Average | None) -> None:
-        self._weights: list[Tensor] = [weight for weight in model.parameters() if weight.requires_grad]
+        self._model = model
         self._decay = settings.decay if settings and settings.kind == "ema" else None
+        self.weights: list[Tensor] = []  # empty until the first update
         self._mean: list[Tensor] = []
         self._count = 0
         self.started = False
+
+    def follow_parameters(self) -> None:
+        """Take in those that have become trainable. They have stood still so far, so each is its own average."""
+        if not self._count:
+            return
+        means = {id(weight): mean for weight, mean in zip(self.weights, self._mean, strict=True)}
+        self.weights = [weight for weight in self._model.parameters() if weight.requires_grad or id(weight) in means]
+        self._mean = []
+        for weight in self.weights:
+            mean = means.get(id(weight))
+            self._mean.append(mean if mean is not None and mean.shape == weight.shape else _precise_copy(weight))
 
     @torch.no_grad()
     def update(self) -> None:
         self._count += 1
         if self._count == 1:
-            self._mean = [weight.detach().clone() for weight in self._weights]
+            self.follow_parameters()
             return
-        fraction = 1 / self._count if self._decay is None else 1 - self._decay
-        torch._foreach_lerp_(self._mean, self._weights, fraction)
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        """Inside, the model holds the average, if there is one yet."""
-        if not self._count:
-            yield
-            return
-        raw = [weight.detach().clone() for weight in self._weights]
-        self._set(self._mean)
-        try:
-            yield
-        finally:
-            self._set(raw)
+        decay = self._decay
+        # The divisor is Adam's correction. Without it, the first step's weights stand in for an endless past.
+        share = 1 / self._count if decay is None else (1 - decay) / (1 - decay**self._count)
+        weights = [
+            weight if weight.dtype == mean.dtype else weight.to(mean.dtype)
+            for weight, mean in zip(self.weights, self._mean, strict=True)
+        ]
+        if weights:
+            torch._foreach_lerp_(self._mean, weights, share)
 
     @torch.no_grad()
-    def _set(self, values: list[Tensor]) -> None:
-        for weight, value in zip(self._weights, values, strict=True):
-            weight.copy_(value)
+    def apply(self) -> None:
+        """Overwrite the weights with their average."""
+        for weight, mean in zip(self.weights, self._mean, strict=True):
+            weight.copy_(mean)
 
     def state_dict(self) -> dict[str, Any]:
-        """The raw weights; the average is what a checkpoint stores as the model."""
-        return {"started": self.started, "count": self._count, "raw": self._weights if self._count else []}
+        """A checkpoint stores the average as its model, so `precise` has only what that would round."""
+        names = {id(weight): name for name, weight in self._model.named_parameters()}
+        pairs = list(zip(self.weights, self._mean, strict=True))
+        return {
+            "started": self.started,
+            "count": self._count,
+            "names": [names[id(weight)] for weight in self.weights],
+            "precise": {names[id(weight)]: mean for weight, mean in pairs if weight.dtype != mean.dtype},
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Call this once the model holds the checkpoint's weights."""
-        self.started, self._count = state["started"], state["count"]
-        if self._count:
-            self._mean = [weight.detach().clone() for weight in self._weights]
-            self._set(state["raw"])
+        """Call this while the model holds the checkpoint's weights."""
+        self.started = state["started"]
+        self._count = state["count"]
+        parameters = dict(self._model.named_parameters())
+        self.weights = [parameters[name] for name in state["names"]]
+        self._mean = [
+            _precise_copy(state["precise"].get(name, weight)).to(weight.device)
+            for name, weight in zip(state["names"], self.weights, strict=True)
+        ]

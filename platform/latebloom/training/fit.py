@@ -1,6 +1,7 @@
 """One trial in this process, with no Ray and no MLflow."""
 
 import os
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -10,19 +11,20 @@ from typing import Any, Literal
 
 import torch
 
-from latebloom.config.loop_settings import Goal, LoopSettings
+from latebloom.config.loop_settings import UNSTATED_MODE, Goal, LoopSettings
 from latebloom.config.params import Params
 from latebloom.config.validation import check
 from latebloom.errors import InputError
 from latebloom.storage.checkpoints import DamagedCheckpoint
 from latebloom.storage.lease import Lease
 from latebloom.storage.store import Store
-from latebloom.training import rng, trees
+from latebloom.training import rng
 from latebloom.training.callbacks.base import Callback
 from latebloom.training.callbacks.csv_log import CsvLog
 from latebloom.training.callbacks.progress import Progress
 from latebloom.training.callbacks.statistics import Statistics
 from latebloom.training.checkpoints import Checkpointer, load_checkpoint
+from latebloom.training.direction_watch import DirectionWatch
 from latebloom.training.evaluation import score_baselines, score_split
 from latebloom.training.events import Ending, Evaluation, Start
 from latebloom.training.fit_folder import describe_trial, resumable_checkpoints, update_pointers
@@ -31,7 +33,7 @@ from latebloom.training.parallel import DistributedContext
 from latebloom.training.signals import deferred_signals
 from latebloom.training.task import Task
 from latebloom.training.trainer import Trainer
-from latebloom.training.weights import load_weights, weights_of
+from latebloom.training.weights import changes_in, load_weights
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def fit(
     params: Mapping[str, Any] | None = None,
     *,
     metric: str | None = None,
-    mode: Literal["min", "max"] = "min",
+    mode: Literal["min", "max"] = UNSTATED_MODE,
     dir: str | os.PathLike[str] | None = None,
     callbacks: Sequence[Callback] | None = None,
     device: str | torch.device | None = None,
@@ -65,6 +67,7 @@ def fit(
 
     With `dir`, checkpoints go there and the same call resumes. `callbacks` replaces the default ones:
     `Statistics`, `Progress` and, with a local `dir`, `CsvLog`. `test` scores the best weights on the test split.
+    Without `mode`, a well-known score such as an accuracy is maximised, and any other metric is minimised.
     """
     if not isinstance(task, Task):
         raise InputError(f"fit needs an instance of an lb.Task, such as MyTask(), but got {task!r}.")
@@ -78,6 +81,8 @@ def fit(
     goal = check(Goal, {"metric": metric, "mode": mode})
     if metric is None and mode == "max":
         raise InputError('mode="max" would maximise the loss. Name the metric too, such as metric="val/accuracy".')
+    if note := goal.inference_note(mode):
+        print(note, file=sys.stderr)
     if settings.activations and dir is None:
         raise InputError("activations are saved with the checkpoints. Give fit a dir.")
     folder = None if dir is None else Store(dir)
@@ -102,14 +107,18 @@ def fit(
                 warnings.warn(f"{folder / name} is damaged, so training resumes from before it.", stacklevel=2)
         baselines = score_baselines(learner, "val")
         ending, best_weights = _train(trainer, folder, checkpointer)
-        with trainer.evaluated_weights():
-            final_weights = trees.frozen(weights_of(learner.model))
+        final_weights = trainer.weights()
         test_metrics: dict[str, float] = {}
         if test and best_weights is not None:
-            load_weights(learner.model, best_weights)
-            test_metrics = score_split(learner, "test", trainer.state.best.at or 0)
+            tested = learner
+            if changes_in(best_weights)["parts"] == changes_in(final_weights)["parts"]:
+                trainer.load_weights(best_weights)
+            else:  # A callback has rebuilt the model since its best.
+                tested = Learner(task, params, settings, context)
+                load_weights(tested.model, best_weights)
+            test_metrics = score_split(tested, "test", trainer.state.best.at or 0)
             baselines |= score_baselines(learner, "test")
-        load_weights(learner.model, final_weights)
+        trainer.load_weights(final_weights)
     state = trainer.state
     return FitResult(
         model=learner.model.eval(),
@@ -133,6 +142,7 @@ def _train(
     learner = trainer.learner
     state = trainer.state
     best_weights = None
+    direction = None if state.step else DirectionWatch(trainer.goal)
     start = Start(state.epoch, state.step, learner.settings.epochs, trainer.metric, 0, folder.path if folder else None)
     trainer.callback_list.call("on_fit_start", start)
     ending = Ending("error", "an exception ended the trial.")
@@ -141,11 +151,12 @@ def _train(
             try:
                 for event in trainer.run(learner.settings.epochs, interrupted):
                     trainer.passes.clear()
+                    if direction and event and (text := direction.observe(event.metrics, trainer.ending is not None)):
+                        learner.warn("direction", text)
                     if checkpointer:
                         checkpointer.after(event)
                     elif isinstance(event, Evaluation) and event.is_best:
-                        with trainer.evaluated_weights():
-                            best_weights = trees.frozen(weights_of(learner.model))
+                        best_weights = trainer.weights()
                 if checkpointer:
                     checkpointer.save()
             finally:
@@ -155,13 +166,13 @@ def _train(
             raise KeyboardInterrupt
         ending = trainer.ending
     except KeyboardInterrupt:
-        detail = f"stopped at step {state.step}."
+        detail = f"stopped at step {trainer.state.step}."
         if checkpointer:
             detail += " The same call resumes."
         ending = Ending("interrupted", detail)
         raise
     except Exception as error:
-        ending = Ending("error", f"{type(error).__name__} after step {state.step}: {error}")
+        ending = Ending("error", f"{type(error).__name__} after step {trainer.state.step}: {error}")
         raise
     finally:
         trainer.callback_list.call("on_fit_end", ending)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
 from latebloom.errors import InputError, nearest
 from latebloom.training import rng
@@ -58,12 +59,35 @@ class Gradients:
         self._scaled = learner.settings.precision == "fp16"
         self._root_gradient_key: Any = None
         self._root_gradient: Tensor | None = None
-        self._ddp = None
-        if self._context.size > 1:
-            self._saved_names = set(self._model.state_dict())
-            # Looking for unused parameters also fixes the bucket layout, which a bit-for-bit resume needs.
-            objective = _Objective(self._model, self._context.device)
-            self._ddp = DistributedDataParallel(objective, find_unused_parameters=True, **_LEAVE_BUFFERS)
+        self._layout = _layout(self._parameters)
+        self._ddp = self._distributed(init_sync=True) if self._context.size > 1 else None
+
+    def _distributed(self, init_sync: bool) -> DistributedDataParallel:
+        self._saved_names = set(self._model.state_dict())
+        # Looking for unused parameters also fixes the bucket layout, which a bit-for-bit resume needs.
+        objective = _Objective(self._model, self._context.device)
+        return DistributedDataParallel(objective, find_unused_parameters=True, init_sync=init_sync, **_LEAVE_BUFFERS)
+
+    def follow_parameters(self) -> bool:
+        """Take in parameters that were added, replaced, frozen or unfrozen, and say if any were. On every rank."""
+        parameters = list(self._model.parameters())
+        layout = _layout(parameters)
+        if not self._context.sum([layout != self._layout])[0]:
+            return False
+        for parameter in self._parameters:
+            parameter.grad = None
+        self._parameters = parameters
+        self._layout = layout
+        if self._ddp is not None:  # It averages the gradients of those alone that were trainable when it was built.
+            forms = self._context.gather([form for _, *form in layout])
+            if any(form != forms[0] for form in forms):
+                raise InputError(
+                    "the ranks no longer train the same parameters. A callback that freezes, unfreezes or adds some "
+                    "must do so on every rank, at the same step."
+                )
+            self._context.copy_from_first(writable(parameters))  # Each rank drew a new layer's weights by itself.
+            self._ddp = self._distributed(init_sync=False)
+        return True
 
     def compute(self, local_batch: LocalBatch, scale: Callable[[Tensor], Tensor]) -> list[Mapping[str, Mean]]:
         """Leave the gradient in the model, and return the losses of this rank's forward calls."""
@@ -213,6 +237,10 @@ class Gradients:
             for parameter in self._parameters:
                 if parameter.grad is not None:
                     parameter.grad.mul_(guess / count)
+
+
+def _layout(parameters: Sequence[Tensor]) -> list[tuple[Any, ...]]:
+    return [(id(one), one.requires_grad, one.dtype, None if is_lazy(one) else one.shape) for one in parameters]
 
 
 def _is_one_number(loss: Mean) -> bool:

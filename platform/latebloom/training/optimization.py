@@ -2,26 +2,36 @@
 
 import copy
 import inspect
+import math
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from latebloom.config.loop_settings import Goal
 from latebloom.errors import InputError, nearest
 from latebloom.training import trees
 from latebloom.training.learner import Learner
 from latebloom.training.task import overrides
 
+_SCHEDULED_OPTIONS = ("lr", "betas", "momentum")  # those that torch's schedulers set
+_OPTIMIZER_MEMBERS = ("param_groups", "state", "step", "state_dict", "load_state_dict")
+
 
 class Optimization:
-    def __init__(self, learner: Learner, horizons: dict[str, int], seen_by_callback: bool) -> None:
+    def __init__(self, learner: Learner, goal: Goal, horizons: dict[str, int], seen_by_callback: bool) -> None:
         """`horizons` is a whole trial's steps, epochs and evaluations."""
         task = learner.task
+        self._learner = learner
+        self._goal = goal
         self._clip_norm = learner.settings.clip_norm
         self.optimizer = _checked_optimizer(task.optimizer(learner.model, learner.hp), learner)
+        self.has_modes = all(callable(getattr(self.optimizer, mode, None)) for mode in ("train", "eval"))
+        self._built_groups = self._group_members()
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
         self.scaler = torch.amp.GradScaler(learner.context.device.type, enabled=learner.settings.precision == "fp16")
@@ -40,6 +50,7 @@ class Optimization:
         self._on_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
         if self._on_plateau:
             self.interval = "evaluation"
+            self._face_the_goal()
         # Code that has held the optimizer may have put hooks on it, which only its own `step` runs.
         exposed = seen_by_callback or overrides(task, "optimizer") or self.scheduler
         self._can_step_directly = not exposed and not self.scaler.is_enabled()
@@ -47,6 +58,44 @@ class Optimization:
         self._initial_hyperparameters = self._hyperparameters()
         self._initial_scheduler_state = copy.deepcopy(self.scheduler.state_dict()) if self.scheduler else None
         self.last_rate: float | None = None  # of the first group, in the last update
+
+    def _face_the_goal(self) -> None:
+        """A plateau scheduler is given the goal's metric, so no other direction than the goal's makes sense."""
+        scheduler = self.scheduler
+        mode = self._goal.mode
+        if scheduler.mode == mode:
+            return
+        self._learner.warn(
+            "plateau_mode",
+            f'{self._learner.name}.scheduler returned a ReduceLROnPlateau with mode="{scheduler.mode}", but it watches '
+            f'{self._goal.metric or "the loss"}, whose mode is "{mode}". It is turned round; give it mode="{mode}".',
+        )
+        scheduler.load_state_dict({"mode": mode, "best": self._goal.sign * math.inf, "num_bad_epochs": 0})
+
+    def parameters(self) -> list[Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def set_mode(self, mode: Literal["train", "eval"]) -> None:
+        """A schedule-free optimizer keeps one set of weights in the model for training, and another for scoring."""
+        if self.has_modes:
+            getattr(self.optimizer, mode)()
+
+    def _group_members(self) -> list[list[int]]:
+        return [[id(parameter) for parameter in group["params"]] for group in self.optimizer.param_groups]
+
+    def _group_names(self) -> list[list[str | None]] | None:
+        """Each group's parameters, if a callback has regrouped them."""
+        members = self._group_members()
+        if members == self._built_groups:
+            return None
+        names = {id(parameter): name for name, parameter in self._learner.model.named_parameters()}
+        return [[names.get(member) for member in group] for group in members]
+
+    def _regroup(self, names: list[list[str | None]]) -> None:
+        """The groups' options follow with the optimizer's state dict."""
+        parameters = dict(self._learner.model.named_parameters())
+        if all(name in parameters for group in names for name in group):  # Or else a replay has made the groups.
+            self.optimizer.param_groups[:] = [{"params": [parameters[str(name)] for name in group]} for group in names]
 
     def _hyperparameters(self) -> list[dict[str, Any]]:
         return [
@@ -61,8 +110,7 @@ class Optimization:
     def finish_gradients(self) -> None:
         self.scaler.unscale_(self.optimizer)
         if self._clip_norm:
-            trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-            torch.nn.utils.clip_grad_norm_(trained, self._clip_norm)
+            _clip(self.parameters(), self._clip_norm)
 
     def step(self, multiplier: float, closure: Callable[[], float] | None = None) -> None:
         # The multiplier lasts for the step alone, so a task's own scheduler never sees it.
@@ -106,7 +154,7 @@ class Optimization:
             self._advance_scheduler(value)
 
     def state_dict(self) -> dict[str, Any]:
-        """The keys are those of checkpoint format 1."""
+        """The keys are those of checkpoint format 1, and `groups`."""
         return {
             "optimizer": self.optimizer.state_dict(),
             "scheduler": self.scheduler.state_dict() if self.scheduler else None,
@@ -115,6 +163,7 @@ class Optimization:
             "horizon": self._horizon,
             "ticks": self._scheduler_steps,
             "last_rate": self.last_rate,
+            "groups": self._group_names(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -122,24 +171,24 @@ class Optimization:
         state = trees.frozen(state)  # torch would keep the tensors and update them in place.
         self._scheduler_steps = state["ticks"]
         self.last_rate = state["last_rate"]
+        if state.get("groups"):
+            self._regroup(state["groups"])
         try:
             self.optimizer.load_state_dict(state["optimizer"])
         except ValueError as error:
             raise InputError(f"the checkpoint does not fit this optimizer: {error}.") from None
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
-        groups = list(zip(self.optimizer.param_groups, self._initial_hyperparameters, state["built"], strict=True))
+        # Groups that a callback has added come last, and stay as they were saved.
+        groups = list(zip(self.optimizer.param_groups, self._initial_hyperparameters, state["built"], strict=False))
         changed = state["built"] != self._initial_hyperparameters or state["horizon"] != self._horizon
         if changed and self.scheduler is not None and not self._on_plateau:
-            # Run the scheduler again from its start, under the new settings.
-            for group, now, _ in groups:
-                group.update(now)
-            self.scheduler.load_state_dict(copy.deepcopy(self._initial_scheduler_state))
-            for _ in range(min(self._scheduler_steps, self._horizon)):
-                self._advance_scheduler_quietly()
+            self._rerun_scheduler(groups)
             return
         if self.scheduler is not None and state["scheduler"] is not None:
             self.scheduler.load_state_dict(state["scheduler"])
+            if self._on_plateau:
+                self._face_the_goal()
         for group, now, then in groups:
             for key, value in now.items():
                 if value == then.get(key):
@@ -148,6 +197,37 @@ class Optimization:
                     group[key] = value * (group[key] / then[key])  # Keep the factor that the scheduler has reached.
                 else:
                     group[key] = value
+
+    def _rerun_scheduler(self, groups: list[tuple[dict[str, Any], dict[str, Any], dict[str, Any]]]) -> None:
+        """From its start, under the new settings. Each group comes with its options as built now, and as built then."""
+        reached = [dict(group) for group, _, _ in groups]
+        for group, now, _ in groups:
+            group.update(now)
+        self.scheduler.load_state_dict(copy.deepcopy(self._initial_scheduler_state))
+        for _ in range(min(self._scheduler_steps, self._horizon)):
+            self._advance_scheduler_quietly()
+        # What neither the scheduler nor the settings have changed is a callback's, or the optimizer's own count.
+        for (group, now, then), options in zip(groups, reached, strict=True):
+            for key, value in now.items():
+                if key not in _SCHEDULED_OPTIONS and key in options and group[key] == value == then.get(key):
+                    group[key] = options[key]
+
+
+def _clip(parameters: list[Tensor], max_norm: float) -> None:
+    sparse = [parameter for parameter in parameters if parameter.grad is not None and parameter.grad.is_sparse]
+    if not sparse:
+        torch.nn.utils.clip_grad_norm_(parameters, max_norm)
+        return
+    values = []
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.coalesce()  # A row that was looked up twice has two entries until then.
+            values.append(parameter.grad.values())
+        elif parameter.grad is not None:
+            values.append(parameter.grad)
+    factor = (max_norm / (torch.nn.utils.get_total_norm(values) + 1e-6)).clamp(max=1)  # as clip_grad_norm_ has it
+    for tensor in values:
+        tensor.mul_(factor)
 
 
 def _direct_adamw_step(optimizer: torch.optim.Optimizer) -> bool:
@@ -183,7 +263,7 @@ def _direct_adamw_step(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def _checked_optimizer(optimizer: Any, learner: Learner) -> torch.optim.Optimizer:
-    if not isinstance(optimizer, torch.optim.Optimizer):
+    if not all(hasattr(optimizer, name) for name in _OPTIMIZER_MEMBERS):  # A wrapper need be no torch Optimizer.
         raise InputError(
             f"{learner.name}.optimizer returned {optimizer!r:.80}. Return one torch.optim optimizer; "
             "a scheduler goes in the method scheduler."

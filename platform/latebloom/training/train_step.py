@@ -2,23 +2,30 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from latebloom.config.loop_settings import Goal
 from latebloom.training import rng, trees
 from latebloom.training.averaging import Averaging
 from latebloom.training.callbacks.base import CallbackList
 from latebloom.training.data.loader import LocalBatch
+from latebloom.training.evaluated_weights import EvaluatedWeights
 from latebloom.training.events import Step, Update
 from latebloom.training.gradients import Gradients, batch_metrics
-from latebloom.training.learner import Learner
+from latebloom.training.learner import Learner, writable
 from latebloom.training.means import Mean, Sums
+from latebloom.training.model_changes import ModelChanges, affects_outputs
 from latebloom.training.optimization import Optimization
 from latebloom.training.state import TrainerState
-from latebloom.training.weights import load_weights, weights_of
+from latebloom.training.weights import BUILD_IT_IN, changes_in, listed, load_tensors, weights_of
 
 
 class TrainStep:
-    def __init__(self, learner: Learner, callbacks: CallbackList, evaluations: int) -> None:
+    def __init__(self, learner: Learner, goal: Goal, callbacks: CallbackList, evaluations: int) -> None:
         """`evaluations` is the number that are scheduled after training has begun."""
         settings = learner.settings
         context = learner.context
@@ -29,13 +36,80 @@ class TrainStep:
         self.total_steps = settings.epochs * (settings.steps_per_epoch or len(self._loader))
         self._gradients = Gradients(learner, self._loader)
         horizons = {"step": self.total_steps, "epoch": settings.epochs, "evaluation": evaluations}
-        self.optimization = Optimization(learner, horizons, callbacks.wants("before_update"))
+        self.optimization = Optimization(learner, goal, horizons, callbacks.wants("before_update"))
         self.averaging = Averaging(learner.model, settings.average)
+        self.evaluated = EvaluatedWeights(learner, self.optimization, self.averaging)
+        self._changes = ModelChanges(learner.model, self.optimization.optimizer)
+        self._phases_run: set[str] = set()
+        self._parts_settled = TrainerState()  # from where on the model's parts have been as they are
+        # Empty after a checkpoint of the first release, which leaves it to the callbacks to set things up again.
+        self._loaded_changes: dict[str, Any] | None = None
+        self._is_just_loaded = False
         self.sums = Sums()  # the losses of the latest epoch
         self._batches: Iterator[LocalBatch] | None = None
         if context.rank:  # Every rank built the same model from one seed; their dropout must differ.
             rng.seed(rng.derive(settings.seed, "rank", context.rank), context.device)
         self.rng_snapshot = rng.Snapshot.take(context.device)  # the streams, while the trainer is not running
+
+    def start_run(self, state: TrainerState) -> None:
+        """`on_fit_start` has been called by now. At a resume, it must not take the model back to how it began."""
+        if self._is_just_loaded and self._loaded_changes:
+            self._changes.load_state_dict(self._loaded_changes)
+        self._is_just_loaded = False
+        if not state.step:
+            self.note_parts(state)
+
+    def start_pass(self, state: TrainerState) -> None:
+        """Before an epoch's steps, or before the rest of them."""
+        if not state.epoch_steps:
+            self.sums = Sums()
+            self._learner.train_mode()
+        self.optimization.set_mode("train")
+        self._follow_parameters()
+
+    def _follow_parameters(self) -> None:
+        if self._gradients.follow_parameters():
+            self.averaging.follow_parameters()
+
+    def running_model(self, phase: str) -> AbstractContextManager[None]:
+        """Around forward calls. The first of each phase show what the model changes by itself."""
+        if phase in self._phases_run or not self._callbacks.may_change_model:
+            return nullcontext()
+        self._phases_run.add(phase)
+        return self._changes.by_the_model()
+
+    def note_parts(self, state: TrainerState) -> None:
+        """The more often this is called, the sooner a replay can end."""
+        if self._callbacks.may_change_model and self._changes.have_parts_changed():
+            self._parts_settled = TrainerState.from_state_dict(state.state_dict())
+
+    def changed_parts(self) -> list[str]:
+        return self._changes.state_dict()["parts"]
+
+    @contextmanager
+    def undoing_changes(self) -> Iterator[None]:
+        """Around events that only a pause brings about. What a callback does at each epoch must not be done twice."""
+        if not (self._callbacks.may_change_model and self._loaded_changes != {}):
+            yield
+            return
+        model = self._learner.model
+        self.optimization.set_mode("train")
+        changes = self._changes.state_dict()
+        callbacks = trees.frozen(self._callbacks.state_dict())
+        tensors = [(tensor, tensor.detach().clone()) for tensor in writable([*model.parameters(), *model.buffers()])]
+        groups = [(group, dict(group)) for group in self.optimization.optimizer.param_groups]
+        with rng.fork(device=self._learner.context.device):
+            yield
+        if self.changed_parts() != changes["parts"]:
+            return  # The rest belongs with something that cannot be undone.
+        self.optimization.set_mode("train")
+        self._callbacks.load_state_dict(callbacks)
+        self._changes.load_state_dict(changes)
+        for group, options in groups:
+            group.update(options)
+        with torch.no_grad():
+            for tensor, before in tensors:
+                tensor.copy_(before)
 
     def step(self, state: TrainerState, epoch: int, multiplier: float) -> None:
         callbacks = self._callbacks
@@ -45,7 +119,12 @@ class TrainStep:
             self._batches = self._loader.batches(state.data_pass, state.data_offset, shuffle=True)
         local_batch = next(self._batches)
         callbacks.call("on_batch_start", "train")
-        batch_losses = self._gradients.compute(local_batch, optimization.scaler.scale)
+        if callbacks.may_change_model:
+            self._follow_parameters()
+            with self.running_model("train"):
+                batch_losses = self._gradients.compute(local_batch, optimization.scaler.scale)
+        else:
+            batch_losses = self._gradients.compute(local_batch, optimization.scaler.scale)
         optimization.finish_gradients()
         if callbacks.wants("before_update"):
             callbacks.call("before_update", Update(state.step + 1, self._learner.model, optimization.optimizer))
@@ -54,6 +133,8 @@ class TrainStep:
         if recurrent:
             recurrent.advance()
         if self.averaging.started:
+            if callbacks.may_change_model:
+                self.averaging.follow_parameters()
             self.averaging.update()
         for losses in batch_losses:
             self.sums.add(losses)
@@ -73,13 +154,16 @@ class TrainStep:
             )
 
     def _closure(self, local_batch: LocalBatch, batch_losses: list[Mapping[str, Mean]]) -> Callable[[], float]:
-        """For L-BFGS and its kind. The first call finds the gradient already there."""
+        """For L-BFGS and its kind. The first call finds the gradient already there, unless the weights have moved."""
         first_call = True
+        weights = [] if isinstance(self.optimization.optimizer, torch.optim.LBFGS) else self.optimization.parameters()
+        before = [weight.detach().clone() for weight in weights]
 
         def closure() -> float:
             nonlocal first_call
-            if first_call:
-                first_call = False
+            is_unmoved = first_call and all(map(torch.equal, weights, before))
+            first_call = False
+            if is_unmoved:
                 return self._gradients.value(batch_losses)
             recomputed = self._gradients.compute(local_batch, self.optimization.scaler.scale)
             self.optimization.finish_gradients()
@@ -87,7 +171,47 @@ class TrainStep:
 
         return closure
 
-    def state_dict(self) -> dict[str, Any] | None:
+    def weights(self, changes: Mapping[str, Any] | None = None) -> dict[str, Tensor]:
+        """A frozen copy of the evaluated weights, with what else callbacks have changed in the model."""
+        values, parts = {}, []
+        if self._callbacks.may_change_model:
+            changes = changes or self._changes.state_dict()
+            values, parts = changes["values"], list(filter(affects_outputs, changes["parts"]))
+        with self.evaluated.applied():
+            return trees.frozen(weights_of(self._learner.model, values, parts), "model")
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Once training is over: put `weights()` from earlier into the model, which must have the same parts."""
+        load_tensors(self._learner.model, weights)
+        if self._callbacks.may_change_model:
+            self._changes.load_values(changes_in(weights)["values"])
+
+    def _saved_changes(self, state: TrainerState) -> dict[str, Any] | None:
+        changes = self._changes.state_dict()
+        if not self._callbacks.may_change_model:
+            # The model has done this by itself. Its values may well describe its parts, as those of a cache do.
+            is_worth_keeping = (changes["values"] or changes["trainable"]) and not changes["parts"]
+            return changes if is_worth_keeping else None
+        self.note_parts(state)
+        if changes["parts"]:
+            changes["settled"] = self._parts_settled.state_dict()
+        return changes
+
+    def _warn_of_parts(self, changes: dict[str, Any] | None, weights: dict[str, Tensor]) -> None:
+        if changes and changes["parts"] and self._parts_settled.step:
+            self._learner.warn(
+                "replayed_parts",
+                f"A callback has changed {listed(changes['parts'])}. To get that back, a resume first trains again "
+                f"from the start until it has changed, and callbacks see those steps again. {BUILD_IT_IN}",
+            )
+        if lost := changes_in(weights).get("plan", {}).get("lost"):
+            self._learner.warn(
+                "lost_parts",
+                f"A callback has changed {listed(lost)}, which a checkpoint cannot hold, so a model that is loaded, "
+                f"tested or exported from one lacks it. If that alters its outputs: {BUILD_IT_IN}",
+            )
+
+    def state_dict(self, state: TrainerState) -> dict[str, Any] | None:
         """Call it on every rank; rank 0 gets a frozen copy, unless a loss was not finite.
 
         The keys are those of checkpoint format 1, in which "carry" is the recurrent state.
@@ -99,12 +223,15 @@ class TrainStep:
             "sums": {name: [entry.total, entry.weight] for name, entry in self.sums.on_host().items()},
             "carry": trees.frozen(recurrent.state if recurrent else None, "the recurrent state"),
         }
+        if changes := self._saved_changes(state):
+            local_state["changes"] = changes
+        self.evaluated.prepare(state.step)
         rank_states = context.gather(local_state)
         totals = [total for rank_state in rank_states for total, _ in rank_state["sums"].values()]
         if context.rank or not math.isfinite(sum(totals)):  # On a GPU the trainer may not have checked yet.
             return None
-        with self.averaging.applied():
-            weights = trees.frozen(weights_of(self._learner.model), "model")
+        weights = self.weights(changes)
+        self._warn_of_parts(changes, weights)
         # The ranks' recurrent states are stored as one, so that any number of ranks can resume.
         recurrent_states = []
         for rank_state in rank_states:
@@ -116,16 +243,36 @@ class TrainStep:
             "batch_size": self._loader.batch_size,
             "counts": self._gradients.counts,
             "optimization": self.optimization.state_dict(),
-            "averaging": self.averaging.state_dict(),
+            "averaging": self.evaluated.state_dict(),
         }
         joined = trees.concatenated(recurrent_states) if recurrent_states else None
         return {"model": weights, "carry": joined, **trees.frozen(rest)}
 
+    def own_changes(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """What a checkpoint says of this rank's model. Empty if it says nothing."""
+        context = self._learner.context
+        rank = context.rank if len(saved["ranks"]) == context.size else 0
+        return saved["ranks"][rank].get("changes", {})
+
+    def _load_model(self, saved: dict[str, Any], state: TrainerState) -> None:
+        with self._changes.by_the_model():
+            load_tensors(self._learner.model, saved["model"])
+        self.evaluated.load_state_dict(saved["averaging"], state.step)
+        self._learner.train_mode()
+        changes = self.own_changes(saved)
+        self._loaded_changes = changes
+        self._is_just_loaded = True
+        if changes:
+            self._changes.load_state_dict(changes)
+        if "settled" in changes:
+            self._changes.have_parts_changed()
+            self._parts_settled = TrainerState.from_state_dict(changes["settled"])
+
     def load_state_dict(self, saved: dict[str, Any], state: TrainerState) -> None:
         """Also moves `state` to where this loader can resume the pass."""
         context = self._learner.context
-        load_weights(self._learner.model, saved["model"])
-        self.averaging.load_state_dict(saved["averaging"])
+        self.optimization.set_mode("train")  # as it was when saved; switching afterwards would move the weights
+        self._load_model(saved, state)
         self.optimization.load_state_dict(saved["optimization"])
         self._gradients.counts = dict(saved["counts"])
         self._batches = None

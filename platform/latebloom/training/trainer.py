@@ -3,9 +3,11 @@
 import math
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+
+from torch import Tensor
 
 from latebloom.config.loop_settings import Goal
 from latebloom.errors import UnreportedMetric
@@ -16,10 +18,10 @@ from latebloom.training.evaluation_schedule import is_power_of_two, scheduled_ev
 from latebloom.training.events import Ending, Evaluation, Pass, PassReason
 from latebloom.training.learner import Learner
 from latebloom.training.lr_schedule import multiplier
-from latebloom.training.means import Sums
 from latebloom.training.rules import History, Rules
 from latebloom.training.state import TrainerState
 from latebloom.training.train_step import TrainStep
+from latebloom.training.weights import listed
 
 _GPU_CHECK_STEPS = 16  # looking at a loss on a GPU waits for it, so do it only this often
 
@@ -37,10 +39,12 @@ class Trainer:
         self._context = learner.context
         self._scheduled_epochs = scheduled_evaluations(self._settings)
         self._rules = Rules(self._settings, goal.sign)
-        self._train_step = TrainStep(learner, self.callback_list, self._evaluations_left(0))
+        self._train_step = TrainStep(learner, goal, self.callback_list, self._evaluations_left(0))
         self._train_step.averaging.started = self._rules.averaging_due()
         self._clock = time.monotonic()
         self._saved_at = self._clock
+        self._awaiting_replay: dict[str, Any] | None = None  # a loaded state that the model lacks parts for
+        self._replayed = TrainerState()
 
     def run(self, until: int, interrupted: Callable[[], bool] = never_interrupted) -> Iterator[Evaluation | None]:
         """Train to epoch `until`, or until `ending` is set or `interrupted` is true on any rank.
@@ -48,7 +52,7 @@ class Trainer:
         Yields each evaluation, and None when `checkpoint_seconds` have passed. All ranks yield alike.
         What the caller does in between is not timed, and cannot disturb the random streams.
         """
-        events = self._events(min(until, self._settings.epochs), interrupted)
+        events = self._events_after_replay(min(until, self._settings.epochs), interrupted)
         device = self._context.device
         while True:
             self.learner.task.hp = self.learner.hp  # Another trainer may have used the task meanwhile.
@@ -64,22 +68,84 @@ class Trainer:
 
     def evaluated_weights(self) -> AbstractContextManager[None]:
         """Inside, the model holds the weights that evaluation uses: the average, once there is one."""
-        return self._train_step.averaging.applied()
+        return self._train_step.evaluated.applied()
+
+    def weights(self) -> dict[str, Tensor]:
+        """A frozen copy of the weights that the last evaluation used."""
+        return self._train_step.weights()
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Leave these in the model, which ends its training."""
+        self._train_step.load_weights(weights)
+
+    def _events_after_replay(self, until: int, interrupted: Callable[[], bool]) -> Iterator[Evaluation | None]:
+        if (saved := self._awaiting_replay) is not None:
+            begun = time.monotonic()
+            self._regain_parts(saved, interrupted)
+            self._awaiting_replay = None
+            self._load(saved)
+            self._train_step.rng_snapshot.restore(self._context.device)
+            self._clock = self._saved_at = time.monotonic()
+            self.state.evaluated_seconds -= self._clock - begun  # A search's budget pays for it; max_seconds does not.
+        yield from self._events(until, interrupted)
+
+    def _regain_parts(self, saved: dict[str, Any], interrupted: Callable[[], bool]) -> None:
+        """Have the callbacks make again the hooks and modules that they had made, which no checkpoint can hold."""
+        wanted = set(self._train_step.own_changes(saved).get("parts", ()))
+        settled = max(_settled_positions(saved), key=lambda position: (position.step, position.epoch))
+        self._replay(settled, interrupted)
+        if unlike := sorted(wanted.symmetric_difference(self._train_step.changed_parts())):
+            self.learner.warn(
+                "replay",
+                f"After a pause, {listed(unlike)} is not as it was: the callbacks did not change it alike when the "
+                "first steps were trained again. Build it in the task's model method.",
+            )
+
+    def _replay(self, target: TrainerState, interrupted: Callable[[], bool]) -> None:
+        """Train from the start to `target`, and report nothing of it."""
+        is_mid_epoch = bool(target.epoch_steps or target.cut_short)
+        loaded = self.state, self.ending, self._settings
+        self.state = self._replayed
+        self.ending = None
+        self._settings = self._settings.model_copy(update={"max_seconds": None})
+
+        def is_over() -> bool:
+            return interrupted() or (is_mid_epoch and self._replayed.step >= target.step)
+
+        try:
+            with self.callback_list.without_observers():
+                for _ in self._events(target.epoch + bool(target.epoch_steps), is_over):
+                    pass
+        except TrainingInterrupted:
+            if not is_mid_epoch or self._replayed.step < target.step:
+                raise
+        finally:
+            self.state, self.ending, self._settings = loaded
+            self.callback_list.stop = None
+            self.passes.clear()
+
+    def _announce(self, event: str, value: Any, for_a_pause: bool) -> None:
+        """A pause in mid-epoch ends the epoch early for the callbacks, and starts it once more."""
+        if self.callback_list.wants(event):
+            with self._train_step.undoing_changes() if for_a_pause else nullcontext():
+                self.callback_list.call(event, value)
 
     def _events(self, until: int, interrupted: Callable[[], bool]) -> Iterator[Evaluation | None]:
+        self._train_step.start_run(self.state)
         if self._settings.eval_at_start and self.state.evaluated_epoch < 0 and not self.state.step:
             evaluation: Evaluation | None = self._evaluate(0, None, interrupted)
             self.ending = self.ending or self._requested_stop()
             yield evaluation
         while self.ending is None and self.state.epoch < until:
             epoch = self.state.epoch + 1
-            self.callback_list.call("on_epoch_start", epoch)
+            self._announce("on_epoch_start", epoch, for_a_pause=self.state.epoch_steps > 0)
             try:
                 evaluation = yield from self._epoch(epoch, epoch == until, interrupted)
             except TrainingInterrupted:
-                self.callback_list.call("on_epoch_end", epoch)
+                self._announce("on_epoch_end", epoch, for_a_pause=True)
                 raise
             self.callback_list.call("on_epoch_end", epoch)
+            self._train_step.note_parts(self.state)
             if self.ending is None:
                 self.ending = self._requested_stop() or self._time_limit()
                 if self.ending is not None and evaluation is None:
@@ -161,10 +227,8 @@ class Trainer:
         steps_per_epoch = settings.steps_per_epoch
         max_steps = settings.max_steps or math.inf
         max_seconds = settings.max_seconds or math.inf
-        if not state.epoch_steps:
-            train_step.sums = Sums()
-        self.learner.train_mode()
-        callbacks.call("on_train_start", epoch)
+        train_step.start_pass(state)
+        self._announce("on_train_start", epoch, for_a_pause=state.epoch_steps > 0)
         while True:
             train_step.step(state, epoch, self._lr_multiplier(state.step))
             if steps_per_epoch:
@@ -192,7 +256,8 @@ class Trainer:
                 yield None
 
         self.passes.append(Pass("train", epoch, state.epoch_steps, self._train_pass_reason()))
-        callbacks.call("on_train_end", self.passes[-1])
+        is_paused = not (diverged or stop_requested or out_of_time or last_step)
+        self._announce("on_train_end", self.passes[-1], for_a_pause=is_paused)
         if diverged:
             return Ending("diverged", f"the training loss was not finite by step {state.step}, in epoch {epoch}.")
         if stop_requested:
@@ -221,7 +286,7 @@ class Trainer:
         optimization = self._train_step.optimization
         evaluator = LearnerEvaluator(learner, epoch, state.step, self.callback_list, interrupted)
         metrics: dict[str, float] = {}
-        with self.evaluated_weights():
+        with self._train_step.running_model("evaluation"), self.evaluated_weights():
             if learner.loader("val") is not None:
                 metrics |= evaluator.run_pass("val", self.passes)
             if self._settings.full_train:
@@ -242,6 +307,8 @@ class Trainer:
         return self._context.gather(metrics)[0]
 
     def _evaluate(self, epoch: int, stop: Ending | None, interrupted: Callable[[], bool]) -> Evaluation:
+        with self._train_step.running_model("statistics"):
+            self._train_step.evaluated.prepare(self.state.step, heartbeat=interrupted)
         # The callbacks too, or an extra evaluation could change training.
         with evaluating(self.learner):
             evaluation = self._record_evaluation(epoch, self._compute_metrics(epoch, interrupted), stop)
@@ -292,7 +359,9 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any] | None:
         """A frozen copy of everything, or None if training has diverged. Call it on every rank; rank 0 gets it."""
-        state = self._train_step.state_dict()
+        if self._awaiting_replay is not None:
+            return None if self._context.rank else dict(self._awaiting_replay)
+        state = self._train_step.state_dict(self.state)
         if state is None or not math.isfinite(self.learner.weight_norms()["weight_norm/total"]):
             return None
         # The keys are those of checkpoint format 1.
@@ -305,6 +374,15 @@ class Trainer:
         return state | trees.frozen(own)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Where callbacks had changed the model's parts, the rest waits for `run`, which can be interrupted."""
+        if not _settled_positions(state):
+            self._load(state)
+            return
+        self._awaiting_replay = state
+        self.state = TrainerState.from_state_dict(state["position"])
+        self.callback_list.load_state_dict(trees.frozen(state["callbacks"]), observers_only=True)
+
+    def _load(self, state: dict[str, Any]) -> None:
         self.state = TrainerState.from_state_dict(state["position"])
         self._rules.history = History.from_state_dict(state["rules"])
         self._train_step.load_state_dict(state, self.state)
@@ -317,3 +395,9 @@ class Trainer:
             self.ending = self._step_limit()
             if self.state.rules_pending:
                 self.ending = self._apply_rules(self.state.epoch, self.ending)
+
+
+def _settled_positions(saved: dict[str, Any]) -> list[TrainerState]:
+    """For each rank on which callbacks changed the model's parts, the position by which they had last done so."""
+    changes = [rank.get("changes", {}) for rank in saved["ranks"]]
+    return [TrainerState.from_state_dict(entry["settled"]) for entry in changes if "settled" in entry]

@@ -1,6 +1,6 @@
 """Tensors nested in tuples, lists and dicts: batches, recurrent state and checkpoints."""
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -63,6 +63,10 @@ def frozen(tree: Any, where: str = "checkpoint") -> Any:
         return tree.item()
     if isinstance(tree, Mapping):
         copy = {frozen(key, where): frozen(value, f"{where}.{key}") for key, value in tree.items()}
+        if hasattr(tree, "_metadata"):  # A state dict's, from which modules read the layout of their weights.
+            weights: Any = OrderedDict(copy)
+            weights._metadata = frozen(tree._metadata, where)
+            return weights
         return Counter(copy) if isinstance(tree, Counter) else copy
     if isinstance(tree, list | tuple):
         items = [frozen(value, where) for value in tree]

@@ -1,25 +1,122 @@
 """A model's state dict, under the names that it has without torch.compile."""
 
-from collections.abc import Mapping
+import warnings
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.utils import prune
 
 from latebloom.errors import InputError
+from latebloom.training.blueprints import NoBlueprint, plan_rebuilding, rebuild
+from latebloom.training.model_values import set_values
+
+# In a state dict's metadata, beside the modules' versions. No module's name has this form, so torch passes it over.
+_CHANGES = ".changes"
+
+BUILD_IT_IN = "Build that in the task's model method, and let the callback switch it on with a plain attribute."
 
 
 def uncompiled_name(key: str) -> str:
     return key.replace("_orig_mod.", "")
 
 
-def weights_of(model: nn.Module) -> dict[str, Tensor]:
-    return {uncompiled_name(key): value for key, value in model.state_dict().items()}
+def _metadata(weights: Mapping[str, Any]) -> dict[str, Any]:
+    return getattr(weights, "_metadata", {})
+
+
+def _state_dict(tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> dict[str, Tensor]:
+    weights: Any = OrderedDict(tensors)
+    weights._metadata = OrderedDict(metadata)
+    return weights
+
+
+def _uncompiled_path(path: str) -> str:
+    return uncompiled_name(f"{path}.").removesuffix(".")
+
+
+def weights_of(model: nn.Module, values: Mapping[str, Any] | None = None, parts: Sequence[str] = ()) -> dict[str, Any]:
+    """`values` and `parts` are what callbacks have changed, as `ModelChanges` gives them."""
+    own = model.state_dict()
+    metadata = {_uncompiled_path(path): entry for path, entry in _metadata(own).items()}
+    if values or parts:
+        metadata[_CHANGES] = {"values": values or {}, "parts": list(parts), "plan": plan_rebuilding(model, parts)}
+    return _state_dict({uncompiled_name(key): value for key, value in own.items()}, metadata)
+
+
+def changes_in(weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The `values` and `parts` that `weights_of` was given, and with any parts a `plan` to rebuild them."""
+    return _metadata(weights).get(_CHANGES, {"values": {}, "parts": []})
+
+
+def listed(parts: Sequence[str]) -> str:
+    more = f" and {len(parts) - 3} more" if len(parts) > 3 else ""
+    return ", ".join(parts[:3]) + more
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    own = {uncompiled_name(key): key for key in model.state_dict()}
+    """Make a newly built model the one that these weights were taken from, or say why it is not."""
+    changes = changes_in(weights)
+    lost = []
+    if changes["parts"]:
+        lost = changes["plan"]["lost"]
+        try:
+            rebuild(model, changes["plan"])
+        except (NoBlueprint, AttributeError):  # Its class, or its place in the model, is not there.
+            lost = changes["parts"]
+    lacking = f"a callback changed {listed(lost)} during training, which a checkpoint cannot hold. {BUILD_IT_IN}"
     try:
-        model.load_state_dict({own.get(key, key): value for key, value in weights.items()})
-    except RuntimeError as error:
+        load_tensors(model, weights)
+    except InputError:
+        if lost:
+            raise InputError(f"the checkpoint does not fit a new model: {lacking}") from None
+        raise
+    if lost:
+        warnings.warn(f"This model may not predict as the trained one did: {lacking}", stacklevel=2)
+    set_values(model, changes["values"])
+
+
+def load_tensors(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    try:
+        _prune_alike(model, weights)
+        own = model.state_dict()
+        names = {uncompiled_name(key): key for key in own}
+        saved = _metadata(weights)
+        # Checkpoints of the first release have no metadata, and torch would take them for its own oldest layout.
+        metadata = {path: saved.get(_uncompiled_path(path), entry) for path, entry in _metadata(own).items()}
+        model.load_state_dict(_state_dict({names.get(key, key): value for key, value in weights.items()}, metadata))
+    except (RuntimeError, KeyError) as error:  # A quantised layer looks its keys up by itself.
         raise InputError(
             f"the checkpoint does not fit this model. Use the parameters and code that trained it.\n{error}"
         ) from None
+    with torch.no_grad():
+        for key in _pruned(own):  # torch would bring these up to date only at the next forward call.
+            module, name = _owner(model, key)
+            if isinstance(vars(module).get(name), Tensor):
+                setattr(module, name, getattr(module, f"{name}_orig") * getattr(module, f"{name}_mask"))
+
+
+def _pruned(weights: Mapping[str, Tensor]) -> list[str]:
+    stems = [key.removesuffix("_orig") for key in weights if key.endswith("_orig")]
+    return [stem for stem in stems if f"{stem}_mask" in weights]
+
+
+def _owner(model: nn.Module, key: str) -> tuple[nn.Module, str]:
+    path, _, name = key.rpartition(".")
+    return model.get_submodule(path), name
+
+
+def _prune_alike(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Give masks to just those parameters that have one in `weights`."""
+    for key in _pruned(dict(model.named_parameters()) | dict(model.named_buffers())):
+        if uncompiled_name(key) in weights:
+            prune.remove(*_owner(model, key))
+    if wanted := _pruned(weights):
+        own = {uncompiled_name(key): key for key, _ in model.named_parameters(remove_duplicate=False)}
+        for key in wanted:
+            if key in own:
+                module, name = _owner(model, own[key])
+                if name in dict(module.named_parameters(recurse=False)):  # A shared module has several names.
+                    prune.identity(module, name)

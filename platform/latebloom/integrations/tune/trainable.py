@@ -1,6 +1,8 @@
 """A task as a class Trainable, for a user's own Tuner, scheduler and searcher."""
 
 import math
+import sys
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -11,7 +13,7 @@ from latebloom.backends.ray import _compat
 from latebloom.backends.ray.placement import actor_resources, start_worker
 from latebloom.backends.ray.preflight import cluster_capacity
 from latebloom.backends.ray.worker_spec import WorkerSpec
-from latebloom.config.loop_settings import Goal, LoopSettings
+from latebloom.config.loop_settings import UNSTATED_MODE, Goal, LoopSettings
 from latebloom.config.plain_values import plain
 from latebloom.config.sweep import Resources
 from latebloom.config.validation import check
@@ -19,6 +21,7 @@ from latebloom.errors import InputError
 from latebloom.storage.checkpoints import read_file, read_manifest, write_checkpoint
 from latebloom.storage.events import Evaluated
 from latebloom.storage.store import Store
+from latebloom.training.direction_watch import DirectionWatch
 from latebloom.training.evaluation_schedule import is_power_of_two
 from latebloom.worker.protocol import (
     Advance,
@@ -56,6 +59,7 @@ class TaskTrainable(tune.Trainable):
     def setup(self, config: dict[str, Any]) -> None:
         self._worker: WorkerHandle | None = None
         self._files: dict[str, bytes] | None = None  # a checkpoint that the next step starts from
+        self._direction: DirectionWatch | None = None
         self._is_open = False
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -79,6 +83,8 @@ class TaskTrainable(tune.Trainable):
             }
         else:  # It ended between evaluations, and Tune would end the whole search over a result without its metric.
             result = dict(waiting.last_result or {})
+        if self._direction and (warning := self._direction.observe(result, waiting.ending is not None)):
+            warnings.warn(warning, stacklevel=1)
         result["done"] = waiting.ending is not None
         if waiting.ending:
             result["reason"] = waiting.ending.reason
@@ -112,6 +118,7 @@ class TaskTrainable(tune.Trainable):
             params = plain(self.config, "config")
             loop = {**self.loop, **params.pop("loop", {})}
             self._worker.send(Open(trial=self.trial_id, params=params, loop=loop, goal=self.goal, files=self._files))
+            self._direction = None if self._files else DirectionWatch(self.goal)
             self._is_open = True
             self._files = None
 
@@ -139,23 +146,27 @@ def trainable(
     gpus: float = 0,
     task_args: Mapping[str, Any] | None = None,
     metric: str | None = None,
-    mode: Literal["min", "max"] = "min",
+    mode: Literal["min", "max"] = UNSTATED_MODE,
     **loop: Any,
 ) -> type[tune.Trainable]:
     """A Trainable for `tune.Tuner`, which reports every evaluation with its `epoch`.
 
     Tune's config becomes `hp`, except for its key `loop`, which overrides the `loop` settings given here.
-    `metric` and `mode` are for the loop's own stopping, dropping and averaging rules.
+    `metric` and `mode` are for the loop's own stopping, dropping and averaging rules. Without `mode`, a
+    well-known score such as an accuracy is maximised.
     """
     if not isinstance(task, type | str):
         raise InputError(f"trainable needs the task's class, not {task!r}. Pass its arguments as task_args.")
     check(LoopSettings, loop)
     reference = locate_task(task, dict(task_args or {}), Path.cwd())
     reference.task_class()
+    goal = check(Goal, {"metric": metric, "mode": mode})
+    if note := goal.inference_note(mode):
+        print(note, file=sys.stderr)
     fields = {
         "reference": reference,
         "resources": check(Resources, {"workers": workers, "cpus": cpus, "gpus": gpus}),
-        "goal": check(Goal, {"metric": metric, "mode": mode}),
+        "goal": goal,
         "loop": loop,
     }
     return type(reference.qualname.rpartition(".")[2], (TaskTrainable,), fields)

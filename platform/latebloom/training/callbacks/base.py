@@ -1,7 +1,8 @@
 """The events that a callback can act on, and their delivery."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from latebloom.errors import InputError, nearest
@@ -14,7 +15,8 @@ class Stop(Exception):
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(reason, detail)
         # As text, because a checkpoint and the record hold them.
-        self.ending = Ending(str(reason), str(detail or f"a callback stopped the trial: {reason}."))
+        text = "" if detail is None else str(detail)
+        self.ending = Ending(str(reason), text or f"a callback stopped the trial: {reason}.")
 
 
 class Callback:
@@ -62,6 +64,11 @@ class Callback:
 _EVENTS = [name for name in vars(Callback) if name.startswith(("on_", "before_", "after_"))]
 
 
+def _only_observes(callback: object) -> bool:
+    """True of latebloom's own callbacks, but not of a user's subclass of one."""
+    return type(callback).__module__.startswith("latebloom.")
+
+
 class CallbackList:
     """A trial's callbacks by event. `stop` holds the first request to end the trial."""
 
@@ -81,6 +88,21 @@ class CallbackList:
         self._by_event = {
             event: [getattr(callback, event) for callback in callbacks if callback.wants(event)] for event in _EVENTS
         }
+        self._observers = {name for name, callback in self._named.items() if _only_observes(callback)}
+        self.may_change_model = len(self._observers) < len(self._named)
+
+    @contextmanager
+    def without_observers(self) -> Iterator[None]:
+        """For a replay, whose steps the callbacks that ship with latebloom have recorded already."""
+        everyone = self._by_event
+        self._by_event = {
+            event: [method for method in methods if not _only_observes(getattr(method, "__self__", None))]
+            for event, methods in everyone.items()
+        }
+        try:
+            yield
+        finally:
+            self._by_event = everyone
 
     def wants(self, event: str) -> bool:
         return bool(self._by_event[event])
@@ -95,6 +117,6 @@ class CallbackList:
     def state_dict(self) -> dict[str, Any]:
         return {name: state for name, callback in self._named.items() if (state := callback.state_dict())}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in self._named.keys() & state.keys():
+    def load_state_dict(self, state: dict[str, Any], observers_only: bool = False) -> None:
+        for name in state.keys() & (self._observers if observers_only else self._named.keys()):
             self._named[name].load_state_dict(state[name])
