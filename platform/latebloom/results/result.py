@@ -36,7 +36,8 @@ class Trial:
     def history(self) -> list[dict[str, Any]]:
         """A row for each evaluation, as in metrics.parquet."""
         return [
-            {"epoch": evaluation.epoch, "step": evaluation.step, "seconds": evaluation.seconds, **evaluation.metrics}
+            {"epoch": evaluation.epoch, "step": evaluation.step, "seconds": evaluation.seconds}
+            | self._trial.all_metrics(evaluation)
             for evaluation in self._trial.evaluations
         ]
 

@@ -5,7 +5,8 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeVar
 
 from latebloom.storage.events import (
@@ -17,12 +18,13 @@ from latebloom.storage.events import (
     TrialEvent,
     TrialPaused,
     WinnerTested,
-    encode_event,
 )
-from latebloom.storage.record_files import RecordReader, is_written, write_record_file
+from latebloom.storage.outages import patiently
+from latebloom.storage.record_files import RecordReader, record_file_content, stored_record_file, write_record_file
 from latebloom.storage.state import fold
 from latebloom.storage.status import check_change, status_after
 from latebloom.storage.store import Store
+from latebloom.storage.weight_norms import NormPacking
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +32,15 @@ AnyEvent = TypeVar("AnyEvent", bound=Event)
 
 _URGENT = (SweepOpened, TrialEnded, TrialPaused, WinnerTested, SweepClosed)
 _SPACING_SECONDS = 0.1  # between files, so that a burst of short trials shares one
-_WAITS_BEFORE_ATTEMPTS = (0, 0.1, 0.3, 0.9)  # seconds
+
+
+@dataclass
+class _Batch:
+    """What goes into one record file."""
+
+    lines: list[str] = field(default_factory=list)
+    removals: list[CheckpointsRemoved] = field(default_factory=list)
+    relied_on: dict[str, set[str]] = field(default_factory=dict)  # by trial: the checkpoints that replace the removed
 
 
 class Journal:
@@ -44,7 +54,8 @@ class Journal:
         self.overtaken = False
         self._folder = folder
         self._files_written = reader.files_read
-        self._pending: list[tuple[Event, str]] = []  # each event with its JSON
+        self._packing = NormPacking()
+        self._pending = _Batch()
         self._pending_lock = threading.Lock()
         self._flush_lock = threading.Lock()
         self._urgent = threading.Event()
@@ -54,32 +65,40 @@ class Journal:
     def append(self, event: AnyEvent) -> AnyEvent:
         """Returns the event with its time. One that cannot be stored raises here, and changes nothing."""
         event = replace(event, time=time.time())
-        encoded = encode_event(event)
+        encoded = self._packing.encode(event)
         if isinstance(event, TrialEvent) and (status := status_after(event)):
             check_change(event.trial, self.state.trials[event.trial].status, status)
         self.state.apply(event)
         with self._pending_lock:
-            self._pending.append((event, encoded))
+            self._pending.lines.append(encoded)
+            if isinstance(event, CheckpointsRemoved):
+                self._pending.removals.append(event)
+                self._pending.relied_on[event.trial] = self._needed_checkpoints(event.trial)
         if isinstance(event, _URGENT):
             self._urgent.set()
         return event
 
     def remove_checkpoints(self, trial: str, names: Sequence[str]) -> None:
-        """The files go only after the record that no longer counts on them is stored."""
+        """The files go only after their successors, and then the record that no longer counts on them, are on disk."""
         if names:
             self.append(CheckpointsRemoved(trial=trial, names=list(names)))
 
     def flush(self) -> None:
+        """Waits out an outage. If the events cannot be stored, `failure` says why."""
         with self._flush_lock:
             with self._pending_lock:
-                pending, self._pending = self._pending, []
-            if not pending or self.failure:
+                batch, self._pending = self._pending, _Batch()
+            if not batch.lines or self.failure:
                 return
-            if not self._write_next_file([encoded for _, encoded in pending]):
-                return
-            for event, _ in pending:
-                if isinstance(event, CheckpointsRemoved):
-                    self._delete_checkpoints(event)
+            try:
+                patiently(partial(self._store, batch), self._folder.location)
+            except (OSError, ValueError) as error:
+                logger.info("Writing the record in %s failed.", self._folder, exc_info=True)
+                problem = getattr(error, "strerror", None) or error
+                self.failure = f"cannot write the record in {self._folder}: {problem}"
+            if not self.failure:
+                with suppress(OSError):  # The next run removes what is left.
+                    patiently(partial(self._delete_checkpoints, batch.removals), self._folder.location)
 
     def give_way(self) -> None:
         """Another process has taken the lease while this one was stalled, and the record is now that one's."""
@@ -100,32 +119,30 @@ class Journal:
             self._urgent.clear()
             self.flush()
 
-    def _write_next_file(self, encoded_events: list[str]) -> bool:
-        """Returns whether it is stored. If not, `failure` says why."""
-        number = self._files_written + 1
-        attempted = False  # A write that seemed to fail may have landed, and is then no other run's.
-        for seconds in _WAITS_BEFORE_ATTEMPTS:
-            time.sleep(seconds)
-            try:
-                if not attempted and is_written(self._folder, number):
-                    self.give_way()
-                    return False
-                attempted = True
-                write_record_file(self._folder, number, encoded_events)
-            except OSError as error:
-                problem = error.strerror or error
-                logger.info("Writing record file %d in %s failed: %s", number, self._folder, problem)
-            else:
-                self._files_written = number
-                return True
-        self.failure = f"cannot write the record in {self._folder}: {problem}"
-        return False
+    def _needed_checkpoints(self, name: str) -> set[str]:
+        trial = self.state.trials[name]
+        needed = {*trial.resumable_from()[:1], trial.last_checkpoint, trial.best_checkpoint}
+        return {checkpoint for checkpoint in needed if checkpoint}
 
-    def _delete_checkpoints(self, removed: CheckpointsRemoved) -> None:
-        trial = self.state.trials.get(removed.trial)
-        if trial is None:
+    def _store(self, batch: _Batch) -> None:
+        """Each attempt looks first, as another run may have taken over during an outage."""
+        if self.failure:
             return
-        for name in removed.names:
-            if name not in trial.checkpoints:  # A retry may have written it again since.
-                with suppress(OSError):
+        for trial, names in batch.relied_on.items():
+            for name in names:
+                (self.state.trial_folder(trial) / name).make_durable()
+        number = self._files_written + 1
+        stored = stored_record_file(self._folder, number)
+        if stored is None:
+            write_record_file(self._folder, number, batch.lines)
+        elif stored != record_file_content(batch.lines):  # A write that seemed to fail may have landed.
+            self.give_way()
+            return
+        self._files_written = number
+
+    def _delete_checkpoints(self, removals: list[CheckpointsRemoved]) -> None:
+        for removed in removals:
+            trial = self.state.trials.get(removed.trial)
+            for name in removed.names:
+                if trial and name not in trial.checkpoints:  # A retry may have written it again since.
                     self.state.trial_folder(trial.name).remove(name)

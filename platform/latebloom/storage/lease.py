@@ -8,6 +8,7 @@ import threading
 import time
 import uuid
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ import filelock
 import psutil
 
 from latebloom.errors import InputError
+from latebloom.storage.outages import patiently, without_waiting
 from latebloom.storage.store import Store
 
 _NAME = ".lease"
@@ -52,8 +54,9 @@ class Lease:
         self.lost = False
 
     def __enter__(self) -> Self:
+        path = self._folder.path
         try:
-            if not (self._folder.path and self._lock(self._folder.path)):
+            if not (path and patiently(partial(self._lock, path), self._folder.location)):
                 self._claim()
         except OSError as error:
             raise InputError(
@@ -63,11 +66,12 @@ class Lease:
 
     def __exit__(self, *_: object) -> None:
         if self._file_lock:
-            self._file_lock.release()
+            with suppress(OSError):
+                self._file_lock.release()
             return
         self._released.set()
         self._beating.join(30)
-        with suppress(OSError):
+        with suppress(OSError), without_waiting():
             if not self._is_taken():
                 self._folder.remove(_NAME)
 
@@ -122,7 +126,8 @@ class Lease:
 
     def _beat(self) -> None:
         while not self.lost and not self._released.wait(_BEAT_SECONDS):
-            with suppress(OSError):
+            # A write that waited out an outage could replace the note of a successor.
+            with suppress(OSError), without_waiting():
                 self.lost = self._is_taken()
                 if not self.lost:
                     self._write()

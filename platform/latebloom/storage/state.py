@@ -1,7 +1,7 @@
 """What is known about a sweep and its trials: the record's events, applied in order."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from latebloom.config.best import Best
@@ -34,6 +34,7 @@ from latebloom.storage.events import (
 from latebloom.storage.record_files import FOLDER, RecordReader
 from latebloom.storage.status import TrialStatus, status_after
 from latebloom.storage.store import Store
+from latebloom.storage.weight_norms import WeightNorms, split_norms
 
 MODEL = "model"  # the folder of the winner's exported model
 
@@ -60,7 +61,8 @@ class TrialState:
     until: int = 0  # the epoch that its latest job trains to
     worker_failures: int = 0  # since its last checkpoint
     parameters: int | None = None  # of its model
-    evaluations: list[Evaluated] = field(default_factory=list)
+    evaluations: list[Evaluated] = field(default_factory=list)  # without each tensor's norm: see `all_metrics`
+    weight_norms: dict[int, WeightNorms] = field(default_factory=dict)  # by epoch
     improvements: list[Evaluated] = field(default_factory=list)  # each evaluation that was a new best
     best_value: float | None = None
     checkpoints: dict[str, CheckpointSaved] = field(default_factory=dict)
@@ -114,7 +116,16 @@ class TrialState:
         """Of an evaluation that a retry repeats, the first recorded stands."""
         return not self.evaluations or evaluation.epoch > self.epochs
 
+    def all_metrics(self, evaluation: Evaluated) -> dict[str, float]:
+        """One of `evaluations` holds a tensor's norm only if that is the sweep's metric. This adds the others."""
+        norms = self.weight_norms.get(evaluation.epoch)
+        return evaluation.metrics | (norms.as_metrics() if norms else {})
+
     def add_evaluation(self, evaluation: Evaluated, metric: str, sign: int) -> None:
+        others, norms = split_norms(evaluation.metrics, keep=metric)
+        evaluation = replace(evaluation, metrics=others)
+        if norms.names:
+            self.weight_norms[evaluation.epoch] = norms
         self.evaluations.append(evaluation)
         value = evaluation.metrics.get(metric, math.nan)
         if self._best.update(sign * value, evaluation.epoch):

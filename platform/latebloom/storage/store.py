@@ -1,14 +1,21 @@
-"""A folder on a disk or in an object store, whose files appear whole or not at all."""
+"""A folder on a disk or in an object store, whose files appear whole or not at all. It waits out outages."""
 
+import errno
 import os
 import re
 import shutil
 import uuid
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from latebloom.errors import InputError
+from latebloom.storage.outages import is_passing, patiently, without_waiting
+
+Content = bytes | memoryview | IO[bytes]
+
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EBADF)
 
 
 def is_uri(location: str) -> bool:
@@ -41,48 +48,82 @@ class Store:
         system, root = _filesystem(scheme, bucket, endpoint)
         return system, "/".join(part for part in (root, inside, name) if part)
 
-    def read(self, name: str) -> bytes:
+    def read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
         """Raises FileNotFoundError."""
+        return patiently(lambda: self._read(name, start, length), self.location)
+
+    def write(self, name: str, content: Content, durable: bool = False) -> None:
+        """`durable` waits for the disk, so that the file also outlasts a power cut."""
+        patiently(lambda: self._write(name, content, durable), self.location)
+
+    def names(self, folder: str = "") -> list[str]:
+        """What is directly inside; nothing if there is no such folder."""
+        return patiently(lambda: self._names(folder), self.location)
+
+    def remove(self, name: str) -> None:
+        """Remove a file or a folder, if it is there."""
+        patiently(lambda: self._remove(name), self.location)
+
+    def make_durable(self) -> None:
+        """Wait until this folder and its files would outlast a power cut. In an object store they already do."""
         if self.path:
+            for path in [*(self.path / name for name in self.names()), self.path, self.path.parent]:
+                patiently(partial(_sync, path), self.location)
+
+    def look_again(self) -> None:
+        """NFS remembers that a name was not there, until the folder above it is listed."""
+        if self.path:
+            for folder in (self.path.parent.parent, self.path.parent, self.path):
+                with suppress(OSError), without_waiting():
+                    Store(folder).names()
+
+    def _read(self, name: str, start: int, length: int | None) -> bytes:
+        if self.path and length is None and not start:
             return (self.path / name).read_bytes()
+        if self.path:
+            with (self.path / name).open("rb") as file:
+                file.seek(start)
+                return file.read(length)
         system, path = self._remote(name)
         with system.open_input_file(path) as file:  # A stream would be read in requests of 16 KiB.
-            return file.read()
+            file.seek(start)
+            return file.read(length)
 
-    def write(self, name: str, content: bytes | memoryview, durable: bool = False) -> None:
-        """`durable` waits for the disk, so that the file also outlasts a power cut."""
+    def _write(self, name: str, content: Content, durable: bool) -> None:
         if self.path is None:
             system, path = self._remote(name)
             with system.open_output_stream(path, compression=None) as stream:
-                stream.write(content)
+                _copy(content, stream)
             return
         target = self.path / name
         draft = target.with_name(f".{uuid.uuid4().hex}.part")
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("wb") as file:
-                file.write(content)
+                _copy(content, file)
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
             draft.replace(target)
         except BaseException:
-            draft.unlink(missing_ok=True)
+            with suppress(OSError):
+                draft.unlink()
             raise
+        if durable:
+            _sync(target.parent)
 
-    def names(self, folder: str = "") -> list[str]:
-        """What is directly inside; nothing if there is no such folder."""
+    def _names(self, folder: str) -> list[str]:
         if self.path:
-            if not (self.path / folder).is_dir():
+            try:
+                return sorted(os.listdir(self.path / folder))
+            except (FileNotFoundError, NotADirectoryError):
                 return []
-            return sorted(os.listdir(self.path / folder))
         from pyarrow.fs import FileSelector
 
         system, path = self._remote(folder)
         return sorted(found.base_name for found in system.get_file_info(FileSelector(path, allow_not_found=True)))
 
-    def remove(self, name: str) -> None:
-        """Remove a file or a folder, if it is there."""
+    def _remove(self, name: str) -> None:
         if self.path:
             if (self.path / name).is_dir():
                 shutil.rmtree(self.path / name, ignore_errors=True)
@@ -97,6 +138,28 @@ class Store:
             system.delete_dir(path)
         elif kind != FileType.NotFound:
             system.delete_file(path)
+
+
+def _copy(content: Content, target: IO[bytes]) -> None:
+    if isinstance(content, bytes | memoryview):
+        target.write(content)
+    else:
+        content.seek(0)
+        shutil.copyfileobj(content, target)
+
+
+def _sync(path: Path) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
+    finally:
+        os.close(descriptor)
 
 
 @cache
@@ -114,4 +177,6 @@ def _filesystem(scheme: str, bucket: str, endpoint: str | None) -> tuple[Any, st
         patient = {"connect_timeout": 10, "request_timeout": 60, "allow_delayed_open": True}
         return fs.S3FileSystem(endpoint_override=endpoint, region=region, **patient), bucket
     except (ArrowException, OSError) as error:
+        if isinstance(error, OSError) and is_passing(error):
+            raise
         raise InputError(f"cannot open {scheme}://{bucket}: {error}. Use a folder, or an s3:// or gs:// URI.") from None

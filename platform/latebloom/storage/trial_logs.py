@@ -12,7 +12,7 @@ def write_logs(state: SweepState, trials: Iterable[TrialState]) -> None:
         events: list[LogEvent | Evaluated] = [*trial.log, *trial.evaluations]
         events.sort(key=lambda event: event.time)
         text = "".join(line for event in events for line in _lines(event, state.metric))
-        state.trial_folder(trial.name).write("log.txt", text.encode(errors="replace"))
+        state.trial_folder(trial.name).write("log.txt", text.encode(errors="backslashreplace"))
 
 
 def _lines(event: LogEvent | Evaluated, metric: str) -> list[str]:

@@ -3,24 +3,23 @@
 import io
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from latebloom.storage.checkpoints import DamagedCheckpoint, read_file, read_manifest, write_checkpoint
+from latebloom.storage.checkpoints import DamagedCheckpoint, MissingCheckpoint, write_checkpoint
+from latebloom.storage.outages import TICK_SECONDS, StorageFailed, on_storage_wait, tell_watchers
 from latebloom.storage.store import Store
+from latebloom.training.checkpoint_loading import fetch, fetch_together
 from latebloom.training.evaluation import capture_activations
 from latebloom.training.evaluation_schedule import is_power_of_two
 from latebloom.training.events import Evaluation, Saved
+from latebloom.training.parallel import DistributedContext
 from latebloom.training.trainer import Trainer
 
 _BACKLOG = 2  # states that may wait in memory for slow storage
-
-
-class StorageFailed(OSError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -63,20 +62,37 @@ class Checkpointer:
         self.best: str | None = None
         self._last: str | None = None
         self._saved_at: tuple[int, int] | None = None
+        self._failure: StorageFailed | None = None
+        self._abandoned = False
 
     def restore(self, candidates: Sequence[str]) -> list[str]:
-        """Load the first of these checkpoints that is sound. Returns the names of those before it."""
-        for index, name in enumerate(candidates):
+        """Load the first of these checkpoints that is sound. Returns the names of the damaged ones before it.
+
+        One that is not found is passed over with a warning. It may be sound, so it must not be deleted.
+        """
+        learner = self._trainer.learner
+        damaged = []
+        missing = []
+        for name in candidates:
             try:
-                manifest, state = load_checkpoint(self._folder / name)
+                manifest, state = load_checkpoint(self._folder / name, context=learner.context)
+            except MissingCheckpoint:
+                missing.append(name)
             except DamagedCheckpoint:
-                continue
-            self._trainer.load_state_dict(state)
-            self.best = manifest["best"]
-            self._last = name
-            self._saved_at = self._progress()
-            return list(candidates[:index])
-        return list(candidates)
+                damaged.append(name)
+            else:
+                self._trainer.load_state_dict(state)
+                self.best = manifest["best"]
+                self._last = name
+                self._saved_at = self._progress()
+                break
+        if missing:
+            learner.warn(
+                "missing_checkpoint",
+                f"{self._folder / missing[0]} was not found, so its trial trained again from an earlier state. "
+                "Unless it was deleted, check that every machine sees the same storage.",
+            )
+        return damaged
 
     def _progress(self) -> tuple[int, int]:
         return self._trainer.state.step, self._trainer.state.evaluated_epoch
@@ -140,22 +156,37 @@ class Checkpointer:
         self._writing.append(self._writer.submit(self._store, snapshot, self.best, self._last))
 
     def _store(self, snapshot: _Snapshot, best: str | None, last: str | None) -> Written:
+        if self._failure:  # Each would wait as long again, and might name the lost one as the best.
+            raise self._failure
         files = {name: serialize(content) for name, content in snapshot.files.items()}
         facts = {**self._facts, "epoch": snapshot.epoch, "step": snapshot.step, "best": best}
         try:
-            size = write_checkpoint(self._folder / snapshot.name, files, facts)
+            with on_storage_wait(lambda: self._abandoned):
+                size = write_checkpoint(self._folder / snapshot.name, files, facts)
+                written = Written(snapshot.name, snapshot.epoch, snapshot.step, size, best, last)
+                self._on_written(written)
         except OSError as error:
-            raise StorageFailed(f"cannot write {self._folder / snapshot.name}: {error.strerror or error}") from None
-        written = Written(snapshot.name, snapshot.epoch, snapshot.step, size, best, last)
-        self._on_written(written)
+            self._failure = StorageFailed(f"cannot write {self._folder / snapshot.name}: {error.strerror or error}")
+            raise self._failure from None
         return written
 
     def _collect(self, backlog: int) -> None:
         """Tell the callbacks of finished writes, waiting until at most `backlog` are left."""
         while len(self._writing) > backlog or (self._writing and self._writing[0].done()):
-            written = self._writing.popleft().result()
+            written = self._wait_for(self._writing.popleft())
             saved = Saved(written.epoch, written.step, str(self._folder / written.name))
             self._trainer.callback_list.call("after_checkpoint", saved)
+
+    def _wait_for(self, writing: Future[Written]) -> Written:
+        try:
+            while not wait([writing], TICK_SECONDS).done:
+                tell_watchers()
+        except KeyboardInterrupt:
+            self._abandoned = True  # Python would not exit until the writing thread had sat out an outage.
+            raise
+        if self._abandoned and writing.exception():
+            raise KeyboardInterrupt
+        return writing.result()
 
 
 def serialize(content: Any) -> memoryview:
@@ -168,8 +199,14 @@ def deserialize(content: bytes) -> Any:
     return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
 
 
-def load_checkpoint(folder: Store, weights_only: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The manifest, and the state as `Trainer.load_state_dict` takes it."""
-    manifest = read_manifest(folder)
-    state = {} if weights_only else deserialize(read_file(folder, manifest, "state.pt"))
-    return manifest, {**state, "model": deserialize(read_file(folder, manifest, "model.pt"))}
+def load_checkpoint(
+    folder: Store, weights_only: bool = False, context: DistributedContext | None = None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The manifest, and the state as `Trainer.load_state_dict` takes it. Raises DamagedCheckpoint or StorageFailed.
+
+    Workers give their `context`, on every rank: the ranks then agree, and wait for a mount that lags.
+    """
+    names = ["model.pt"] if weights_only else ["state.pt", "model.pt"]
+    fetched = fetch_together(context, folder, names) if context else fetch(folder, names)
+    state = {} if weights_only else deserialize(fetched.files.pop("state.pt"))
+    return fetched.manifest, {**state, "model": deserialize(fetched.files.pop("model.pt"))}

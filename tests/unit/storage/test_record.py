@@ -28,10 +28,10 @@ def test_a_last_file_torn_anywhere_keeps_its_whole_lines(tmp_path):
     for length in range(0, len(content), 3):
         last.write_bytes(content[:length])
         reader, expected = RecordReader(folder), EVENTS + EVENTS[: max(content[:length].count(b"\n") - 1, 0)]
-        assert reader.read() == expected
+        assert list(reader.read()) == expected
         assert reader.repair()
         mended = RecordReader(folder)
-        assert mended.read() == expected and not mended.repair()
+        assert list(mended.read()) == expected and not mended.repair()
 
 
 def test_damage_before_the_end_and_a_newer_format_are_refused(tmp_path):
@@ -39,10 +39,10 @@ def test_damage_before_the_end_and_a_newer_format_are_refused(tmp_path):
         write_record_file(Store(tmp_path), number, ENCODED)
     (tmp_path / "record/00000002.jsonl").unlink()
     with pytest.raises(lb.InputError, match=r"00000002\.jsonl is missing or damaged"):
-        RecordReader(Store(tmp_path)).read()
+        list(RecordReader(Store(tmp_path)).read())
     (tmp_path / "record/00000002.jsonl").write_text('{"format": 99, "events": 0}\n')
     with pytest.raises(lb.InputError, match="Upgrade latebloom"):
-        RecordReader(Store(tmp_path)).read()
+        list(RecordReader(Store(tmp_path)).read())
 
 
 @pytest.mark.parametrize("kept", [0.0, 0.5, 0.95])
