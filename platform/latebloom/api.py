@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from importlib import import_module
 
 from latebloom.backends.local import LocalBackend
@@ -18,6 +19,7 @@ from latebloom.search.signals import Signals
 from latebloom.storage.store import Store
 from latebloom.tracking.location import locate_tracker
 from latebloom.tracking.sync_process import SyncProcess
+from latebloom.worker.python_state import PythonState
 from latebloom.worker.task_loading import TaskRef, locate_task
 from latebloom.worker.task_validation import ValidationProcess, validate_task
 
@@ -42,7 +44,8 @@ def search(
     options = RunOptions(
         dir=dir, tracking_uri=tracking_uri, address=address, accept_edits=accept_edits, quiet=quiet, arguments=arguments
     )
-    return run_sweep(read_sweep(sweep, overrides), options)
+    with PythonState():  # Ray sets variables and warning filters, from its import on.
+        return run_sweep(read_sweep(sweep, overrides), options)
 
 
 def run_sweep(sweep: Sweep, options: RunOptions) -> Result:
@@ -62,6 +65,7 @@ def _run_sweep(sweep: Sweep, options: RunOptions, signals: Signals) -> Result:
     with ExitStack() as stack:
         sync = stack.enter_context(SyncProcess(root / sweep.name, tracker))
         sources = _validate(sweep, reference, on_ray)
+        reference = replace(reference, sources=sources)
         run = stack.enter_context(SearchRun(sweep, reference, sources, options, signals))
         sync.start()
         report = stack.enter_context(ReportProcess(run.state.folder, importance=len(sweep.space.dimensions) > 1))

@@ -12,6 +12,7 @@ from latebloom.worker.thread_worker import ThreadWorker
 
 _WAITING_SECONDS = 0.01
 _BUSY_SECONDS = 0.25
+_ENDING_SECONDS = 3.0  # for a dismissed worker to finish its step and save
 
 
 class LocalBackend:
@@ -57,7 +58,11 @@ class LocalBackend:
     def discard_worker(self, worker: WorkerHandle) -> None:
         """The controller has given it up, and will ask for another if it has work."""
         worker.close()
-        raise SearchError("the worker hung or died, and cannot be replaced inside this process.")
+        if isinstance(worker, ThreadWorker) and not worker.has_ended(_ENDING_SECONDS):
+            raise SearchError(
+                "the worker hangs, and cannot be replaced inside this process. If the task is only slow, raise "
+                "search.timeout."
+            )
 
     def _exchange(self, controller: SearchController, name: str) -> None:
         worker = self._workers[name]

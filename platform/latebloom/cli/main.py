@@ -9,6 +9,7 @@ import typer
 from latebloom import __version__
 from latebloom.cli import replay, results, scale_fit, scale_workers, starter, sweeps, ui
 from latebloom.cli.options import Verbose
+from latebloom.cli.sudden_exits import sudden_exits_reported
 from latebloom.errors import InputError, SearchError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -53,7 +54,8 @@ app.add_typer(_scale, name="scale")
 
 def main() -> None:
     try:
-        app(prog_name="latebloom")
+        with sudden_exits_reported():
+            app(prog_name="latebloom")
     except (InputError, SearchError) as error:
         logging.getLogger(__name__).debug("The command failed.", exc_info=True)
         print(f"error: {error}", file=sys.stderr)

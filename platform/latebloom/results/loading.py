@@ -1,13 +1,10 @@
 """From the record back to a task, a model and its scores, in this process."""
 
-import atexit
 import os
-import shutil
-import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,38 +20,39 @@ from latebloom.training.checkpoints import load_checkpoint
 from latebloom.training.learner import Learner
 from latebloom.training.parallel import DistributedContext
 from latebloom.training.weights import load_weights
+from latebloom.worker.code_history import CodeHistory, has_no_file
+from latebloom.worker.mlflow_capture import capture_mlflow
 from latebloom.worker.task_loading import TaskRef
 from latebloom.worker.worker import score_checkpoint
 
 
-def recorded_task(state: SweepState) -> TaskRef:
-    """The task where it was or, if it has been moved or edited since, a copy of its recorded source."""
-    task = state.task
-    if "" in task.sources or task.module == "__main__":
+def _task_that_trained(state: SweepState, trial: TrialState, checkpoint: Store, given: TaskRef | None) -> TaskRef:
+    """`given` is the task of a search that this process has just run."""
+    earlier = CodeHistory(state.folder, state.task.sources).earlier_code(trial.name, checkpoint)
+    task = earlier or state.task
+    if not has_no_file(task):
+        return TaskRef(
+            task.module, task.qualname, state.task.root, state.task.home, state.sweep["task_args"], sources=task.sources
+        )
+    if given is None:
         raise InputError(
             f"{task.qualname} was defined in a script or notebook, so it cannot be imported. "
             f"Pass it: load_model(task={task.qualname}())."
         )
-    root = Path(task.root)
-    if not all(_holds(root / name, text) for name, text in task.sources.items()):
-        root = Path(tempfile.mkdtemp(prefix="latebloom-task-"))
-        atexit.register(shutil.rmtree, root, ignore_errors=True)
-        for name, text in task.sources.items():
-            if (root / name).resolve().is_relative_to(root.resolve()):
-                Store(root).write(name, text.encode())
-    return TaskRef(task.module, task.qualname, str(root), task.home, state.sweep["task_args"])
-
-
-def _holds(path: Path, text: str) -> bool:
-    try:
-        return path.read_text(encoding="utf-8-sig") == text
-    except (OSError, ValueError):
-        return False
+    if earlier:
+        warnings.warn(
+            f"{trial.name} was trained before {task.qualname} was edited, and the record cannot rebuild a class from a "
+            "script or notebook. If the model has changed, pass the earlier class: load_model(task=...).",
+            stacklevel=4,
+        )
+    return given
 
 
 @contextmanager
-def _at_home(home: str) -> Iterator[None]:
-    with chdir(home if os.path.isdir(home) else "."), rng.fork():
+def _running_task_code(home: str, reference: TaskRef | None) -> Iterator[None]:
+    """Leaves the caller's random streams, modules and MLflow runs as they are."""
+    code = reference.recorded_code() if reference else nullcontext()
+    with code, chdir(home if os.path.isdir(home) else "."), rng.fork(), capture_mlflow():
         yield
 
 
@@ -69,9 +67,12 @@ def find_checkpoint(state: SweepState, trial: TrialState, name: str) -> Store:
 def load_model(
     state: SweepState, trial: TrialState, name: str, task: Any, reference: TaskRef | None
 ) -> torch.nn.Module:
-    _, saved = load_checkpoint(find_checkpoint(state, trial, name), weights_only=True)
-    with _at_home(state.task.home):
-        task = task or (reference or recorded_task(state)).build()
+    checkpoint = find_checkpoint(state, trial, name)
+    _, saved = load_checkpoint(checkpoint, weights_only=True)
+    reference = None if task else _task_that_trained(state, trial, checkpoint, reference)
+    with _running_task_code(state.task.home, reference):
+        if reference:
+            task = reference.build()
         model = Learner(
             task, trial.params, check(LoopSettings, {**trial.loop, "compile": False}), DistributedContext()
         ).model
@@ -82,7 +83,7 @@ def load_model(
 def score(state: SweepState, trial: TrialState, name: str, split: str, overrides: Sequence[str]) -> dict[str, float]:
     """Overrides may change `params`, `loop` and `task_args`."""
     checkpoint = find_checkpoint(state, trial, name)
-    reference = recorded_task(state)
+    reference = _task_that_trained(state, trial, checkpoint, None)
     document = Document(state.name, {"params": trial.params, "loop": trial.loop, "task_args": reference.args})
     for override in overrides:
         if not override.startswith(("params.", "loop.", "task_args.")):
@@ -91,7 +92,7 @@ def score(state: SweepState, trial: TrialState, name: str, split: str, overrides
     given = document.values
     context = DistributedContext("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        with _at_home(reference.home):
+        with _running_task_code(reference.home, reference):
             task = replace(reference, args=given["task_args"]).build()
             learner = Learner(task, given["params"], check(LoopSettings, given["loop"], "loop"), context)
             return score_checkpoint(learner, checkpoint, split)

@@ -34,6 +34,7 @@ class Open:
     baselines: bool = False
     csv_log: bool = False
     watch: tuple[str, ...] = ()  # searched parameters that no trial has read yet
+    last_recorded: tuple[int, int] | None = None  # the step and epoch of its last evaluation in the record
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import os
 import pickle
 import sys
 import traceback
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -14,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from latebloom.errors import InputError, SettingError, nearest
+from latebloom.worker.recorded_code import RecordedCode, recorded_spec
 
 ENTRY_POINTS = "latebloom.tasks"
 _PACKAGE = str(Path(__file__).parents[1])
@@ -29,6 +31,11 @@ class TaskRef:
     home: str  # where the task's relative paths start
     args: dict[str, Any] = field(default_factory=dict)
     pickled: bytes | None = None  # for a class that no import can reach; sent to workers, never stored
+    sources: dict[str, str] | None = None  # its modules as a search recorded them, by path from `root`
+
+    def recorded_code(self) -> AbstractContextManager[Any]:
+        """Build and use the task inside this, and it runs its `sources`, whatever has become of its files."""
+        return RecordedCode(self.root, self.sources) if self.sources else nullcontext()
 
     def task_class(self) -> type:
         found: Any = pickle.loads(self.pickled) if self.pickled else self._find()
@@ -78,7 +85,8 @@ class TaskRef:
 
 
 def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
+    path = Path(os.path.normpath(path))
+    if not path.is_file() and not recorded_spec(path.stem, path):
         near = [file.name for file in path.parent.glob("*.py")]
         raise SettingError("task", f"there is no {path}; the path starts at the sweep file. {nearest(path.name, near)}")
     name = path.stem
@@ -88,7 +96,7 @@ def _import_file(path: Path) -> ModuleType:
         name += "_"
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # last, so that a user's random.py cannot break the libraries
-    spec = importlib.util.spec_from_file_location(name, path)
+    spec = recorded_spec(name, path) or importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     sys.modules[name] = importlib.util.module_from_spec(spec)
     try:

@@ -1,50 +1,57 @@
 """Imports a task and checks parameters against it, in another process so that the driver never loads torch."""
 
-import importlib.util
 import inspect
 import os
 import pickle
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 from latebloom.config.params import parameters
 from latebloom.errors import InputError, SettingError
+from latebloom.worker.mlflow_capture import capture_mlflow
+from latebloom.worker.recorded_code import loaded_text, users_modules
+from latebloom.worker.sources import collect_sources, module_files
 from latebloom.worker.task_loading import TaskRef
 
-_MAX_SOURCE_BYTES = 1_000_000
+_CLASS_AND_ITS_GLOBALS = "the task's class or something that it uses"  # a key of the recorded sources
 _IMPORT_SECONDS = 600
 
 
 def validate_task(reference: TaskRef, examples: Sequence[dict[str, Any]]) -> dict[str, str]:
-    """Returns the text of the user's own modules that the task imports, by path from its root."""
+    """Returns the text of the user's own modules that the task uses, by path from its root."""
     before = set(sys.modules)
-    task_class: Any = reference.task_class()
+    with capture_mlflow():
+        task_class: Any = reference.task_class()
     for params in examples:
         parameters(task_class.Params, params)
+    root = Path(os.path.abspath(reference.root))
+    loaded = users_modules(sys.modules)
+    for name, path in loaded.items():
+        loaded_text(sys.modules[name], path)  # noted now, to tell later that the file was edited and not reloaded
     if reference.pickled:
-        try:
-            return {"": inspect.cleandoc("\n" + inspect.getsource(task_class))}
-        except (OSError, TypeError):
-            return {}
-    root = Path(reference.root).absolute()
-    sources = {}
-    installed = tuple(sysconfig.get_paths()[name] for name in ("purelib", "platlib", "stdlib"))
-    for name in sorted((sys.modules.keys() - before) | {task_class.__module__}):
-        file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-        if not isinstance(file, str) or not file.endswith(".py") or file.startswith(installed):
-            continue
-        path = Path(file)
-        if (
-            name.partition(".")[0] != "latebloom"
-            and path.is_relative_to(root)
-            and path.stat().st_size <= _MAX_SOURCE_BYTES
-        ):
-            sources[path.relative_to(root).as_posix()] = importlib.util.decode_source(path.read_bytes())
+        return _describe_class(task_class, root)
+    files = {path for name, path in loaded.items() if name not in before and path.is_relative_to(root)}
+    files.update(users_modules(cls.__module__ for cls in task_class.__mro__).values())
+    if not reference.module.endswith(".py"):
+        files.update(module_files(reference.module, root))
+    return collect_sources(files, root)
+
+
+def _describe_class(task_class: type, root: Path) -> dict[str, str]:
+    """For a class that no import can reach."""
+    from latebloom.worker.class_fingerprint import ClassFingerprint
+
+    fingerprint = ClassFingerprint(task_class)
+    modules = fingerprint.modules - {task_class.__module__}
+    sources = collect_sources({file for name in modules for file in module_files(name, root)}, root)
+    sources[_CLASS_AND_ITS_GLOBALS] = f"sha256 = {fingerprint.digest!r}"
+    with suppress(OSError, TypeError):
+        sources[""] = inspect.cleandoc("\n" + inspect.getsource(task_class))
     return sources
 
 
@@ -74,18 +81,22 @@ class ValidationProcess:
             said = self._process.communicate(timeout=_IMPORT_SECONDS)[1]
         except subprocess.TimeoutExpired:
             raise SettingError("task", "its import took ten minutes. Move the work into its constructor.") from None
-        if self._process.returncode:
+        content = Path(self._file.name).read_bytes()
+        if self._process.returncode or not content:
             last = said.decode(errors="replace").strip().rpartition("\n")[2]
-            raise SettingError("task", f"importing it ended Python with status {self._process.returncode}. {last}")
-        answer = pickle.loads(Path(self._file.name).read_bytes())
+            remedy = last or "Remove whatever exits or crashes while it is imported."
+            raise SettingError("task", f"importing it ended Python with status {self._process.returncode}. {remedy}")
+        answer = pickle.loads(content)
         if isinstance(answer, InputError):
             raise answer
         return answer
 
 
 def _answer(file: Path) -> None:
+    question = pickle.loads(file.read_bytes())
+    file.write_bytes(b"")  # An import that exits with status 0 leaves it so.
     try:
-        answer: Any = validate_task(*pickle.loads(file.read_bytes()))
+        answer: Any = validate_task(*question)
     except InputError as error:
         answer = error if isinstance(error, SettingError) else SettingError("task", str(error))
     file.write_bytes(pickle.dumps(answer))

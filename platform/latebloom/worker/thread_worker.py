@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import closing
 
 from latebloom.worker.protocol import Command, Message, WorkerDied
 from latebloom.worker.queues import CommandQueue, MessageQueue
@@ -13,8 +14,14 @@ logger = logging.getLogger(__name__)
 
 class ThreadWorker:
     def __init__(
-        self, reference: TaskRef, cpus: float, use_gpu: bool, storage_problem: Callable[[], str | None] | None = None
+        self,
+        reference: TaskRef,
+        cpus: float,
+        use_gpu: bool,
+        storage_problem: Callable[[], str | None] | None = None,
+        captures_mlflow: bool = True,
     ) -> None:
+        self._captures_mlflow = captures_mlflow
         self._commands = CommandQueue()
         self._messages = MessageQueue()
         self._thread = threading.Thread(
@@ -30,9 +37,10 @@ class ThreadWorker:
             from latebloom.worker.worker import Worker
 
             context = DistributedContext("cuda" if use_gpu else "cpu")
-            worker = Worker(reference, context, self._messages.put, self._commands.interrupted)
-            worker.prepare(cpus, storage_problem)
-            self._commands.serve(worker.handle)
+            worker = Worker(reference, context, self._messages.put, self._commands.interrupted, self._captures_mlflow)
+            with closing(worker):
+                worker.prepare(cpus, storage_problem)
+                self._commands.serve(worker.handle)
         except BaseException as error:
             logger.debug("The worker's thread died.", exc_info=True)
             self._messages.put(WorkerDied(f"the worker's thread died: {error!r}"))
@@ -46,3 +54,8 @@ class ThreadWorker:
     def close(self) -> None:
         self._commands.put(None)
         self._thread.join(2)
+
+    def has_ended(self, seconds: float) -> bool:
+        """After `close`: whether its thread is gone, or goes within that time."""
+        self._thread.join(seconds)
+        return not self._thread.is_alive()

@@ -59,7 +59,8 @@ def serve_rank(config: dict[str, Any]) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
 
     reference = replace(spec.reference, root=os.path.abspath(spec.reference.root))
-    worker = Worker(reference, DistributedContext(device, distributed=True), sender.send, commands.interrupted)
+    context = DistributedContext(device, distributed=True)
+    worker = Worker(reference, context, sender.send, commands.interrupted, spec.captures_mlflow)
     worker.prepare(spec.resources.cpus, spec.storage_problem)
     commands.serve(worker.handle)
     has_left.set()
