@@ -67,7 +67,7 @@ def _run_sweep(sweep: Sweep, options: RunOptions, signals: Signals) -> Result:
         sources = _validate(sweep, reference, on_ray)
         reference = replace(reference, sources=sources)
         run = stack.enter_context(SearchRun(sweep, reference, sources, options, signals))
-        sync.start()
+        sync.start(run.display.say)
         report = stack.enter_context(ReportProcess(run.state.folder, importance=len(sweep.space.dimensions) > 1))
 
         def hurry() -> None:

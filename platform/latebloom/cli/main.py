@@ -9,6 +9,7 @@ import typer
 from latebloom import __version__
 from latebloom.cli import replay, results, scale_fit, scale_workers, starter, sweeps, ui
 from latebloom.cli.options import Verbose
+from latebloom.cli.printing import escape_what_cannot_be_printed
 from latebloom.cli.sudden_exits import sudden_exits_reported
 from latebloom.errors import InputError, SearchError
 
@@ -53,6 +54,7 @@ app.add_typer(_scale, name="scale")
 
 
 def main() -> None:
+    escape_what_cannot_be_printed()
     try:
         with sudden_exits_reported():
             app(prog_name="latebloom")

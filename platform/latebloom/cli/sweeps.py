@@ -89,10 +89,14 @@ def check(sweep: SweepFile, overrides: Overrides = None, verbose: Verbose = Fals
     from latebloom.search.advice import opening_notes
     from latebloom.search.dry_run import dry_run
     from latebloom.search.points import trial_limit
+    from latebloom.worker.mlflow_capture import capture_mlflow
     from latebloom.worker.task_loading import users_traceback
 
+    for warning in read.warnings.values():  # now, as the task may well fail on such a value
+        print(f"Warning: {warning}", flush=True)
     try:
-        tried = dry_run(read)
+        with capture_mlflow():
+            tried = dry_run(read)
     except SettingError as error:
         raise read.located(error) from None
     except InputError:

@@ -195,7 +195,7 @@ class Sweep(Checked):
 
     def configuration(self, point: Point) -> dict[str, Any]:
         """`params` and `loop` for one trial. Trials share one seed, so that they differ by their values alone."""
-        filled = self.space.configuration(point)
+        filled = self.space.configuration(self.space.as_listed(point))
         return {"params": filled["params"], "loop": {"seed": self.search.seed, **filled["loop"]}}
 
     def probes(self) -> Iterator[Point]:

@@ -1,9 +1,9 @@
 """Who won, how surely, and what should give the reader pause."""
 
-import json
 import shlex
 from dataclasses import dataclass
 
+from latebloom.config.overrides import overrides_for
 from latebloom.results.confirmation import Finalist, confirmed
 from latebloom.results.ranking import ranked
 from latebloom.results.warnings import verdict_warnings
@@ -86,5 +86,5 @@ def reproduce_command(state: SweepState, trial: TrialState) -> str | None:
     given = state.environment.arguments
     if not given:
         return None
-    values = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in trial.point.items()]
+    values = overrides_for(state.sweep, trial.point)
     return shlex.join(["latebloom", "train", *given, *values, f"name={state.name}-{trial.name}"])

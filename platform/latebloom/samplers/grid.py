@@ -1,24 +1,11 @@
 """Every combination of a space's listed values."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from latebloom.config.space import Dimension, Point
 
 _UNSET = object()
-
-
-def point_key(point: Point) -> str:
-    """Equal for the same values, in whatever order their keys stand. `1`, `1.0` and `true` all differ."""
-    return _canonical(point)
-
-
-def _canonical(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return "{" + ",".join(sorted(f"{key!r}:{_canonical(inner)}" for key, inner in value.items())) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ",".join(map(_canonical, value)) + "]"
-    return repr(value)
 
 
 def is_finite(dimensions: Sequence[Dimension]) -> bool:

@@ -28,6 +28,7 @@ class OpeningCommands:
         if scores_baselines:
             self._baselines_trial = trial.name
         searched = [key for key in trial.point if key.startswith("params.")]
+        last = trial.evaluations[-1] if trial.evaluations else None
         return Open(
             trial=trial.name,
             params=params,
@@ -38,6 +39,7 @@ class OpeningCommands:
             baselines=scores_baselines,
             csv_log=self._csv_log,
             watch=tuple(key for key in searched if not state.params_read.get(key)),
+            last_recorded=(last.step, last.epoch) if last else None,
         )
 
     def on_trial_ended(self, trial: str) -> None:

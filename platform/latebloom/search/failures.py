@@ -5,8 +5,9 @@ import re
 
 from latebloom.config.space import Choice
 from latebloom.config.sweep import Sweep
+from latebloom.config.values import identity
 from latebloom.errors import InputError, SearchError
-from latebloom.samplers.grid import grid_cells, point_key
+from latebloom.samplers.grid import grid_cells
 from latebloom.storage.state import SweepState, TrialState
 from latebloom.storage.status import TrialStatus
 from latebloom.worker.protocol import Failed
@@ -42,7 +43,7 @@ class FailureTally:
     def add(self, failed: TrialState) -> Exception | None:
         """Returns what to stop the search with, once nothing has worked and all kinds of configuration have failed."""
         chosen = {key: failed.point[key] for key in self._choice_keys if key in failed.point}
-        self._failed_combinations.add(point_key(chosen))
+        self._failed_combinations.add(identity(chosen))
         if failed.name not in self._earlier:
             self._failures += 1
         if self._failures < max(_FEWEST_FAILURES, self._cells):

@@ -12,6 +12,7 @@ from latebloom.search.planner import Planner
 from latebloom.search.retention import surplus
 from latebloom.storage.events import FindingsUpdated
 from latebloom.storage.journal import Journal
+from latebloom.storage.outages import without_waiting
 from latebloom.storage.tables import write_tables
 
 RETENTION_SECONDS = 1.0
@@ -66,5 +67,5 @@ class Maintenance:
             self._display.warn(topic, text)
 
     def _write_tables(self) -> None:
-        with suppress(OSError):  # If storage is failing, the journal says so.
+        with suppress(OSError), without_waiting():  # If storage is failing, the journal says so.
             write_tables(self._journal.state)

@@ -208,10 +208,11 @@ class Planner:
         return name
 
     def _register(self, trial: TrialState) -> None:
-        self._histories[trial.name] = TrialHistory(trial.point)
+        point = self._sweep.space.as_listed(trial.point)
+        self._histories[trial.name] = TrialHistory(point)
         self._history_list.append(self._histories[trial.name])
         self._unended.add(trial.name)
-        self._points.register(trial.point, trial.origin)
+        self._points.register(point, trial.origin)
 
     def _training_value(self, evaluation: Evaluated) -> float | None:
         """The signed value of a validation metric on the training set, if the task reports it there."""

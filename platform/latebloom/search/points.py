@@ -6,8 +6,9 @@ from typing import Literal
 
 from latebloom.config.space import Point
 from latebloom.config.sweep import DEFAULT_TRIALS, MAX_TRIALS, Sweep
+from latebloom.config.values import identity
 from latebloom.samplers.base import TrialHistory
-from latebloom.samplers.grid import grid_cells, is_finite, point_key
+from latebloom.samplers.grid import grid_cells, is_finite
 from latebloom.samplers.random import Random
 from latebloom.samplers.registry import make_sampler
 
@@ -22,8 +23,8 @@ def trial_limit(sweep: Sweep) -> int:
     if not is_finite(dimensions):
         return limit
     whole_firsts = [point for point in sweep.first_points if sweep.space.middle(point).keys() <= point.keys()]
-    distinct = {point_key(sweep.space.middle(point)) for point in whole_firsts}  # One may lie between two steps.
-    distinct.update(map(point_key, itertools.islice(grid_cells(dimensions), limit)))
+    distinct = {identity(sweep.space.middle(point)) for point in whole_firsts}  # One may lie between two steps.
+    distinct.update(map(identity, itertools.islice(grid_cells(dimensions), limit)))
     return min(limit, len(distinct))
 
 
@@ -33,8 +34,8 @@ def _asked_for(sweep: Sweep) -> int:
         return search.trials or MAX_TRIALS
     if not sweep.enumerated:
         return DEFAULT_TRIALS
-    firsts = {point_key(point) for point in sweep.first_points}
-    return len(firsts | {point_key(cell) for cell in grid_cells(sweep.enumerated)})
+    firsts = {identity(point) for point in sweep.first_points}
+    return len(firsts | {identity(cell) for cell in grid_cells(sweep.enumerated)})
 
 
 def shortfall(sweep: Sweep) -> str | None:
@@ -56,7 +57,7 @@ class PointSource:
         self._limit = trial_limit(sweep)
         self._firsts = list(sweep.first_points)  # those that are still to be tried
         self._grid_keys = [dimension.key for dimension in sweep.enumerated]
-        self._cells = {point_key(cell): cell for cell in grid_cells(sweep.enumerated)}
+        self._cells = {identity(cell): cell for cell in grid_cells(sweep.enumerated)}
         self._uses = dict.fromkeys(self._cells, 0)
         self._turns = self._cells_in_turn()
         self._used_up: set[str] = set()  # cells in which every configuration has been tried
@@ -71,7 +72,7 @@ class PointSource:
     def register(self, point: Point, origin: str) -> None:
         """Call it for every trial of the search, old and new."""
         self._count += 1
-        self._tried.add(point_key(point))
+        self._tried.add(identity(point))
         if origin == "sampler":
             self._drawn += 1
         if cell := self._cell_of(point, origin):
@@ -106,8 +107,8 @@ class PointSource:
 
     def _cell_of(self, point: Point, origin: str) -> str | None:
         values = {key: point[key] for key in self._grid_keys if key in point}
-        if point_key(values) in self._cells:
-            return point_key(values)
+        if identity(values) in self._cells:
+            return identity(values)
         if origin != "sampler":
             return None
         # A sampled value has switched part of the cell off, so any that agrees with the rest will do.
@@ -116,7 +117,7 @@ class PointSource:
 
     def _untried(self, index: int, fixed: Point, history: Sequence[TrialHistory]) -> Point | None:
         for point in self._candidates(index, fixed, history):
-            if point_key(point) not in self._tried:
+            if identity(point) not in self._tried:
                 return point
         return None
 

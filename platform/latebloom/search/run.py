@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Self
 
+from latebloom.config.passwords import without_passwords
 from latebloom.config.sweep import Sweep
 from latebloom.errors import Interrupted, SearchError
 from latebloom.results.selection import select_winner
@@ -23,9 +24,10 @@ from latebloom.search.planner import Planner
 from latebloom.search.resume import open_record, refuse_incomparable
 from latebloom.search.retention import remove_strays
 from latebloom.search.signals import Signals
-from latebloom.storage.events import Outcome, SweepClosed
+from latebloom.storage.events import Outcome, SweepClosed, WarningRaised
 from latebloom.storage.journal import Journal
 from latebloom.storage.lease import Lease
+from latebloom.storage.outages import on_storage_wait
 from latebloom.storage.status import TrialStatus
 from latebloom.storage.store import Store
 from latebloom.storage.tables import write_tables
@@ -61,6 +63,7 @@ class SearchRun:
         self._told_how_to_resume = False
         with ExitStack() as stack:
             self._lease = stack.enter_context(Lease(self._folder))
+            stack.enter_context(on_storage_wait(lambda: signals.received))
             self.journal = Journal(self._folder)
             stack.callback(self.journal.close)
             self.state = self.journal.state
@@ -113,6 +116,10 @@ class SearchRun:
         refuse_incomparable(self.state, self._sweep)
         open_record(self.journal, self._sweep, reference, sources, self._options.arguments, self._options.accept_edits)
         remove_strays(self.state)
+        for topic, text in self._sweep.warnings.items():
+            self.display.warn(topic, text)
+            if topic not in self.state.warnings:
+                self.journal.append(WarningRaised(topic=topic, text=text))
         trials = self.state.trials.values()
         if trials:
             self.display.note(f"Resuming {self.state.name} from {len(trials)} trials in {self._folder}.")
@@ -130,7 +137,7 @@ class SearchRun:
     def _resume_command(self) -> str:
         program = os.path.basename(sys.argv[0])
         if self._options.arguments and program.startswith(("latebloom", "__main__")):
-            return shlex.join(["latebloom", *sys.argv[1:]])
+            return shlex.join(["latebloom", *map(without_passwords, sys.argv[1:])])
         return "make the same call again."
 
     def _error(self) -> BaseException | None:
@@ -170,5 +177,5 @@ class SearchRun:
             write_tables(self.state)
             write_logs(self.state, trials)
         except OSError as error:
-            return f"cannot write in {self._folder}: {error.strerror}" if error.strerror else str(error)
+            return f"cannot write in {self._folder}: {error.strerror or error}"
         return None

@@ -158,6 +158,11 @@ class CheckpointSaved(TrialEvent):
     last: str | None
     path: str | None = None  # where a user's own Tuner keeps it
 
+    @property
+    def progress(self) -> tuple[int, bool]:
+        """For ordering. A partial checkpoint comes before the whole one of its step."""
+        return self.step, "partial" not in self.name
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class CheckpointsRemoved(TrialEvent):

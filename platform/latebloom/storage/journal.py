@@ -10,6 +10,7 @@ from functools import partial
 from typing import TypeVar
 
 from latebloom.storage.events import (
+    CheckpointSaved,
     CheckpointsRemoved,
     Event,
     SweepClosed,
@@ -29,6 +30,7 @@ from latebloom.storage.weight_norms import NormPacking
 logger = logging.getLogger(__name__)
 
 AnyEvent = TypeVar("AnyEvent", bound=Event)
+_Checkpoints = dict[tuple[str, str], CheckpointSaved]  # by trial and name
 
 _URGENT = (SweepOpened, TrialEnded, TrialPaused, WinnerTested, SweepClosed)
 _SPACING_SECONDS = 0.1  # between files, so that a burst of short trials shares one
@@ -39,7 +41,7 @@ class _Batch:
     """What goes into one record file."""
 
     lines: list[str] = field(default_factory=list)
-    removals: list[CheckpointsRemoved] = field(default_factory=list)
+    removals: _Checkpoints = field(default_factory=dict)
     relied_on: dict[str, set[str]] = field(default_factory=dict)  # by trial: the checkpoints that replace the removed
 
 
@@ -56,6 +58,7 @@ class Journal:
         self._files_written = reader.files_read
         self._packing = NormPacking()
         self._pending = _Batch()
+        self._to_delete: _Checkpoints = {}  # once the record that removes them is stored
         self._pending_lock = threading.Lock()
         self._flush_lock = threading.Lock()
         self._urgent = threading.Event()
@@ -68,12 +71,16 @@ class Journal:
         encoded = self._packing.encode(event)
         if isinstance(event, TrialEvent) and (status := status_after(event)):
             check_change(event.trial, self.state.trials[event.trial].status, status)
+        removals = self._named_by(event) if isinstance(event, CheckpointsRemoved) else {}
         self.state.apply(event)
         with self._pending_lock:
             self._pending.lines.append(encoded)
             if isinstance(event, CheckpointsRemoved):
-                self._pending.removals.append(event)
+                self._pending.removals |= removals
                 self._pending.relied_on[event.trial] = self._needed_checkpoints(event.trial)
+            elif isinstance(event, CheckpointSaved):  # A retry writes a removed one again.
+                self._pending.removals.pop((event.trial, event.name), None)
+                self._to_delete.pop((event.trial, event.name), None)
         if isinstance(event, _URGENT):
             self._urgent.set()
         return event
@@ -88,6 +95,7 @@ class Journal:
         with self._flush_lock:
             with self._pending_lock:
                 batch, self._pending = self._pending, _Batch()
+                self._to_delete |= batch.removals
             if not batch.lines or self.failure:
                 return
             try:
@@ -98,7 +106,7 @@ class Journal:
                 self.failure = f"cannot write the record in {self._folder}: {problem}"
             if not self.failure:
                 with suppress(OSError):  # The next run removes what is left.
-                    patiently(partial(self._delete_checkpoints, batch.removals), self._folder.location)
+                    patiently(self._delete_checkpoints, self._folder.location)
 
     def give_way(self) -> None:
         """Another process has taken the lease while this one was stalled, and the record is now that one's."""
@@ -118,6 +126,10 @@ class Journal:
             self._urgent.wait(min(max(0.9, interval), 30))
             self._urgent.clear()
             self.flush()
+
+    def _named_by(self, removal: CheckpointsRemoved) -> _Checkpoints:
+        checkpoints = self.state.trials[removal.trial].checkpoints
+        return {(removal.trial, name): checkpoints[name] for name in removal.names if name in checkpoints}
 
     def _needed_checkpoints(self, name: str) -> set[str]:
         trial = self.state.trials[name]
@@ -140,9 +152,16 @@ class Journal:
             return
         self._files_written = number
 
-    def _delete_checkpoints(self, removals: list[CheckpointsRemoved]) -> None:
-        for removed in removals:
-            trial = self.state.trials.get(removed.trial)
-            for name in removed.names:
-                if trial and name not in trial.checkpoints:  # A retry may have written it again since.
-                    self.state.trial_folder(trial.name).remove(name)
+    def _delete_checkpoints(self) -> None:
+        for key, saved in self._to_delete.copy().items():
+            if key in self._to_delete and not self._may_be_written_again(saved):
+                self.state.trial_folder(saved.trial).remove(saved.name)
+                self._to_delete.pop(key, None)
+
+    def _may_be_written_again(self, saved: CheckpointSaved) -> bool:
+        """By a trial that trains from an earlier state. Its files are there before the driver hears of them."""
+        trial = self.state.trials.get(saved.trial)
+        if trial is None or not trial.status.is_active:
+            return False
+        reached = max((each.progress for each in trial.checkpoints.copy().values()), default=(0, False))
+        return saved.progress >= reached

@@ -58,6 +58,7 @@ class TrialState:
     detail: str = ""  # why it ended, or why it is paused
     traceback: str | None = None
     bad_input: bool = False  # whether its error was the user's input
+    has_open_error: bool = False  # It ended in an error, and no retry has got any further yet.
     until: int = 0  # the epoch that its latest job trains to
     worker_failures: int = 0  # since its last checkpoint
     parameters: int | None = None  # of its model
@@ -93,7 +94,7 @@ class TrialState:
     @property
     def usable(self) -> bool:
         """Whether it can win."""
-        return self.best is not None and not self.status.is_failed
+        return self.best is not None and not self.status.is_failed and not self.has_open_error
 
     @property
     def test_metrics(self) -> dict[str, float]:
@@ -109,7 +110,7 @@ class TrialState:
 
     def resumable_from(self) -> list[str]:
         """Checkpoints, the most advanced first."""
-        in_order = sorted(self.checkpoints, key=lambda name: (self.checkpoints[name].step, "partial" not in name))
+        in_order = sorted(self.checkpoints, key=lambda name: self.checkpoints[name].progress)
         return in_order[::-1]
 
     def is_new(self, evaluation: Evaluated) -> bool:
@@ -127,6 +128,7 @@ class TrialState:
         if norms.names:
             self.weight_norms[evaluation.epoch] = norms
         self.evaluations.append(evaluation)
+        self.has_open_error = False
         value = evaluation.metrics.get(metric, math.nan)
         if self._best.update(sign * value, evaluation.epoch):
             self.improvements.append(evaluation)
@@ -152,6 +154,8 @@ class TrialState:
                 self.detail = event.detail
                 self.traceback = event.traceback
                 self.bad_input = event.bad_input
+                if self.status.is_finished and self.status is not TrialStatus.PRUNED:
+                    self.has_open_error = self.status is TrialStatus.ERROR
             case WorkerLost():
                 self.worker_failures += 1
             case ModelBuilt():

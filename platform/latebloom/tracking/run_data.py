@@ -58,12 +58,11 @@ def trial_metrics(state: SweepState, trial: TrialState, after_epoch: int) -> Ite
     for evaluation in trial.evaluations:
         if evaluation.epoch <= after_epoch:
             continue
-        metrics = evaluation.metrics
+        metrics = trial.all_metrics(evaluation) if every_norm else evaluation.metrics
         if evaluation.epoch in improved_at:
             metrics = {**metrics, f"best/{state.metric}": metrics[state.metric]}
         for name, value in metrics.items():
-            if every_norm or not name.startswith("weight_norm/") or name == "weight_norm/total":
-                yield Metric(safe_key(name), value, int(evaluation.time * 1000), evaluation.epoch)
+            yield Metric(safe_key(name), value, int(evaluation.time * 1000), evaluation.epoch)
     if trial.test and trial.best:
         tested = trial.checkpoints.get(trial.test.checkpoint) or trial.best
         for name, value in trial.test.metrics.items():

@@ -41,7 +41,7 @@ class SyncProcess:
         self.left_alone = False  # likewise: the folder is a copy, from which MLflow is not written
         self._folder = folder
         self._tracker = tracker
-        self._say = _print
+        self._say: Callable[[str], None] = _print
         self._hurried = False
         self._finishing = False
         self._answer: dict[str, Any] | None = None

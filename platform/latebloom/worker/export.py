@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from latebloom.config.loop_settings import LoopSettings
 from latebloom.config.validation import check
 from latebloom.storage.events import ModelExported
+from latebloom.storage.outages import StorageFailed
 from latebloom.storage.store import Store
 from latebloom.training import trees
 from latebloom.training.checkpoints import load_checkpoint
@@ -50,7 +51,7 @@ class _Call:
 
 
 def export_model(task: Any, command: RunTest, folder: Store) -> ModelExported:
-    """Never raises: a search is worth more."""
+    """Raises only if storage is down: a search is worth more than its export."""
     checkpoint = command.checkpoint.rpartition("/")[2]
     problem = None
     try:
@@ -61,6 +62,8 @@ def export_model(task: Any, command: RunTest, folder: Store) -> ModelExported:
         load_weights(learner.model, saved["model"])
         facts = {"trial": command.trial, "checkpoint": checkpoint, "epoch": manifest["epoch"]}
         write_model(folder, _packed(learner), facts)
+    except StorageFailed:
+        raise
     except Exception as error:
         logger.debug("The export failed.", exc_info=True)
         problem = " ".join(str(error).split())[:600] or type(error).__name__

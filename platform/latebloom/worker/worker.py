@@ -29,11 +29,11 @@ from latebloom.storage.events import (
     WarningRaised,
     WinnerTested,
 )
+from latebloom.storage.outages import StorageFailed, on_storage_wait
 from latebloom.storage.store import Store
 from latebloom.training.callbacks.csv_log import CsvLog
 from latebloom.training.checkpoints import (
     Checkpointer,
-    StorageFailed,
     Written,
     deserialize,
     load_checkpoint,
@@ -141,7 +141,7 @@ class Worker:
             self._log = self._new_log(None if command.folder is None else Store(command.folder))
         elif isinstance(command, RunTest):
             self._log = self._new_log(Store(command.checkpoint.rpartition("/")[0]))
-        with self._capturing(self._log):
+        with self._capturing(self._log), on_storage_wait(self._beat):  # Waiting for storage is no hang.
             try:
                 self._carry_out(command)
             except (Exception, SystemExit) as error:
@@ -195,13 +195,12 @@ class Worker:
         if self._context.rank == 0:
             self._send(message)
 
-    def _beat(self) -> bool:
-        """Sends a heartbeat if one is due. Returns False, so that it can stand in for `_is_interrupted`."""
+    def _beat(self) -> None:
+        """Sends a heartbeat if one is due."""
         now = time.monotonic()
         if now >= self._next_heartbeat:
             self._next_heartbeat = now + _HEARTBEAT_SECONDS
             self._report(Heartbeat())
-        return False
 
     def _is_interrupted(self) -> bool:
         """The trainer asks this at every batch, which makes it the sign of life too."""
@@ -226,7 +225,7 @@ class Worker:
         if self._context.device.type == "cuda":
             gc.collect()  # A reference cycle could keep the last trial's model on the GPU.
         settings = check(LoopSettings, command.loop, "loop")
-        return Learner(version.task, command.params, settings, self._context, self._warn)
+        return Learner(version.task, command.params, settings, self._context, self._warn, self._beat)
 
     def _warn(self, topic: str, text: str) -> None:
         self._report(WarningRaised(topic=topic, text=text))
@@ -370,7 +369,7 @@ class Worker:
         metrics = {}
         try:
             if learner.loader("test") is not None:
-                metrics = score_checkpoint(learner, Store(command.checkpoint), "test", self._beat)
+                metrics = score_checkpoint(learner, Store(command.checkpoint), "test", self._context)
                 self._report(BaselinesScored(trial=command.trial, metrics=score_baselines(learner, "test")))
                 if logged := self._log.take(command.trial):
                     self._report(_marked_as_test(logged))
@@ -410,12 +409,12 @@ class Worker:
 
 
 def score_checkpoint(
-    learner: Learner, checkpoint: Store, split: str, interrupted: Callable[[], bool] = lambda: False
+    learner: Learner, checkpoint: Store, split: str, context: DistributedContext | None = None
 ) -> dict[str, float]:
-    manifest, saved = load_checkpoint(checkpoint, weights_only=True)
+    manifest, saved = load_checkpoint(checkpoint, weights_only=True, context=context)
     load_weights(learner.model, saved["model"])
     learner.required_loader(split)
-    return score_split(learner, split, manifest["epoch"], manifest["step"], interrupted=interrupted)
+    return score_split(learner, split, manifest["epoch"], manifest["step"])
 
 
 def _marked_as_test(logged: TaskLogged) -> TaskLogged:

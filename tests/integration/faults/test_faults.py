@@ -113,7 +113,7 @@ def test_when_every_trial_fails_the_users_traceback_is_shown_once(tmp_path):
     assert status == 1
     assert output.count("Traceback") == output.count("ZeroDivisionError: the user's own mistake") == 1
     _, parent, children = mlflow_runs(tmp_path / "runs", "s")
-    assert parent.info.status == "FAILED" and 5 <= len(children) < 10
+    assert parent.info.status == "FAILED" and 20 <= len(children) < 25
     assert "RUNNING" not in {found.info.status for found in children.values()}
 
 

@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+
 from support.commands import run
 from support.file_searches import write_task
 

@@ -1,6 +1,7 @@
 """A mount that fails for minutes, on a clock that only waiting moves."""
 
 import errno
+import itertools
 import os
 import threading
 from pathlib import Path
@@ -91,7 +92,7 @@ def test_a_watcher_hears_of_the_wait_every_second_and_can_end_it(mount, tmp_path
     mount.fail(300)
     with on_storage_wait(lambda: heard.append(mount.now) or mount.now > 100), pytest.raises(StorageFailed):
         Store(tmp_path).names()
-    assert mount.now < 101 and max(later - earlier for earlier, later in zip(heard, heard[1:], strict=False)) < 1
+    assert mount.now < 101 and max(later - earlier for earlier, later in itertools.pairwise(heard)) < 1
     with without_waiting(), pytest.raises(OSError, match="Input/output"):
         Store(tmp_path).names()
     assert mount.now < 101

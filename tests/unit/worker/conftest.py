@@ -1,4 +1,5 @@
 import pytest
+
 from support.file_searches import working_in
 
 

@@ -8,11 +8,11 @@ import sys
 
 import pytest
 import torch
-from support.file_searches import PLANE, forget_modules, plane_sweep, search_with_sources, write_task
 
 import latebloom as lb
 from latebloom.results.loading import score
 from latebloom.worker.class_fingerprint import ClassFingerprint
+from support.file_searches import PLANE, forget_modules, plane_sweep, search_with_sources, write_task
 
 CELL = (
     PLANE

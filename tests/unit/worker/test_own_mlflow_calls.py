@@ -6,12 +6,12 @@ import sys
 import threading
 
 import pytest
-from support.file_searches import plane_sweep, search_with_sources, write_task
 
 from latebloom.training.parallel import DistributedContext
 from latebloom.worker.protocol import Advance, Failed, Goal, Open, TaskLogged
 from latebloom.worker.task_loading import locate_task
 from latebloom.worker.worker import Worker
+from support.file_searches import plane_sweep, search_with_sources, write_task
 
 pytestmark = pytest.mark.slow  # The first to run imports MLflow.
 

@@ -10,8 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support.file_searches import plane_sweep, search_with_sources, write_task
-from support.tasks import Line, straight
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -21,6 +19,8 @@ from latebloom.config.sweep import Resources
 from latebloom.errors import SearchError
 from latebloom.worker.process_state import ProcessState
 from latebloom.worker.task_loading import locate_task
+from support.file_searches import plane_sweep, search_with_sources, write_task
+from support.tasks import Line, straight
 
 HELD = []
 
