@@ -111,7 +111,7 @@ def _miss(error: float) -> str:
 
 def _undetermined(forecast: "Forecast") -> list[str]:
     """Those of size and data whose figure means nothing, as when an exponent is near 0."""
-    roles = []
+    roles: list[str] = []
     for role in ("size", "data"):
         if role in forecast.intervals:
             figures = [getattr(forecast, role), *forecast.intervals[role]]

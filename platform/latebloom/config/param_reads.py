@@ -98,11 +98,6 @@ def _getitem(self: Any, name: Any) -> Any:
     return dict.__getitem__(self, name)
 
 
-def _get(self: Any, name: Any, default: Any = None) -> Any:
-    _names.update(str(name).split("."))
-    return dict.get(self, name, default)
-
-
 def _pop(self: Any, name: Any, *default: Any) -> Any:
     _names.update(str(name).split("."))
     return dict.pop(self, name, *default)
@@ -118,7 +113,7 @@ def _hook(hp_class: type) -> None:
         return
     hooks: dict[str, Any] = {"__getattribute__": _noting_getattribute(hp_class)}
     if issubclass(hp_class, dict):
-        hooks |= {"__getitem__": _getitem, "get": _get, "pop": _pop, "__iter__": _iter}
+        hooks |= {"__getitem__": _getitem, "pop": _pop, "__iter__": _iter}
     _hooked[hp_class] = [method for method in hooks if method not in vars(hp_class)]
     for method in _hooked[hp_class]:
         setattr(hp_class, method, hooks[method])

@@ -8,8 +8,8 @@ from pydantic import ConfigDict, Field
 
 from latebloom.config.param_reads import ReadWatcher, unwatched
 from latebloom.config.validation import Checked, Count, Number, check
-from latebloom.config.values import copied
-from latebloom.errors import InputError, nearest
+from latebloom.config.values import copied, identity, key_text
+from latebloom.errors import InputError, SettingError, nearest
 
 _SCALARS = (str, int, float, bool, type(None))
 
@@ -41,6 +41,19 @@ class Plain(dict[Any, Any]):
         hint = nearest(name, map(str, dict.keys(self)))
         raise MissingParameter(f"the task reads hp.{name}, which params does not set. {hint}")
 
+    def __missing__(self, key: Any) -> Any:
+        """A task for the first release, in which every key was text, finds the key 0 as "0" too."""
+        for known, value in dict.items(self):
+            if key_text(known) == key:
+                return value
+        raise KeyError(key)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        try:
+            return self[key]
+        except KeyError:
+            return default
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Plain, (dict(dict.items(self)),)
 
@@ -56,9 +69,26 @@ def parameters(declared: type[Params] | None, values: Mapping[str, Any]) -> Any:
     if declared is not None:
         if not (isinstance(declared, type) and issubclass(declared, Params)):
             raise InputError("a task's Params must be a subclass of lb.Params. Write `class Params(lb.Params):`.")
-        return check(declared, copied(values), "params")
+        return _typed(declared, values)
     own = check(Params, {key: values[key] for key in Params.model_fields if key in values}, "params")
     return Plain({**values, **own.model_dump()})
+
+
+def _typed(declared: type[Params], values: Mapping[str, Any]) -> Params:
+    """A field that is declared with text keys, as `dict[str, float]` is, gets the key 0 as "0"."""
+    try:
+        return check(declared, copied(values), "params")
+    except SettingError as error:
+        name = error.key.removeprefix("params.").partition(".")[0]
+        if name not in values or identity(as_text := _with_text_keys(values[name])) == identity(values[name]):
+            raise
+        return _typed(declared, {**values, name: as_text})
+
+
+def _with_text_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key_text(key): _with_text_keys(inner) for key, inner in _items(value)}
+    return [_with_text_keys(item) for item in value] if isinstance(value, list) else value
 
 
 @unwatched()

@@ -3,6 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any
 
+from latebloom.config.values import copied
 from latebloom.errors import SearchError
 from latebloom.results.selection import select_winner
 from latebloom.storage.state import SweepState, TrialState, read_state
@@ -21,8 +22,8 @@ class Trial:
         self._trial = trial
         self._reference = reference
         self.name = trial.name
-        self.params = trial.params
-        self.loop = trial.loop
+        self.params = copied(trial.params)
+        self.loop = copied(trial.loop)
         self.state = trial.status.state
         self.reason = trial.reason
         self.detail = trial.detail

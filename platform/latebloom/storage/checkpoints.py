@@ -10,7 +10,7 @@ from latebloom.errors import InputError
 from latebloom.storage.outages import without_waiting
 from latebloom.storage.store import Store
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 
 

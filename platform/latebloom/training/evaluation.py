@@ -11,8 +11,8 @@ import torch
 
 from latebloom.errors import InputError
 from latebloom.training import rng, trees
+from latebloom.training.batches import records_as_dicts
 from latebloom.training.callbacks.base import CallbackList
-from latebloom.training.data.batches import records_as_dicts
 from latebloom.training.data.loader import BatchLoader
 from latebloom.training.data.recurrent_state import RecurrentState
 from latebloom.training.evaluator import Evaluator as Evaluator

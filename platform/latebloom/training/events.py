@@ -70,7 +70,7 @@ class Ending:
     detail: str
 
     def state_dict(self) -> dict[str, str]:
-        """The keys are those of checkpoint format 1."""
+        """The keys are part of the checkpoint format."""
         return {"reason": self.reason, "detail": self.detail}
 
     @classmethod

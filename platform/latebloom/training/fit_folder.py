@@ -32,10 +32,15 @@ def _as_json(value: Any) -> Any:
 def update_pointers(folder: Store, written: Written) -> None:
     """Name the best and the last checkpoint, and remove the step checkpoints that are neither."""
     folder.write(_POINTERS, json.dumps({"best": written.best, "last": written.last}).encode())
-    if written.name == written.last:
-        for name in folder.names():
-            if name.startswith("step_") and name not in (written.best, written.last):
-                folder.remove(name)
+    if written.name != written.last:
+        return
+    kept = {name for name in (written.best, written.last) if name}
+    superseded = [name for name in folder.names() if name.startswith("step_") and name not in kept]
+    if superseded:
+        for name in kept:
+            (folder / name).make_durable()
+    for name in superseded:
+        folder.remove(name)
 
 
 def resumable_checkpoints(folder: Store, facts: dict[str, Any]) -> list[str]:

@@ -195,7 +195,7 @@ class ModelChanges:
     def load_values(self, changed: Mapping[str, Mapping[str, Any]]) -> None:
         """Give the model these values, and for the rest those that it was built with."""
         wanted = {key: entry for key, entry in self._built_values.items() if _attribute(key) not in self._scratch}
-        wanted |= changed
+        wanted |= {key: dict(entry) for key, entry in changed.items()}
         survey = self._survey()
         keys = [key for key in survey.values_unlike(wanted) if key in wanted]
         keys += [key for key in changed if key not in survey.values]

@@ -58,7 +58,7 @@ def measure_statistics(learner: Learner, heartbeat: Callable[[], object]) -> dic
             for buffer, before in buffers:
                 buffer.copy_(before)
     ranks = learner.context.gather(local)
-    pooled = {}
+    pooled: dict[str, Any] = {}
     for name in local:
         counts, values = zip(*(rank[name] for rank in ranks), strict=True)
         if sum(counts):

@@ -4,7 +4,8 @@ import copy
 import inspect
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
@@ -91,6 +92,24 @@ class Optimization:
         names = {id(parameter): name for name, parameter in self._learner.model.named_parameters()}
         return [[names.get(member) for member in group] for group in members]
 
+    @contextmanager
+    def _without_idle_state(self) -> Iterator[dict[str, Any]]:
+        """torch cannot save the state of a parameter that a callback took out of its group. Yields that by name."""
+        members = set(map(id, self.parameters()))
+        state = self.optimizer.state
+        idle = {key: state.pop(key) for key in list(state) if isinstance(key, Tensor) and id(key) not in members}
+        try:
+            yield {name: idle[weight] for name, weight in self._learner.model.named_parameters() if weight in idle}
+        finally:
+            state.update(idle)
+
+    def _load_idle_state(self, idle: dict[str, Any]) -> None:
+        for name, entries in idle.items():
+            weight = self._learner.model.get_parameter(name)
+            self.optimizer.state[weight] = {
+                key: value if key == "step" else trees.moved(value, weight.device) for key, value in entries.items()
+            }
+
     def _regroup(self, names: list[list[str | None]]) -> None:
         """The groups' options follow with the optimizer's state dict."""
         parameters = dict(self._learner.model.named_parameters())
@@ -154,9 +173,12 @@ class Optimization:
             self._advance_scheduler(value)
 
     def state_dict(self) -> dict[str, Any]:
-        """The keys are those of checkpoint format 1, and `groups`."""
+        """The keys are part of the checkpoint format."""
+        with self._without_idle_state() as idle:
+            optimizer = self.optimizer.state_dict()
         return {
-            "optimizer": self.optimizer.state_dict(),
+            "optimizer": optimizer,
+            "idle": idle,
             "scheduler": self.scheduler.state_dict() if self.scheduler else None,
             "scaler": self.scaler.state_dict(),
             "built": self._initial_hyperparameters,
@@ -177,6 +199,7 @@ class Optimization:
             self.optimizer.load_state_dict(state["optimizer"])
         except ValueError as error:
             raise InputError(f"the checkpoint does not fit this optimizer: {error}.") from None
+        self._load_idle_state(state.get("idle", {}))
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         # Groups that a callback has added come last, and stay as they were saved.

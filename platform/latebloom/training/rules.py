@@ -30,7 +30,7 @@ class History:
         return self.evaluation - self.best_evaluation
 
     def state_dict(self) -> dict[str, Any]:
-        """The keys are those of checkpoint format 1, whatever the fields are called."""
+        """The keys are part of the checkpoint format, whatever the fields are called."""
         return {
             "t": self.evaluation,
             "value": self.value,

@@ -26,7 +26,7 @@ class TrainerState:
     rules_pending: bool = False  # the horizon kept the rules from acting on the last evaluation
 
     def state_dict(self) -> dict[str, Any]:
-        """The keys are those of checkpoint format 1, whatever the fields are called."""
+        """The keys are part of the checkpoint format, whatever the fields are called."""
         return {
             "epoch": self.epoch,
             "step": self.step,

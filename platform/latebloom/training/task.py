@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from latebloom.errors import InputError
+from latebloom.training.batches import collated
 from latebloom.training.callbacks.base import Callback
-from latebloom.training.data.batches import collated
 from latebloom.training.evaluator import Evaluator
 from latebloom.training.means import Mean
 

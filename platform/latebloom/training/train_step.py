@@ -214,7 +214,7 @@ class TrainStep:
     def state_dict(self, state: TrainerState) -> dict[str, Any] | None:
         """Call it on every rank; rank 0 gets a frozen copy, unless a loss was not finite.
 
-        The keys are those of checkpoint format 1, in which "carry" is the recurrent state.
+        The keys are part of the checkpoint format, in which "carry" is the recurrent state.
         """
         context = self._learner.context
         recurrent = self._gradients.recurrent

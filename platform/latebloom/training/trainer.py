@@ -364,7 +364,7 @@ class Trainer:
         state = self._train_step.state_dict(self.state)
         if state is None or not math.isfinite(self.learner.weight_norms()["weight_norm/total"]):
             return None
-        # The keys are those of checkpoint format 1.
+        # The keys are part of the checkpoint format.
         own = {
             "position": self.state.state_dict(),
             "ending": self.ending.state_dict() if self.ending else None,

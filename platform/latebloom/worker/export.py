@@ -19,8 +19,8 @@ from latebloom.storage.events import ModelExported
 from latebloom.storage.outages import StorageFailed
 from latebloom.storage.store import Store
 from latebloom.training import trees
+from latebloom.training.batches import records_as_dicts
 from latebloom.training.checkpoints import load_checkpoint
-from latebloom.training.data.batches import records_as_dicts
 from latebloom.training.learner import Learner
 from latebloom.training.parallel import DistributedContext
 from latebloom.training.weights import load_weights

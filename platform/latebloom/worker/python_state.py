@@ -1,16 +1,18 @@
-"""The environment and the warning filters, which any library may change for the whole process. Imports no torch."""
+"""The environment, warning filters and exception hook, which any library may change. Imports no torch."""
 
 import os
+import sys
 import warnings
 from typing import Any, Self
 
 
 class PythonState:
-    """Both as they are when this is built. Leaving its `with` restores them."""
+    """As they are when this is built. Leaving its `with` restores them."""
 
     def __init__(self) -> None:
         self._environment = dict(os.environ)
         self._filters = list(warnings.filters)
+        self._exception_hook = sys.excepthook
 
     def __enter__(self) -> Self:
         return self
@@ -19,6 +21,7 @@ class PythonState:
         self.restore()
 
     def restore(self) -> None:
+        sys.excepthook = self._exception_hook
         present = dict(os.environ)
         for name in present.keys() - self._environment.keys():
             del os.environ[name]

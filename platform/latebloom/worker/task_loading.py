@@ -14,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from latebloom.config.values import copied
 from latebloom.errors import InputError, SettingError, nearest
 from latebloom.worker.recorded_code import RecordedCode, recorded_spec
 
@@ -81,7 +82,7 @@ class TaskRef:
         from latebloom.training import rng
 
         with rng.fork(0):  # Data that a constructor draws must be the same on every rank.
-            return task_class(**self.args)
+            return task_class(**copied(self.args))
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -160,4 +161,12 @@ def _refer_to_class(task: type, args: dict[str, Any], home: str) -> TaskRef:
         return TaskRef(Path(file).name, task.__qualname__, str(Path(file).absolute().parent), home, args)
     from ray import cloudpickle
 
-    return TaskRef(task.__module__, task.__qualname__, home, home, args, cloudpickle.dumps(task))
+    try:
+        pickled = cloudpickle.dumps(task)
+    except (pickle.PicklingError, TypeError) as error:
+        raise SettingError(
+            "task",
+            f"{task.__qualname__} uses something that cannot be sent to a worker ({error}). Put the class in a file "
+            "of its own, and import it from there.",
+        ) from None
+    return TaskRef(task.__module__, task.__qualname__, home, home, args, pickled)

@@ -136,7 +136,7 @@ def test_a_hugging_face_dataset_is_read_a_batch_at_a_time_and_trains_like_a_list
 def test_a_tokenizers_output_reaches_the_device():
     from transformers import BatchEncoding
 
-    from latebloom.training.data.batches import collated, moved
+    from latebloom.training.batches import collated, moved
 
     batch = moved(collated([BatchEncoding({"input_ids": row}) for row in TOKENS]), torch.device("meta"))
     assert (batch.input_ids.is_meta, batch.input_ids.shape) == (True, TOKENS.shape)

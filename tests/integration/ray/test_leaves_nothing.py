@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from support.commands import run
 from support.file_searches import write_task
 
@@ -30,6 +32,7 @@ for epochs in (1, 2):  # The second shows that Ray needs nothing that was taken 
 """
 
 
+@pytest.mark.slow
 def test_a_search_leaves_no_setting_behind(tmp_path):
     write_task(tmp_path, "")
     status, output = run("-c", SCRIPT, cwd=tmp_path, program=(sys.executable,))

@@ -190,3 +190,17 @@ def test_fit_leaves_its_callers_lists_alone_and_copies_no_other_object():
     lb.fit(task, params, epochs=1, callbacks=[], device="cpu")
     assert params["x"] == [{"sizes": [8]}]
     assert task.hp.lock is params["lock"]
+
+
+def test_a_task_that_expects_text_keys_still_finds_its_values():
+    class Params(lb.Params):
+        named: dict[str, float]
+        numbered: dict[int, float]
+        untyped: dict
+
+    hp = parameters(Params, {name: {0: 1.0} for name in ("named", "numbered", "untyped")})
+    assert (hp.named, hp.numbered, hp.untyped) == ({"0": 1.0}, {0: 1.0}, {0: 1.0})
+    with pytest.raises(lb.InputError, match=r"params\.named"):
+        parameters(Params, {"named": {0: "heavy"}, "numbered": {}, "untyped": {}})
+    weights = parameters(None, {"weights": {0: 1.0}}).weights
+    assert (list(weights), weights["0"], weights.get("0"), weights.get("1", 2.0)) == ([0], 1.0, 1.0, 2.0)

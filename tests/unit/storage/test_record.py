@@ -14,7 +14,7 @@ from support.commands import SUPPORT
 from support.searches import curve, search_locally, sweep_of
 from support.tasks import Line, straight
 
-SAMPLE = Path(__file__).parents[2] / "samples/record_v1"
+SAMPLES = Path(__file__).parents[2] / "samples"
 EVENTS = [FindingsUpdated(findings="größe\n" * n) for n in range(3)]
 ENCODED = [encode_event(event) for event in EVENTS]
 
@@ -78,7 +78,7 @@ def test_tables_hold_parameters_of_any_type(tmp_path):
 
 
 def test_format_1_opens_whole_and_can_be_extended(tmp_path):
-    shutil.copytree(SAMPLE, tmp_path / "s")
+    shutil.copytree(SAMPLES / "record_v1", tmp_path / "s")
     shutil.copy(SUPPORT / "tasks.py", tmp_path)
     stored = table(tmp_path, "s", "metrics")
     opened = read_state(Store(tmp_path), "s")
@@ -90,5 +90,29 @@ def test_format_1_opens_whole_and_can_be_extended(tmp_path):
         tmp_path, sweep_of(epochs=3, task="tasks:Line", search={"trials": 2, "scheduler": "none"})
     ).state
     assert state.id == opened.id
+    for trial in state.trials.values():
+        assert dict(curve(trial)) == pytest.approx(dict(straight(Line(), trial.params, epochs=3)), rel=1e-4)
+
+
+def test_format_2_opens_whole_and_can_be_extended(tmp_path):
+    shutil.copytree(SAMPLES / "record_v2", tmp_path / "s")
+    shutil.copy(SUPPORT / "tasks.py", tmp_path)
+    stored = [
+        {name: value for name, value in row.items() if value is not None} for row in table(tmp_path, "s", "metrics")
+    ]
+    result = lb.load("s", tmp_path)
+    trials = sorted(result.trials, key=lambda trial: trial.name)
+    rows = [{"trial": trial.name, **row} for trial in trials for row in trial.history]
+    assert rows == [{name: value for name, value in row.items() if name != "samples"} for row in stored]
+    assert "weight_norm/0.weight" in rows[0]
+    assert result.best.params["weights"] == {0: 1.0, 1: 5.0}
+    assert any("params.bounds is not searched" in warning for warning in result.warnings)
+    assert result._state.params_read == {"params.lr": True}
+    assert result._state.trials["t0001"].logged[0].metrics == (("mine", 0.5, 1),)
+    assert result.best.load_model(task=Line())
+    params = {"weights": {0: 1.0, 1: 5.0}, "bounds": {"min": 0, "max": 1}}
+    sweep = sweep_of(params, epochs=3, task="tasks:Line", search={"trials": 2, "scheduler": "none"})
+    state = search_locally(tmp_path, sweep).state
+    assert state.id == result._state.id
     for trial in state.trials.values():
         assert dict(curve(trial)) == pytest.approx(dict(straight(Line(), trial.params, epochs=3)), rel=1e-4)

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset, StackDataset, Subset
 import latebloom as lb
 from latebloom.config.loop_settings import LoopSettings
 from latebloom.config.params import Plain
-from latebloom.training.data.batches import collated, moved
+from latebloom.training.batches import collated, moved
 from latebloom.training.data.loader import make_loader
 from latebloom.training.parallel import DistributedContext
 from support.loop_tasks import Blobs, fit, same

@@ -33,7 +33,7 @@ from support.loop_tasks import (
     timeless,
 )
 
-SAMPLE = Path(__file__).parents[2] / "samples" / "checkpoint_v1"
+SAMPLES = Path(__file__).parents[2] / "samples"
 EVERYTHING = {
     "epochs": 5,
     "steps_per_epoch": 3,
@@ -136,7 +136,7 @@ def test_powers_of_two_the_best_and_the_last_are_kept(tmp_path):
     assert pointers(tmp_path) == {"best": "step_6", "last": "step_11"}
     for name, epochs in (("epoch_4", 4), ("step_6", 6), ("step_11", 11)):
         same(weights(tmp_path / name), fit(task, epochs=epochs, metric="val/value").model.state_dict())
-        assert json.loads((tmp_path / name / "manifest.json").read_text())["format"] == 1
+        assert json.loads((tmp_path / name / "manifest.json").read_text())["format"] == 2
         assert torch.load(tmp_path / name / "state.pt", weights_only=True)["position"]["epoch"] == epochs
     same(result.best_weights, weights(tmp_path / "step_6"))
 
@@ -304,9 +304,10 @@ def test_activations_are_those_of_the_checkpoints_weights(tmp_path):
     same(result.model.state_dict(), fit(task, **options).model.state_dict())
 
 
-def test_a_format_1_checkpoint_still_resumes(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_format_still_resumes(tmp_path, version):
     """The sample is this same call, interrupted at step 11. It was written once and is never regenerated."""
-    shutil.copytree(SAMPLE, tmp_path / "step_11_partial")
+    shutil.copytree(SAMPLES / f"checkpoint_v{version}", tmp_path / "step_11_partial")
     steps = []
 
     class Steps(lb.Callback):

@@ -10,7 +10,7 @@ from torch.utils.data import Subset, TensorDataset, random_split
 import latebloom as lb
 from latebloom.config.loop_settings import LoopSettings
 from latebloom.config.params import Plain
-from latebloom.training.data.batches import moved
+from latebloom.training.batches import moved
 from latebloom.training.data.loader import make_loader
 from latebloom.training.parallel import DistributedContext
 from support.loop_tasks import Augmented, Blobs, Noisy, drive, fit, same

@@ -31,7 +31,9 @@ def averaged(history, **settings):
 def test_the_average_is_the_weighted_sum_of_the_steps_in_every_dtype(kind, dtype):
     history = (torch.linspace(1, 2, 600)[:, None] * (1 + 1j if dtype.is_complex else 1)).to(dtype)
     shares = (0.999 if kind == "ema" else 1.0) ** torch.arange(599, -1, -1, dtype=torch.float64)[:, None]
-    torch.testing.assert_close(averaged(history, kind=kind), ((shares * history).sum(0) / shares.sum()).to(dtype))
+    expected = ((shares * history).sum(0) / shares.sum()).to(dtype)
+    rounding = 1e-12 if dtype == torch.float64 else max(torch.finfo(dtype).eps, 3e-5)  # of 600 updates
+    torch.testing.assert_close(averaged(history, kind=kind), expected, rtol=rounding, atol=0)
 
 
 class Halved(Blobs):

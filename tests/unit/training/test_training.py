@@ -206,8 +206,13 @@ def test_a_lazy_model_trains_and_resumes(tmp_path):
 def test_averaging_equals_torchs_and_training_goes_on_from_the_raw_weights(kind):
     task = recording(Blobs())
     result = fit(task, epochs=5, average={"kind": kind, "decay": 0.8, "at_latest": 1})
-    rule = swa_utils.get_ema_multi_avg_fn(0.8) if kind == "ema" else None
-    averaged, steps = swa_utils.AveragedModel(untrained(task), multi_avg_fn=rule), itertools.count(1)
+
+    def without_start_bias(mean, weight, count):
+        earlier = sum(0.8**age for age in range(1, count + 1))
+        return (earlier * mean + weight) / (earlier + 1)
+
+    averaged = swa_utils.AveragedModel(untrained(task), avg_fn=without_start_bias if kind == "ema" else None)
+    steps = itertools.count(1)
     by_hand(task, task.seen, after_step=lambda model: next(steps) > 8 and averaged.update_parameters(model))
     close(result.model.state_dict(), averaged.module.state_dict())
     for phase, split in (("val", "val"), ("full_train", "train")):

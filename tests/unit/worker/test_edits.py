@@ -18,7 +18,7 @@ CELL = (
     PLANE
     + """
 import dataclasses, enum, functools, logging, threading
-import numpy as np, pydantic
+import numpy as np
 
 WIDTH = 4
 NAMES = {"a", "b", "c"}
@@ -55,7 +55,7 @@ class Net(nn.Module):
         return self.layers(x)
 
 class Cell(Plane):
-    class Params(pydantic.BaseModel):
+    class Params(lb.Params):
         lr: float = 0.1
 
     @property
@@ -115,14 +115,17 @@ def test_another_process_gives_the_same_fingerprint():
 
 
 def test_a_notebooks_search_resumes_after_running_the_cell_again_but_not_after_an_edit(project):
-    search_with_sources(project, plane_sweep(run_cell(CELL)))
-    assert search_with_sources(project, plane_sweep(run_cell(CELL), epochs=3)).best.epochs == 3
-    wider = plane_sweep(run_cell(CELL.replace("WIDTH = 4", "WIDTH = 5")), [0.01], epochs=4)
+    with pytest.raises(lb.InputError, match=r"cannot be sent to a worker .*depth"):
+        search_with_sources(project, plane_sweep(run_cell(CELL)))
+    cell = CELL.replace("@functools.cache", "")
+    search_with_sources(project, plane_sweep(run_cell(cell)))
+    assert search_with_sources(project, plane_sweep(run_cell(cell), epochs=3)).best.epochs == 3
+    wider = plane_sweep(run_cell(cell.replace("WIDTH = 4", "WIDTH = 5")), [0.01], epochs=4)
     with pytest.raises(lb.InputError, match="the task's class or something that it uses changed"):
         search_with_sources(project, wider)
     with pytest.raises(lb.InputError, match="t0001 was trained before Cell was edited"):
         search_with_sources(project, wider, accept_edits=True)
-    undone = search_with_sources(project, plane_sweep(run_cell(CELL), epochs=4), accept_edits=True)
+    undone = search_with_sources(project, plane_sweep(run_cell(cell), epochs=4), accept_edits=True)
     assert (undone.best.epochs, undone.best.reason) == (4, "max_epochs")
 
 

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 from latebloom.config.loop_settings import LoopSettings
 from latebloom.errors import InputError
 from latebloom.training import rng
-from latebloom.training.data.batches import moved
+from latebloom.training.batches import moved
 from latebloom.training.data.bulk_reading import reads_in_bulk
 from latebloom.training.parallel import DistributedContext
 from latebloom.training.task import Task, overrides
