@@ -8,6 +8,8 @@ from typing import Any
 from ray import tune
 
 from latebloom.backends.ray import _compat
+from latebloom.config.direction import known_mode
+from latebloom.config.loop_settings import UNSTATED_MODE
 from latebloom.integrations.tune.trial_events import TrialEvents
 from latebloom.storage.events import RecordedTask, SweepClosed, SweepOpened, TrialEnded, TrialStarted
 from latebloom.storage.provenance import describe_environment
@@ -20,8 +22,8 @@ class MLflowCallback(tune.Callback):
     """One parent run, and one child run for each trial's whole life, across pauses and `Tuner.restore`.
 
     MLflow is `tracking_uri`, else `MLFLOW_TRACKING_URI`, else `dir`/mlflow.db. The experiment is named as Tune's,
-    unless `experiment` is given. `best/<metric>` follows `metric` and `mode`. A value that PBT changes is tracked
-    as the metric `params/<key>`.
+    unless `experiment` is given. `best/<metric>` follows `metric` and `mode`, which a well-known name implies.
+    A value that PBT changes is tracked as the metric `params/<key>`.
     """
 
     def __init__(
@@ -31,8 +33,10 @@ class MLflowCallback(tune.Callback):
         experiment: str | None = None,
         dir: str = "runs",
         metric: str = "val/loss",
-        mode: str = "min",
+        mode: str = UNSTATED_MODE,
     ) -> None:
+        if mode is UNSTATED_MODE:
+            mode = known_mode(metric) or "min"
         # Pickled Tuners hold these five names.
         self._tracker = locate_tracker(Store(dir), tracking_uri)
         self._experiment = experiment
