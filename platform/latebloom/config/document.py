@@ -232,7 +232,9 @@ class _Reader:
 
     def _scalar(self, node: Any, path: tuple[str, ...]) -> Any:
         kind = _kind(node)
-        if isinstance(node, ScalarNode) and kind in ("str", "timestamp", "merge", "value"):  # YAML 1.2 has no dates.
+        is_argument = len(path) == 2 and path[0] == "command" and kind in ("int", "float", "bool", "null")
+        # YAML 1.2 has no dates, and a command's 007 or 1.10 stays as it is written.
+        if isinstance(node, ScalarNode) and (is_argument or kind in ("str", "timestamp", "merge", "value")):
             # JSON writes a character past U+FFFF as two escapes, which ruamel.yaml leaves apart.
             return node.value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
         where = f"{self._at(node.start_mark)}: {'.'.join(path):.200}"

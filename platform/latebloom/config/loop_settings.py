@@ -1,11 +1,13 @@
 """The keys under `loop:` in a sweep file, which are also the keywords of `fit`. Imports no torch."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from latebloom.config.direction import known_mode
-from latebloom.config.validation import Checked, Count, Number, Positive, Whole
+from latebloom.config.validation import Checked, Count, Number, Positive, Whole, check
+from latebloom.errors import SettingError
 
 MAX_EPOCHS = 10_000_000
 
@@ -102,6 +104,22 @@ class LoopSettings(Checked):
         if any(segment.steps is None for segment in self.schedule[:-1]):
             raise ValueError("only the last segment of schedule takes the rest. Give the others their steps.")
         return self
+
+
+_OWN_LOOP_KEYS = ("epochs", "seed", "stop", "max_seconds", "checkpoint_seconds")
+
+
+def check_own_loop(loop: Mapping[str, Any]) -> LoopSettings:
+    """For a function or a script, which has a loop of its own."""
+    settings = check(LoopSettings, {"epochs": 1, **loop}, "loop")
+    for key in loop:
+        if key not in _OWN_LOOP_KEYS:
+            raise SettingError(
+                f"loop.{key}",
+                "sets latebloom's own loop, which only an lb.Task uses. Put it under params for your code to read. "
+                f"Here, loop takes {', '.join(_OWN_LOOP_KEYS)}.",
+            )
+    return settings
 
 
 class _Unstated(str):

@@ -2,17 +2,20 @@
 
 import itertools
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
+from types import FunctionType
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError, model_validator
 
+from latebloom.config.command import DEFAULT_FLAGS, Command, check_placeholders, read_command
 from latebloom.config.direction import known_mode
 from latebloom.config.document import Document
 from latebloom.config.lookalikes import check_lookalikes
-from latebloom.config.loop_settings import Goal, LoopSettings
+from latebloom.config.loop_settings import Goal, LoopSettings, check_own_loop
 from latebloom.config.params import parameters
 from latebloom.config.plain_values import plain
 from latebloom.config.space import Choice, Dimension, Point, Range, Space
@@ -23,6 +26,7 @@ from latebloom.errors import InputError, SettingError, nearest
 
 MAX_TRIALS = 100_000
 DEFAULT_TRIALS = 16
+TEST_METRIC = "the test split never steers a search. Use a val/ or full_train/ metric."
 _MOST_PROBED_VALUES = 200_000  # in all of a sweep's probes together
 _COUNTLESS = 10**18
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -102,11 +106,14 @@ class Tracking(Checked):
 
 
 class Sweep(Checked):
-    """Takes the keys of a sweep file. In code, `task` may be a class, and ranges may be `tune.*` spaces."""
+    """Takes the keys of a sweep file. In code, `task` may be a class or a function, and ranges `tune.*` spaces."""
 
     name: Annotated[str, BeforeValidator(check_name)]
-    task: Any
+    task: Any = None
     task_args: dict[str, Any] = Field(default_factory=dict)
+    command: Any = None
+    flags: Any = DEFAULT_FLAGS
+    metrics: dict[str, Any] = Field(default_factory=dict)
     metric: str = "val/loss"
     mode: Literal["min", "max"] = "min"
     params: dict[Any, Any] = Field(default_factory=dict)
@@ -123,8 +130,12 @@ class Sweep(Checked):
 
     def __init__(self, /, **values: Any) -> None:
         given = {key: value if key == "task" else plain(value, key) for key, value in values.items()}
+        if "flags" in given and given["flags"] is None:
+            given["flags"] = ""
         # A heading with nothing under it, as commenting lines out leaves, is as good as none.
         given = {key: value for key, value in given.items() if value is not None or key not in type(self).model_fields}
+        if isinstance(given.get("metrics"), dict) and len(given["metrics"]) == 1:
+            given.setdefault("metric", next(iter(given["metrics"])))
         mode_was_given = "mode" in given
         if not mode_was_given and known_mode(str(given.get("metric"))) == "max":
             given["mode"] = "max"
@@ -134,21 +145,59 @@ class Sweep(Checked):
             super().__init__(**{"loop": {}, **given})
         except ValidationError as error:
             raise explain(Sweep, error) from None
-        if not isinstance(self.task, str | type):
-            raise SettingError(
-                "task", f"needs file.py:Class, module:Class, a shipped name or a class, got {type(self.task).__name__}."
-            )
-        if self.metric.startswith("test/") or not self.metric:
-            raise SettingError("metric", "the test split never steers a search. Use a val/ or full_train/ metric.")
+        self._check_code()
+        if self.metric.startswith("test/") and self._must_be_a_task:
+            raise SettingError("metric", TEST_METRIC)
+        if not self.metric:
+            raise SettingError("metric", "is empty. Name one, such as val/loss.")
         self._mode_was_given = mode_was_given
         self._warnings = check_lookalikes(self.params, self.loop, self.task_args)
         if isinstance(self.space.template["loop"].get("epochs"), Dimension):
             raise SettingError("loop.epochs", "is the horizon that all trials share. Give one number.")
         self._check_grid()
         for point in self.probes():
-            configuration = self.configuration(point)
-            check(LoopSettings, configuration["loop"], "loop")
+            self._check_configuration(self.configuration(point))
+
+    @property
+    def _must_be_a_task(self) -> bool:
+        """Of a name in lower case, only its import can tell whether it is a function."""
+        if isinstance(self.task, str):
+            return ":" not in self.task or re.split(r"[:.]", self.task)[-1][:1].isupper()
+        return isinstance(self.task, type)
+
+    def _check_code(self) -> None:
+        if self.command is None:
+            if self.task is None:
+                raise SettingError("task", "is missing. Name a task or a function, or give a command for a script.")
+            if not isinstance(self.task, str | type | FunctionType):
+                kind = type(self.task).__name__
+                raise SettingError("task", f"needs file.py:Name, module:Name, a class or a function, got {kind}.")
+            if self.metrics or self.flags != DEFAULT_FLAGS:
+                raise SettingError("metrics" if self.metrics else "flags", "goes with a command. Remove it.")
+        elif self.task is not None:
+            raise SettingError("command", "stands in place of task. Keep one of the two.")
+        elif self.task_args:
+            raise SettingError("task_args", "do not reach a command. Put them in the command, or under params.")
+
+    def _check_configuration(self, configuration: dict[str, Any]) -> None:
+        loop = configuration["loop"]
+        if self._must_be_a_task:
+            check(LoopSettings, loop, "loop")
             parameters(None, configuration["params"])
+        elif self.script:
+            check_own_loop(loop)
+            check_placeholders(self.script, configuration["params"])
+        else:
+            check(LoopSettings, {"epochs": 1, **loop}, "loop")
+
+    @cached_property
+    def script(self) -> Command | None:
+        return None if self.command is None else read_command(self.command, self.flags, self.metrics, self.params)
+
+    @property
+    def has_one_result(self) -> bool:
+        """Without `loop.epochs`, a function or a script runs to its end, and the last value that it gives counts."""
+        return "epochs" not in self.loop
 
     @cached_property
     def space(self) -> Space:
@@ -161,7 +210,7 @@ class Sweep(Checked):
 
     @property
     def goal(self) -> Goal:
-        return Goal(metric=self.metric, mode=self.mode)
+        return Goal.model_construct(metric=self.metric, mode=self.mode)  # A script may give any name.
 
     @property
     def inferred_direction(self) -> str | None:
@@ -172,7 +221,7 @@ class Sweep(Checked):
 
     @cached_property
     def epochs(self) -> int:
-        return check(LoopSettings, self.configuration(self.space.middle())["loop"], "loop").epochs
+        return check(LoopSettings, {"epochs": 1, **self.configuration(self.space.middle())["loop"]}, "loop").epochs
 
     @cached_property
     def enumerated(self) -> list[Dimension]:
@@ -259,13 +308,20 @@ class Sweep(Checked):
         return self._document.locate(error) if self._document else error
 
     def recorded(self) -> dict[str, Any]:
-        """Plain data that rebuilds this sweep, with a class by its name."""
-        task = self.task if isinstance(self.task, str) else f"{self.task.__module__}:{self.task.__qualname__}"
-        return {**self.model_dump(exclude={"task"}), "task": task, "loop": {**self.loop, "epochs": self.epochs}}
+        """Plain data, with a class or a function by its name, and a command as text in `task` too."""
+        keys = self.model_dump(exclude={"task"} if self.script else {"task", "command", "flags", "metrics"})
+        if self.script:
+            keys["task"] = shlex.join(self.script.arguments)
+        else:
+            is_named = isinstance(self.task, str)
+            keys["task"] = self.task if is_named else f"{self.task.__module__}:{self.task.__qualname__}"
+        if self.has_one_result:
+            keys["one_result"] = True
+        return {**keys, "loop": {**self.loop, "epochs": self.epochs}}
 
     def _keys(self) -> dict[str, Any]:
         """For building a sweep like this one. Unless `mode` was given, that one's follows its own metric."""
-        keys = {**self.recorded(), "task": self.task}
+        keys = {**self.model_dump(exclude={"task"}), "task": self.task}
         if not self._mode_was_given:
             del keys["mode"]
         return keys

@@ -1,6 +1,7 @@
 """From what a user types, a path or a shipped name and overrides, to a Sweep."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -35,6 +36,8 @@ def read_sweep(source: str | os.PathLike[str] | Sweep, overrides: Sequence[str] 
         folder = Path.cwd()
         shown = f"{shown}.yaml"
     document = read_document(path, shown)
+    if "parameters" in document.values and not document.values.keys() & {"task", "params"}:
+        raise InputError(f"{shown} is a W&B sweep. Convert it: latebloom import {shlex.quote(shown)} -o latebloom.yaml")
     if document.values.get("name") is None:
         document.values["name"] = path.stem
     return _build(document, folder, overrides)
@@ -56,7 +59,8 @@ def one_configuration(sweep: Sweep) -> Sweep:
     """The sweep with each range at its middle, as a sweep of one trial."""
     search = {"trials": 1, "scheduler": "none", "retries": sweep.search.retries, "timeout": sweep.search.timeout}
     middle = sweep.configuration(sweep.space.middle())
-    params = {key: as_constant(value) for key, value in middle["params"].items()}
+    values = sweep.script.values(middle["params"]) if sweep.script else middle["params"]
+    params = {key: as_constant(value) for key, value in values.items()}
     changed = {
         "name": f"{sweep.name}-train",
         "search": search,

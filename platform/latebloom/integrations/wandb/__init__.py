@@ -1,0 +1,1 @@
+"""Converting W&B sweep files."""

@@ -1,0 +1,1 @@
+"""Trials of a function or a script, which have a training loop of their own."""
