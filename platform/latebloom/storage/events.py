@@ -18,6 +18,7 @@ def _without_surrogates(value: Any) -> Any:
 Prose = Annotated[str, BeforeValidator(_without_surrogates)]  # An error may name a file that is not UTF-8.
 Text = Annotated[Prose, BeforeValidator(str)]  # A callback or a user's Tuner may give any value as a reason.
 Outcome = Literal["finished", "interrupted", "failed"]
+Pausing = Literal["checkpoint", "restart"]
 
 
 class PassSummary(NamedTuple):
@@ -88,6 +89,13 @@ class FindingsUpdated(Event):
     """What the scheduler has learnt about trusting early results."""
 
     findings: Prose | None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class PausingFound(Event):
+    """How the trials of a function or a command go on after a pause. Only running one shows it."""
+
+    pausing: Pausing
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -233,6 +241,7 @@ STORED_KINDS: dict[type[Event], str] = {
     WarningRaised: "warned",
     TaskLogged: "logged",
     ParamsRead: "read",
+    PausingFound: "pausing",
 }
 STORED_FIELDS = {"rerun_of": "confirms"}
 # JSON's keys are text. In these fields, a mapping with any other key is stored as {"$pairs": [[key, value], ...]}.

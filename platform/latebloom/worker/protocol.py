@@ -1,5 +1,6 @@
 """The commands that a worker takes, and the messages that it sends back. Imports no torch."""
 
+import math
 from typing import Any, Protocol
 
 from pydantic.dataclasses import dataclass
@@ -13,6 +14,8 @@ from latebloom.storage.events import (
     ModelExported,
     ParamsRead,
     PassSummary,
+    PausingFound,
+    Prose,
     TaskLogged,
     WarningRaised,
     WinnerTested,
@@ -35,6 +38,10 @@ class Open:
     csv_log: bool = False
     watch: tuple[str, ...] = ()  # searched parameters that no trial has read yet
     last_recorded: tuple[int, int] | None = None  # the step and epoch of its last evaluation in the record
+    # The rest is for a function or a command, whose checkpoints, if it has any, hold none of it.
+    curve: tuple[tuple[int, float], ...] = ()  # the metric in the record, by epoch
+    seconds_trained: float = 0.0
+    timeout: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -86,6 +93,15 @@ class Heartbeat:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Printed:
+    """A trial's output. It is no sign of life, as a trial can print for ever."""
+
+    trial: str
+    rank: int
+    lines: list[Prose]
+
+
+@dataclass(frozen=True, kw_only=True)
 class CheckpointsDamaged:
     """The trial could not resume from these, and goes on from an earlier state."""
 
@@ -131,6 +147,8 @@ class Failed:
     fatal: bool = False  # No other trial could do better, so the search stops.
     out_of_memory: bool = False
     device_failed: bool = False  # Every later CUDA call in that process would fail too.
+    left_running: bool = False  # Its thread could not be stopped, so the worker is of no more use.
+    is_own: bool = False  # Nothing that earlier trials left on the worker can have caused it.
     lost_peer: bool = False  # The error came from a collective with another rank.
 
 
@@ -151,11 +169,12 @@ RecordedMessage = (
     | WinnerTested
     | TaskLogged
     | ParamsRead
+    | PausingFound
     | WarningRaised
 )
 # Someone waits for these. The others can travel in bulk.
 UrgentMessage = Ready | Waiting | Closed | CheckpointFiles | WinnerTested | Failed | WorkerDied
-Message = RecordedMessage | UrgentMessage | Heartbeat | CheckpointsDamaged
+Message = RecordedMessage | UrgentMessage | Heartbeat | Printed | CheckpointsDamaged
 
 
 class WorkerHandle(Protocol):

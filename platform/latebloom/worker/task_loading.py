@@ -5,15 +5,19 @@ import importlib.util
 import inspect
 import os
 import pickle
+import shlex
 import sys
 import traceback
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
+from latebloom.config.command import Command
+from latebloom.config.sweep import Sweep
 from latebloom.config.values import copied
 from latebloom.errors import InputError, SettingError, nearest
 from latebloom.worker.recorded_code import RecordedCode, recorded_spec
@@ -33,29 +37,57 @@ class TaskRef:
     args: dict[str, Any] = field(default_factory=dict)
     pickled: bytes | None = None  # for a class that no import can reach; sent to workers, never stored
     sources: dict[str, str] | None = None  # its modules as a search recorded them, by path from `root`
+    command: Command | None = None  # in place of `module`, which is then empty. It runs in `root`.
 
     def recorded_code(self) -> AbstractContextManager[Any]:
         """Build and use the task inside this, and it runs its `sources`, whatever has become of its files."""
         return RecordedCode(self.root, self.sources) if self.sources else nullcontext()
 
     def task_class(self) -> type:
+        found = None if self.command else self.code()
+        if not isinstance(found, type):
+            kind = "a command" if self.command else "a function"
+            raise SettingError("task", f"this needs an lb.Task, whose loop is latebloom's own, and the sweep has {kind}.")
+        return found
+
+    def code(self) -> Any:
+        """The task's class, or the function."""
         found: Any = pickle.loads(self.pickled) if self.pickled else self._find()
+        if inspect.isfunction(inspect.unwrap(found)) or isinstance(found, partial):
+            self._check_function(found)
+            self._check_arguments(found, None)
+            return found
         from latebloom.training.task import Task
 
         if not (isinstance(found, type) and issubclass(found, Task)):
-            raise SettingError("task", f"{self.qualname} is not a subclass of lb.Task. Derive it from that.")
+            raise SettingError(
+                "task",
+                f"{self.qualname} is not a subclass of lb.Task. Derive it from that, or name a function that takes an "
+                "lb.Trial and trains it.",
+            )
         if missing := sorted(found.__abstractmethods__):
             raise SettingError("task", f"{self.qualname} lacks {', '.join(missing)}. Define model, data and losses.")
+        self._check_arguments(found)
+        return found
+
+    def _check_function(self, function: Any) -> None:
+        if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+            raise SettingError("task", f"{self.qualname} is async or yields. Use a plain function with trial.report.")
+        try:
+            inspect.signature(function).bind_partial(None)
+        except TypeError:
+            raise SettingError("task", f"{self.qualname} takes no trial. Write def {self.qualname}(trial):") from None
+
+    def _check_arguments(self, found: Any, *positional: Any) -> None:
         signature = inspect.signature(found)
         try:
-            signature.bind(**self.args)
+            signature.bind(*positional, **self.args)
         except TypeError as error:
             unknown = next((name for name in self.args if name not in signature.parameters), None)
             if unknown:
                 problem = f"{self.qualname} takes no such argument. {nearest(unknown, signature.parameters)}"
                 raise SettingError(f"task_args.{unknown}", problem) from None
             raise SettingError("task_args", f"{self.qualname} is {error}. Add it under task_args.") from None
-        return found
 
     def _find(self) -> Any:
         root = os.path.abspath(self.root)
@@ -67,7 +99,7 @@ class TaskRef:
             raise SettingError("task", f"{self.module} does not import: {_summary(error)}") from None
         for part in self.qualname.split("."):
             if not hasattr(found, part):
-                classes = [name for name, value in vars(found).items() if isinstance(value, type)]
+                classes = [name for name, value in vars(found).items() if isinstance(value, type | FunctionType)]
                 raise SettingError("task", f'{self.module} has no "{self.qualname}". {nearest(part, classes)}')
             found = getattr(found, part)
         return found
@@ -122,18 +154,25 @@ def _is_ours(filename: str) -> bool:
 def users_traceback(error: BaseException) -> str:
     """The traceback from where it leaves this package for the user's code, or all of it if it never does."""
     told = traceback.TracebackException.from_exception(error)
-    libraries = (f"{os.sep}torch{os.sep}", f"{os.sep}contextlib.py")
+    libraries = (f"{os.sep}torch{os.sep}", f"{os.sep}contextlib.py", "<frozen runpy>")
     own = [not _is_ours(f.filename) and not any(part in f.filename for part in libraries) for f in told.stack]
     if any(own):
         del told.stack[: own.index(True)]
     return "".join(told.format())
 
 
-def locate_task(task: str | type, args: dict[str, Any], folder: Path) -> TaskRef:
+def locate_code(sweep: Sweep) -> TaskRef:
+    if sweep.script is None:
+        return locate_task(sweep.task, sweep.task_args, sweep._folder)
+    folder = str(sweep._folder)
+    return TaskRef("", shlex.join(sweep.script.arguments), folder, folder, command=sweep.script)
+
+
+def locate_task(task: str | type | FunctionType, args: dict[str, Any], folder: Path) -> TaskRef:
     """`task` as a sweep gives it, with `folder` the sweep file's."""
     home = os.getcwd()
-    if isinstance(task, type):
-        return _refer_to_class(task, args, home)
+    if not isinstance(task, str):
+        return _refer_to_object(task, args, home)
     module, colon, qualname = task.rpartition(":")
     if not colon:
         shipped = entry_points(group=ENTRY_POINTS)
@@ -147,11 +186,11 @@ def locate_task(task: str | type, args: dict[str, Any], folder: Path) -> TaskRef
     return TaskRef(module, qualname, str(folder), home, args)
 
 
-def _refer_to_class(task: type, args: dict[str, Any], home: str) -> TaskRef:
+def _refer_to_object(task: type | FunctionType, args: dict[str, Any], home: str) -> TaskRef:
     module = sys.modules.get(task.__module__)
     file = getattr(module, "__file__", None)
     parts = task.__module__.split(".")
-    if file and task.__module__ != "__main__" and "<locals>" not in task.__qualname__:
+    if file and task.__module__ != "__main__" and "<" not in task.__qualname__:
         path = Path(file).absolute()
         path = path.parent if path.stem == "__init__" else path.with_suffix("")
         if task.__module__.startswith("latebloom."):
@@ -166,7 +205,7 @@ def _refer_to_class(task: type, args: dict[str, Any], home: str) -> TaskRef:
     except (pickle.PicklingError, TypeError) as error:
         raise SettingError(
             "task",
-            f"{task.__qualname__} uses something that cannot be sent to a worker ({error}). Put the class in a file "
+            f"{task.__qualname__} uses something that cannot be sent to a worker ({error}). Put it in a file "
             "of its own, and import it from there.",
         ) from None
     return TaskRef(task.__module__, task.__qualname__, home, home, args, pickled)

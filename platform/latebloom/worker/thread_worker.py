@@ -19,9 +19,9 @@ class ThreadWorker:
         cpus: float,
         use_gpu: bool,
         storage_problem: Callable[[], str | None] | None = None,
-        captures_mlflow: bool = True,
+        in_search: bool = True,
     ) -> None:
-        self._captures_mlflow = captures_mlflow
+        self._in_search = in_search
         self._commands = CommandQueue()
         self._messages = MessageQueue()
         self._thread = threading.Thread(
@@ -37,7 +37,7 @@ class ThreadWorker:
             from latebloom.worker.worker import Worker
 
             context = DistributedContext("cuda" if use_gpu else "cpu")
-            worker = Worker(reference, context, self._messages.put, self._commands.interrupted, self._captures_mlflow)
+            worker = Worker(reference, context, self._messages.put, self._commands.interrupted, self._in_search)
             with closing(worker):
                 worker.prepare(cpus, storage_problem)
                 self._commands.serve(worker.handle)

@@ -32,7 +32,7 @@ class RayBackend:
         return capacity
 
     def run(self, controller: SearchController) -> None:
-        run_under_tune(controller, WorkerSpec(self._reference, self._resources, self._probe, captures_mlflow=True))
+        run_under_tune(controller, WorkerSpec(self._reference, self._resources, self._probe, in_search=True))
 
     def close(self) -> None:
         self._cleanups.close()

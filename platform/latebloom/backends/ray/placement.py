@@ -36,5 +36,5 @@ def start_worker(spec: WorkerSpec) -> WorkerHandle:
         spec.reference, root=os.path.join(start, spec.reference.root), home=os.path.join(start, spec.reference.home)
     )
     return ThreadWorker(
-        reference, spec.resources.cpus, bool(spec.resources.gpus), spec.storage_problem, spec.captures_mlflow
+        reference, spec.resources.cpus, bool(spec.resources.gpus), spec.storage_problem, spec.in_search
     )

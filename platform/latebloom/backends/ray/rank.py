@@ -60,7 +60,7 @@ def serve_rank(config: dict[str, Any]) -> None:
 
     reference = replace(spec.reference, root=os.path.abspath(spec.reference.root))
     context = DistributedContext(device, distributed=True)
-    worker = Worker(reference, context, sender.send, commands.interrupted, spec.captures_mlflow)
+    worker = Worker(reference, context, sender.send, commands.interrupted, spec.in_search)
     worker.prepare(spec.resources.cpus, spec.storage_problem)
     commands.serve(worker.handle)
     has_left.set()

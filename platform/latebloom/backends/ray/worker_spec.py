@@ -16,7 +16,7 @@ class WorkerSpec:
     verbose: bool = field(default_factory=is_verbose)
     # Has Train free a group's placement group if the group's owner dies, for callers whose driver does not.
     train_cleans_up: bool = False
-    captures_mlflow: bool = False  # In a user's own Tuner, no record would take a task's MLflow calls.
+    in_search: bool = False  # In a user's own Tuner, no record would take a task's MLflow calls or prints.
 
     def storage_problem(self) -> str | None:
         return self.probe.problem() if self.probe else None
