@@ -17,10 +17,11 @@ _HIGHER_IS_BETTER = re.compile(
     r"|sensitivity|specificity|tpr|m?dice|dsc|jaccard|psnr|snr|(si)?sdr|(ms)?ssim|pesq|stoi|n?dcg|mrr|hits?|hitrate"
     r"|mcc|matthews|kappa|qwk|spearmanr?|pearsonr?|kendall(tau)?|corr|correlation|(sacre)?bleu|rouge(l|lsum)?|meteor"
     r"|chrf|cider|bertscore|em|exactmatch|rewards?|returns?|winrate|success|top|rsquared|explainedvariance|nmi|ari"
-    r"|silhouette"
+    r"|silhouette|(log)?likelihood|loglik|similarity"
 )
 # These turn a name round, or make it another quantity: `neg_mse`, `one_minus_dice`, `accuracy_drop`, `time_to_reward`.
 _UNCLEAR = re.compile(r"neg|negative|minus|inv|inverse|gap|drop|diff|delta|std|var|to|time|cost|penalty|dist(ance)?")
+_SUBTRACTED = re.compile(r"(^|[/(])(1|100)? ?- ?[A-Za-z]")  # `1-acc`, `val/-loss`
 
 _EARLY_EVALUATIONS = 5  # Later, overfitting makes any validation metric worse while the training loss falls.
 _FEWEST_MOVES = 3
@@ -32,7 +33,7 @@ def known_mode(metric: str) -> Mode | None:
     spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", metric).lower()
     words = re.findall(r"[a-z]+(?:[_@-]?\d+)?", spaced)
     stems = [word.rstrip("0123456789_@-") for word in words]
-    if any(_UNCLEAR.fullmatch(stem) for stem in stems):
+    if any(_UNCLEAR.fullmatch(stem) for stem in stems) or _SUBTRACTED.search(metric):
         return None
     if any(_LOWER_IS_BETTER.fullmatch(stem) for stem in stems):
         return "min"

@@ -152,7 +152,8 @@ def _foreign(node: Any, key: str) -> _Lookalike | None:
     """The notations of Weights & Biases, Optuna, NNI, Ax, Determined and Hydra."""
     if isinstance(node, str):
         call = _CALL.fullmatch(node) if len(node) < 200 else None
-        notation = _OUR_NOTATION.get(_squeezed(call[1] or call[2])) if call else None
+        called = _squeezed(call[1] or call[2]) if call else ""
+        notation = _OUR_NOTATION.get("int" if called == "range" else called)
         return _Lookalike(key, notation, is_certain=False) if notation else None
     if not isinstance(node, Mapping) or not node:
         return None

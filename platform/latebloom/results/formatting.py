@@ -1,6 +1,7 @@
 """Values, counts and tables as text, for the terminal, the report and MLflow."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +15,7 @@ from latebloom.errors import encodable
 from latebloom.storage.state import SweepState
 
 _LONGEST_VALUE = 40
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def format_value(value: Any) -> str:
@@ -41,12 +43,16 @@ def count_trials(state: SweepState) -> str:
 
 
 class _EscapingConsole(Console):
-    """Writes an escape for each character that the terminal's encoding lacks."""
+    """Writes an escape for each character that the terminal's encoding lacks, or that the terminal would obey."""
 
     def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterable[Segment]:
         encoding = self.encoding
         for segment in super().render(renderable, options):
-            yield segment if segment.text.isascii() else segment._replace(text=encodable(segment.text, encoding))
+            if segment.control:
+                yield segment
+            else:
+                text = _CONTROL_CHARACTER.sub(lambda found: f"\\x{ord(found[0]):02x}", segment.text)
+                yield segment._replace(text=encodable(text, encoding))
 
 
 def make_console(stderr: bool = False) -> Console:

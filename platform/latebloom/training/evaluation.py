@@ -18,7 +18,7 @@ from latebloom.training.data.recurrent_state import RecurrentState
 from latebloom.training.evaluator import Evaluator as Evaluator
 from latebloom.training.events import Pass, PassReason, Step
 from latebloom.training.gradients import batch_metrics
-from latebloom.training.learner import Learner, writable
+from latebloom.training.learner import Learner, put_back, writable
 from latebloom.training.means import Mean, Sums, named_means
 from latebloom.training.parallel import DistributedContext
 from latebloom.training.task import overrides
@@ -58,7 +58,9 @@ class LearnerEvaluator(Evaluator):
         self._batches_seen = 0
         self._capped = False
 
-    def run_pass(self, split: str, passes: list[Pass]) -> dict[str, float]:
+    def run_pass(
+        self, split: str, passes: list[Pass], before_scoring: Callable[[], None] | None = None
+    ) -> dict[str, float]:
         """The task's evaluation of one split, as `<phase>/<metric>`. The pass is added to `passes`."""
         learner = self._learner
         phase = phase_of(split)
@@ -67,6 +69,8 @@ class LearnerEvaluator(Evaluator):
         reason: PassReason = "stop_requested"
         with _isolated_pass(learner, self.epoch):
             self._callbacks.call("on_eval_start", phase)
+            if before_scoring:
+                before_scoring()
             try:
                 metrics = learner.task.evaluate(learner.model, split, self)
                 reason = "step_limit" if self._capped else "data_exhausted"
@@ -195,7 +199,7 @@ def _isolated_pass(learner: Learner, epoch: int) -> Iterator[None]:
         if custom:
             model.eval()
         for tensor, value in zip(exposed, before, strict=True):
-            tensor.copy_(value)
+            put_back(tensor, value)
 
 
 def score_split(

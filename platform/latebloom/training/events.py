@@ -1,6 +1,6 @@
 """The small, complete values that the loop yields and that callbacks receive. Imports no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +17,8 @@ class Start:
     metric: str | None
     rank: int
     folder: Path | None
+    model: Any = field(default=None, repr=False)
+    optimizer: Any = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)

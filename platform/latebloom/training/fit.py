@@ -26,7 +26,7 @@ from latebloom.training.callbacks.statistics import Statistics
 from latebloom.training.checkpoints import Checkpointer, load_checkpoint
 from latebloom.training.direction_watch import DirectionWatch
 from latebloom.training.evaluation import score_baselines, score_split
-from latebloom.training.events import Ending, Evaluation, Start
+from latebloom.training.events import Ending, Evaluation
 from latebloom.training.fit_folder import describe_trial, resumable_checkpoints, update_pointers
 from latebloom.training.learner import Learner
 from latebloom.training.parallel import DistributedContext
@@ -143,8 +143,7 @@ def _train(
     state = trainer.state
     best_weights = None
     direction = None if state.step else DirectionWatch(trainer.goal)
-    start = Start(state.epoch, state.step, learner.settings.epochs, trainer.metric, 0, folder.path if folder else None)
-    trainer.callback_list.call("on_fit_start", start)
+    trainer.start(folder.path if folder else None)
     ending = Ending("error", "an exception ended the trial.")
     try:
         with deferred_signals(checkpointer is not None) as interrupted:
@@ -156,7 +155,7 @@ def _train(
                     if checkpointer:
                         checkpointer.after(event)
                     elif isinstance(event, Evaluation) and event.is_best:
-                        best_weights = trainer.weights()
+                        best_weights = trainer.scored_weights()
                 if checkpointer:
                     checkpointer.save()
             finally:

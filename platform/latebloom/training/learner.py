@@ -167,6 +167,14 @@ def _has_norm(tensor: Tensor) -> bool:
     return not is_lazy(tensor) and tensor.numel() > 0 and (tensor.is_floating_point() or tensor.is_complex())
 
 
+@torch.no_grad()
+def put_back(tensor: Tensor, value: Tensor) -> None:
+    """An observer of quantisation gives its buffers their size at its first call."""
+    if tensor.shape != value.shape:
+        tensor.resize_(value.shape)
+    tensor.copy_(value)
+
+
 def writable(tensors: Iterable[Tensor]) -> list[Tensor]:
     """All but the expanded ones and those of a lazy module that has not run, which nothing can change in place."""
     return [tensor for tensor in tensors if not is_lazy(tensor) and not _is_expanded(tensor)]

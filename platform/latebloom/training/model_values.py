@@ -33,7 +33,7 @@ def are_equal(first: Any, second: Any) -> bool:
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         if (first.shape, first.dtype) != (second.shape, second.dtype):
             return False
-        first, second = first.cpu(), second.cpu()
+        first, second = (each.dequantize() if each.is_quantized else each.to_dense().cpu() for each in (first, second))
         return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
     if is_scalar(first) and is_scalar(second):
         return bool(first == second or (first != first and second != second))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from latebloom.training import rng
 from latebloom.training.data.recurrent_state import RecurrentState
 from latebloom.training.evaluation import evaluating
-from latebloom.training.learner import Learner, writable
+from latebloom.training.learner import Learner, put_back, writable
 
 _MOST_BATCHES = 100  # Training's own statistics, at the default momentum, rest on about 20.
 _STATISTICS = ("running_mean", "running_var")
@@ -37,13 +37,15 @@ def measure_statistics(learner: Learner, heartbeat: Callable[[], object]) -> dic
             layer.momentum = len(batch) / rows[path]
 
     buffers = [(buffer, buffer.clone()) for buffer in writable(learner.model.buffers())]
-    momenta = {path: layer.momentum for path, layer in layers.items()}
-    hooks = [
-        layer.register_forward_pre_hook(partial(weigh_batch, path), with_kwargs=True) for path, layer in layers.items()
-    ]
+    scripted = {path: layer for path, layer in layers.items() if isinstance(layer, torch.jit.ScriptModule)}
+    momenta = {path: layer.momentum for path, layer in layers.items() if path not in scripted}
+    hooks = [layers[path].register_forward_pre_hook(partial(weigh_batch, path), with_kwargs=True) for path in momenta]
     try:
         with evaluating(learner):  # Dropout is off, as it will be when the statistics are used.
+            for layer in scripted.values():
+                _start_from_zero(layer)
             _run_training_batches(learner, heartbeat)
+            rows |= {path: _correct_for_start(layer) for path, layer in scripted.items()}
         local = {
             f"{path}.{name}".removeprefix("."): (rows[path], getattr(layer, name).to("cpu", torch.float64, copy=True))
             for path, layer in layers.items()
@@ -52,11 +54,10 @@ def measure_statistics(learner: Learner, heartbeat: Callable[[], object]) -> dic
     finally:
         for hook in hooks:
             hook.remove()
-        for path, layer in layers.items():
-            layer.momentum = momenta[path]
-        with torch.no_grad():
-            for buffer, before in buffers:
-                buffer.copy_(before)
+        for path, momentum in momenta.items():
+            layers[path].momentum = momentum
+        for buffer, before in buffers:
+            put_back(buffer, before)
     ranks = learner.context.gather(local)
     pooled: dict[str, Any] = {}
     for name in local:
@@ -64,6 +65,22 @@ def measure_statistics(learner: Learner, heartbeat: Callable[[], object]) -> dic
         if sum(counts):
             pooled[name] = sum(count / sum(counts) * value for count, value in zip(counts, values, strict=True))
     return pooled
+
+
+def _start_from_zero(layer: Any) -> None:
+    """A layer in TorchScript takes no hook and no other momentum, so it keeps its own moving average."""
+    layer.training = True
+    for name in (*_STATISTICS, "num_batches_tracked"):
+        getattr(layer, name).zero_()
+
+
+def _correct_for_start(layer: Any) -> int:
+    """Returns the number of batches that the layer has seen."""
+    batches = int(layer.num_batches_tracked)
+    if batches and layer.momentum:
+        for name in _STATISTICS:
+            getattr(layer, name).div_(1 - (1 - layer.momentum) ** batches)
+    return batches
 
 
 def _run_training_batches(learner: Learner, heartbeat: Callable[[], object]) -> None:

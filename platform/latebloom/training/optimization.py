@@ -22,6 +22,8 @@ from latebloom.training.task import overrides
 _SCHEDULED_OPTIONS = ("lr", "betas", "momentum")  # those that torch's schedulers set
 _OPTIMIZER_MEMBERS = ("param_groups", "state", "step", "state_dict", "load_state_dict")
 
+Options = dict[str, Any]  # of one parameter group
+
 
 class Optimization:
     def __init__(self, learner: Learner, goal: Goal, horizons: dict[str, int], seen_by_callback: bool) -> None:
@@ -42,6 +44,7 @@ class Optimization:
         if self.interval not in horizons:
             raise InputError(f'scheduler_interval is "{self.interval}". {nearest(str(self.interval), horizons)}')
         self._horizon = horizons[self.interval]
+        self._unscheduled = self._hyperparameters()
         self.scheduler = task.scheduler(self.optimizer, learner.hp, self._horizon)
         if self.scheduler is not None and not all(hasattr(self.scheduler, name) for name in ("step", "state_dict")):
             raise InputError(
@@ -167,7 +170,7 @@ class Optimization:
         else:
             self.scheduler.step()
 
-    def _advance_scheduler_quietly(self, value: float | None = None) -> None:
+    def _advance_scheduler_quietly(self, value: float | None) -> None:
         # torch objects to a first scheduler step without an update, which a resume or a skipped fp16 step brings about.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             self._advance_scheduler(value)
@@ -204,9 +207,9 @@ class Optimization:
             self.scaler.load_state_dict(state["scaler"])
         # Groups that a callback has added come last, and stay as they were saved.
         groups = list(zip(self.optimizer.param_groups, self._initial_hyperparameters, state["built"], strict=False))
-        changed = state["built"] != self._initial_hyperparameters or state["horizon"] != self._horizon
-        if changed and self.scheduler is not None and not self._on_plateau:
-            self._rerun_scheduler(groups)
+        has_new_options = state["built"] != self._initial_hyperparameters
+        if (has_new_options or state["horizon"] != self._horizon) and self.scheduler and not self._on_plateau:
+            self._rerun_scheduler(groups, None if has_new_options else state["horizon"])
             return
         if self.scheduler is not None and state["scheduler"] is not None:
             self.scheduler.load_state_dict(state["scheduler"])
@@ -221,19 +224,43 @@ class Optimization:
                 else:
                     group[key] = value
 
-    def _rerun_scheduler(self, groups: list[tuple[dict[str, Any], dict[str, Any], dict[str, Any]]]) -> None:
+    def _rerun_scheduler(self, groups: list[tuple[Options, Options, Options]], earlier_horizon: int | None) -> None:
         """From its start, under the new settings. Each group comes with its options as built now, and as built then."""
         reached = [dict(group) for group, _, _ in groups]
+        all_groups = self.optimizer.param_groups
+        added = all_groups[len(groups) :]
+        del all_groups[len(groups) :]
+        unaided = reached if earlier_horizon is None else self._scheduled_under(earlier_horizon)
         for group, now, _ in groups:
             group.update(now)
         self.scheduler.load_state_dict(copy.deepcopy(self._initial_scheduler_state))
-        for _ in range(min(self._scheduler_steps, self._horizon)):
-            self._advance_scheduler_quietly()
+        _step_quietly(self.scheduler, min(self._scheduler_steps, self._horizon))
+        all_groups += added
         # What neither the scheduler nor the settings have changed is a callback's, or the optimizer's own count.
-        for (group, now, then), options in zip(groups, reached, strict=True):
-            for key, value in now.items():
-                if key not in _SCHEDULED_OPTIONS and key in options and group[key] == value == then.get(key):
+        for (group, now, then), options, scheduled in zip(groups, reached, unaided, strict=True):
+            for key in now.keys() & options.keys():
+                if key not in _SCHEDULED_OPTIONS:
+                    if group[key] == now[key] == then.get(key):
+                        group[key] = options[key]
+                elif group[key] == scheduled[key]:
                     group[key] = options[key]
+                elif key == "lr" and scheduled[key]:
+                    group[key] *= float(options[key] / scheduled[key])
+
+    def _scheduled_under(self, horizon: int) -> list[Options]:
+        """Each group's options, had nothing but the task's scheduler for that horizon set them so far."""
+        for group, options in zip(self.optimizer.param_groups, self._unscheduled, strict=False):
+            group.update(options)
+        scheduler = self._learner.task.scheduler(self.optimizer, self._learner.hp, horizon)
+        if scheduler is not None:
+            _step_quietly(scheduler, min(self._scheduler_steps, horizon))
+        return [dict(group) for group in self.optimizer.param_groups]
+
+
+def _step_quietly(scheduler: Any, steps: int) -> None:
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        for _ in range(steps):
+            scheduler.step()
 
 
 def _clip(parameters: list[Tensor], max_norm: float) -> None:

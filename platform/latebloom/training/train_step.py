@@ -16,12 +16,12 @@ from latebloom.training.data.loader import LocalBatch
 from latebloom.training.evaluated_weights import EvaluatedWeights
 from latebloom.training.events import Step, Update
 from latebloom.training.gradients import Gradients, batch_metrics
-from latebloom.training.learner import Learner, writable
+from latebloom.training.learner import Learner, put_back, writable
 from latebloom.training.means import Mean, Sums
 from latebloom.training.model_changes import ModelChanges, affects_outputs
 from latebloom.training.optimization import Optimization
 from latebloom.training.state import TrainerState
-from latebloom.training.weights import BUILD_IT_IN, changes_in, listed, load_tensors, weights_of
+from latebloom.training.weights import BUILD_IT_IN, are_same_weights, changes_in, listed, load_tensors, weights_of
 
 
 class TrainStep:
@@ -36,7 +36,8 @@ class TrainStep:
         self.total_steps = settings.epochs * (settings.steps_per_epoch or len(self._loader))
         self._gradients = Gradients(learner, self._loader)
         horizons = {"step": self.total_steps, "epoch": settings.epochs, "evaluation": evaluations}
-        self.optimization = Optimization(learner, goal, horizons, callbacks.wants("before_update"))
+        is_seen = callbacks.may_change_model_in("on_fit_start", "before_update")
+        self.optimization = Optimization(learner, goal, horizons, is_seen)
         self.averaging = Averaging(learner.model, settings.average)
         self.evaluated = EvaluatedWeights(learner, self.optimization, self.averaging)
         self._changes = ModelChanges(learner.model, self.optimization.optimizer)
@@ -45,6 +46,7 @@ class TrainStep:
         # Empty after a checkpoint of the first release, which leaves it to the callbacks to set things up again.
         self._loaded_changes: dict[str, Any] | None = None
         self._is_just_loaded = False
+        self._scored: dict[str, Tensor] | None = None  # until the next step, where a callback could change them
         self.sums = Sums()  # the losses of the latest epoch
         self._batches: Iterator[LocalBatch] | None = None
         if context.rank:  # Every rank built the same model from one seed; their dropout must differ.
@@ -87,7 +89,7 @@ class TrainStep:
         return self._changes.state_dict()["parts"]
 
     @contextmanager
-    def undoing_changes(self) -> Iterator[None]:
+    def undoing_changes(self, keep_callbacks: bool = False) -> Iterator[None]:
         """Around events that only a pause brings about. What a callback does at each epoch must not be done twice."""
         if not (self._callbacks.may_change_model and self._loaded_changes != {}):
             yield
@@ -103,13 +105,13 @@ class TrainStep:
         if self.changed_parts() != changes["parts"]:
             return  # The rest belongs with something that cannot be undone.
         self.optimization.set_mode("train")
-        self._callbacks.load_state_dict(callbacks)
+        if not keep_callbacks:
+            self._callbacks.load_state_dict(callbacks)
         self._changes.load_state_dict(changes)
         for group, options in groups:
             group.update(options)
-        with torch.no_grad():
-            for tensor, before in tensors:
-                tensor.copy_(before)
+        for tensor, before in tensors:
+            put_back(tensor, before)
 
     def step(self, state: TrainerState, epoch: int, multiplier: float) -> None:
         callbacks = self._callbacks
@@ -118,6 +120,7 @@ class TrainStep:
         if self._batches is None:
             self._batches = self._loader.batches(state.data_pass, state.data_offset, shuffle=True)
         local_batch = next(self._batches)
+        self._scored = None
         callbacks.call("on_batch_start", "train")
         if callbacks.may_change_model:
             self._follow_parameters()
@@ -173,12 +176,25 @@ class TrainStep:
 
     def weights(self, changes: Mapping[str, Any] | None = None) -> dict[str, Tensor]:
         """A frozen copy of the evaluated weights, with what else callbacks have changed in the model."""
+        with self.evaluated.applied():
+            return self._present_weights(changes)
+
+    def note_scored_weights(self) -> None:
+        """Call it while the model holds the evaluated weights, just before they are scored."""
+        events = ("on_eval_start", "on_eval_end", "on_evaluation", "on_epoch_end")
+        if self._learner.context.rank == 0 and self._callbacks.may_change_model_in(*events):
+            self._scored = self._present_weights()
+
+    def scored_weights(self) -> dict[str, Tensor]:
+        """Those of the evaluation just made, whatever a callback has done to the model since."""
+        return self.weights() if self._scored is None else self._scored
+
+    def _present_weights(self, changes: Mapping[str, Any] | None = None) -> dict[str, Tensor]:
         values, parts = {}, []
         if self._callbacks.may_change_model:
             changes = changes or self._changes.state_dict()
             values, parts = changes["values"], list(filter(affects_outputs, changes["parts"]))
-        with self.evaluated.applied():
-            return trees.frozen(weights_of(self._learner.model, values, parts), "model")
+        return trees.frozen(weights_of(self._learner.model, values, parts), "model")
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Once training is over: put `weights()` from earlier into the model, which must have the same parts."""
@@ -246,7 +262,10 @@ class TrainStep:
             "averaging": self.evaluated.state_dict(),
         }
         joined = trees.concatenated(recurrent_states) if recurrent_states else None
-        return {"model": weights, "carry": joined, **trees.frozen(rest)}
+        saved = {"model": weights, "carry": joined, **trees.frozen(rest)}
+        if self._scored is not None and not are_same_weights(self._scored, weights):
+            saved |= {"model": self._scored, "changed_model": weights}
+        return saved
 
     def own_changes(self, saved: dict[str, Any]) -> dict[str, Any]:
         """What a checkpoint says of this rank's model. Empty if it says nothing."""
@@ -256,7 +275,8 @@ class TrainStep:
 
     def _load_model(self, saved: dict[str, Any], state: TrainerState) -> None:
         with self._changes.by_the_model():
-            load_tensors(self._learner.model, saved["model"])
+            load_tensors(self._learner.model, saved.get("changed_model", saved["model"]))
+        self._scored = saved["model"] if "changed_model" in saved else None
         self.evaluated.load_state_dict(saved["averaging"], state.step)
         self._learner.train_mode()
         changes = self.own_changes(saved)

@@ -5,6 +5,7 @@ import time
 from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -15,7 +16,7 @@ from latebloom.training import rng, trees
 from latebloom.training.callbacks.base import Callback, CallbackList
 from latebloom.training.evaluation import LearnerEvaluator, TrainingInterrupted, evaluating, never_interrupted
 from latebloom.training.evaluation_schedule import is_power_of_two, scheduled_evaluations
-from latebloom.training.events import Ending, Evaluation, Pass, PassReason
+from latebloom.training.events import Ending, Evaluation, Pass, PassReason, Start
 from latebloom.training.learner import Learner
 from latebloom.training.lr_schedule import multiplier
 from latebloom.training.rules import History, Rules
@@ -46,6 +47,24 @@ class Trainer:
         self._awaiting_replay: dict[str, Any] | None = None  # a loaded state that the model lacks parts for
         self._replayed = TrainerState()
 
+    def start(self, folder: Path | None) -> None:
+        """Tell the callbacks. What they do to the model at a start must not be done again at a resume."""
+        state = self.state
+        start = Start(
+            epoch=state.epoch,
+            step=state.step,
+            epochs=self._settings.epochs,
+            metric=self.metric,
+            rank=self._context.rank,
+            folder=folder,
+            model=self.learner.model,
+            optimizer=self._train_step.optimization.optimizer,
+        )
+        is_resume = (state.step > 0 or state.evaluated_epoch >= 0) and self._awaiting_replay is None
+        is_undone = is_resume and self.callback_list.may_change_model_in("on_fit_start")
+        with self._train_step.undoing_changes(keep_callbacks=True) if is_undone else nullcontext():
+            self.callback_list.call("on_fit_start", start)
+
     def run(self, until: int, interrupted: Callable[[], bool] = never_interrupted) -> Iterator[Evaluation | None]:
         """Train to epoch `until`, or until `ending` is set or `interrupted` is true on any rank.
 
@@ -71,8 +90,12 @@ class Trainer:
         return self._train_step.evaluated.applied()
 
     def weights(self) -> dict[str, Tensor]:
-        """A frozen copy of the weights that the last evaluation used."""
+        """A frozen copy of the weights that an evaluation would use now."""
         return self._train_step.weights()
+
+    def scored_weights(self) -> dict[str, Tensor]:
+        """A frozen copy of those that the evaluation just yielded did use."""
+        return self._train_step.scored_weights()
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Leave these in the model, which ends its training."""
@@ -285,12 +308,17 @@ class Trainer:
         learner = self.learner
         optimization = self._train_step.optimization
         evaluator = LearnerEvaluator(learner, epoch, state.step, self.callback_list, interrupted)
+        splits = ["val"] if learner.loader("val") is not None else []
+        if self._settings.full_train:
+            splits.append("train")
+        deciding = splits[-1:] if str(self.metric).startswith("full_train/") else splits[:1]
+        note_weights = self._train_step.note_scored_weights
         metrics: dict[str, float] = {}
         with self._train_step.running_model("evaluation"), self.evaluated_weights():
-            if learner.loader("val") is not None:
-                metrics |= evaluator.run_pass("val", self.passes)
-            if self._settings.full_train:
-                metrics |= evaluator.run_pass("train", self.passes)
+            for split in splits:
+                metrics |= evaluator.run_pass(split, self.passes, note_weights if split in deciding else None)
+            if not splits:
+                note_weights()
             running = learner.with_total(self._context.pool(self._train_step.sums).values())
             metrics |= {f"train/{name}": value for name, value in running.items()} | learner.weight_norms()
         if optimization.last_rate is None:

@@ -11,7 +11,7 @@ from torch.nn.utils import prune
 
 from latebloom.errors import InputError
 from latebloom.training.blueprints import NoBlueprint, plan_rebuilding, rebuild
-from latebloom.training.model_values import set_values
+from latebloom.training.model_values import are_equal, set_values
 
 # In a state dict's metadata, beside the modules' versions. No module's name has this form, so torch passes it over.
 _CHANGES = ".changes"
@@ -49,6 +49,10 @@ def weights_of(model: nn.Module, values: Mapping[str, Any] | None = None, parts:
 def changes_in(weights: Mapping[str, Tensor]) -> dict[str, Any]:
     """The `values` and `parts` that `weights_of` was given, and with any parts a `plan` to rebuild them."""
     return _metadata(weights).get(_CHANGES, {"values": {}, "parts": []})
+
+
+def are_same_weights(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
+    return are_equal([dict(first), changes_in(first)], [dict(second), changes_in(second)])
 
 
 def listed(parts: Sequence[str]) -> str:

@@ -40,7 +40,7 @@ from latebloom.training.checkpoints import (
     serialize,
 )
 from latebloom.training.evaluation import score_baselines, score_split
-from latebloom.training.events import Ending, Evaluation, Start
+from latebloom.training.events import Ending, Evaluation
 from latebloom.training.learner import Learner
 from latebloom.training.parallel import DistributedContext
 from latebloom.training.trainer import Trainer
@@ -303,15 +303,7 @@ class Worker:
         if command.baselines:
             self._report(BaselinesScored(trial=trial.name, metrics=score_baselines(learner, "val")))
         self._trial = trial
-        start = Start(
-            epoch=trainer.state.epoch,
-            step=trainer.state.step,
-            epochs=learner.settings.epochs,
-            metric=trainer.metric,
-            rank=self._context.rank,
-            folder=None if command.folder is None else Store(command.folder).path,
-        )
-        trainer.callback_list.call("on_fit_start", start)
+        trainer.start(None if command.folder is None else Store(command.folder).path)
         if trial.logged_until:
             self._log.take(trial.name)  # It has logged the same when it was first opened.
         self._reads.read()  # Most tasks have read everything by now, which ends the watching.

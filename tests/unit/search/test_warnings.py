@@ -54,6 +54,9 @@ def warnings_of(dir, sweep):
         "exact_match",
         "hits@10",
         "BinaryAUROC",
+        "top_1-acc",
+        "log_likelihood",
+        "cosine_similarity",
     ],
 )
 def test_a_well_known_score_is_maximised_and_the_search_says_so(name):
@@ -68,7 +71,18 @@ def test_a_loss_or_error_is_minimised_whatever_else_its_name_holds(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["score", "neg_mse", "one_minus_dice", "accuracy_gap", "heatmap", "time_to_reward", "acceleration"]
+    "name",
+    [
+        "score",
+        "neg_mse",
+        "one_minus_dice",
+        "accuracy_gap",
+        "heatmap",
+        "time_to_reward",
+        "acceleration",
+        "1-acc",
+        "-loss",
+    ],
 )
 def test_an_unclear_name_implies_no_direction(name):
     assert known_mode(f"val/{name}") is None

@@ -107,6 +107,10 @@ class CallbackList:
     def wants(self, event: str) -> bool:
         return bool(self._by_event[event])
 
+    def may_change_model_in(self, *events: str) -> bool:
+        methods = [method for event in events for method in self._by_event[event]]
+        return any(not _only_observes(getattr(method, "__self__", None)) for method in methods)
+
     def call(self, event: str, value: Any) -> None:
         for method in self._by_event[event]:
             try:

@@ -38,6 +38,7 @@ class CsvLog(Recorder):
     def _record(self, row: dict[str, Any]) -> None:
         if self._path is None:
             return
+        row = {name.encode(errors="backslashreplace").decode(): value for name, value in row.items()}
         if late := [name for name in row if name not in self._columns]:
             self._columns += late
             self._rewrite(self._path)
