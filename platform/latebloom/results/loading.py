@@ -23,7 +23,7 @@ from latebloom.training.weights import load_weights
 from latebloom.worker.code_history import CodeHistory, has_no_file
 from latebloom.worker.mlflow_capture import capture_mlflow
 from latebloom.worker.task_loading import TaskRef
-from latebloom.worker.worker import score_checkpoint
+from latebloom.worker.task_program import score_checkpoint
 
 
 def _task_that_trained(state: SweepState, trial: TrialState, checkpoint: Store, given: TaskRef | None) -> TaskRef:

@@ -9,7 +9,7 @@ from threading import Thread
 from typing import Any
 
 from latebloom.errors import InputError
-from latebloom.storage.checkpoints import MissingCheckpoint, read_file, read_manifest
+from latebloom.storage.checkpoints import DamagedCheckpoint, MissingCheckpoint, read_file, read_manifest
 from latebloom.storage.outages import TICK_SECONDS, StorageFailed, tell_watchers
 from latebloom.storage.store import Store
 from latebloom.training.parallel import DistributedContext
@@ -28,16 +28,43 @@ class Fetched:
     files: dict[str, bytes]
 
 
-def fetch(folder: Store, names: Sequence[str]) -> Fetched:
-    """Raises DamagedCheckpoint or StorageFailed."""
+def load_first_sound(
+    folder: Store, candidates: Sequence[str], load: Callable[[str], None], warn: Callable[[str, str], None]
+) -> list[str]:
+    """Returns the names of the damaged checkpoints before it.
+
+    One that is not found is passed over with a warning. It may be sound, so it must not be deleted.
+    """
+    damaged = []
+    missing = []
+    for name in candidates:
+        try:
+            load(name)
+        except MissingCheckpoint:
+            missing.append(name)
+        except DamagedCheckpoint:
+            damaged.append(name)
+        else:
+            break
+    if missing:
+        warn(
+            "missing_checkpoint",
+            f"{folder / missing[0]} was not found, so its trial trained again from an earlier state. "
+            "Unless it was deleted, check that every machine sees the same storage.",
+        )
+    return damaged
+
+
+def fetch(folder: Store, names: Sequence[str] | None) -> Fetched:
+    """These files, or all. Raises DamagedCheckpoint or StorageFailed."""
     try:
         manifest = read_manifest(folder)
-        return Fetched(manifest, {name: read_file(folder, manifest, name) for name in names})
+        return Fetched(manifest, {name: read_file(folder, manifest, name) for name in names or manifest["files"]})
     except OSError as error:
         raise StorageFailed(f"cannot read {folder}: {error.strerror or error}") from None
 
 
-def fetch_together(context: DistributedContext, folder: Store, names: Sequence[str]) -> Fetched:
+def fetch_together(context: DistributedContext, folder: Store, names: Sequence[str] | None) -> Fetched:
     """Call it on every rank. All get the same files, or the same error."""
     trials = folder.location.rsplit("/", 2)[0]
     deadline = time.monotonic() + (_BRIEF_LAG_SECONDS if trials in _waited_in_vain else _LAG_SECONDS)
@@ -54,7 +81,7 @@ def fetch_together(context: DistributedContext, folder: Store, names: Sequence[s
         folder.look_again()
 
 
-def _fetch_from_any_rank(context: DistributedContext, folder: Store, names: Sequence[str]) -> Fetched:
+def _fetch_from_any_rank(context: DistributedContext, folder: Store, names: Sequence[str] | None) -> Fetched:
     fetched = None
     outcome: dict[str, Any] | Exception
     try:
@@ -73,6 +100,7 @@ def _fetch_from_any_rank(context: DistributedContext, folder: Store, names: Sequ
     if fetched and sum(other["files"] == manifest["files"] for other in manifests.values()) == context.size:
         return fetched
     own = fetched.files if fetched and context.rank == source else {}
+    names = names or list(manifest["files"])
     files = {name: _shared(context, source, own.get(name, b""), manifest["files"][name]["bytes"]) for name in names}
     return Fetched(manifest, files)
 

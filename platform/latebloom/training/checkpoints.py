@@ -1,98 +1,48 @@
-"""Decides which states become checkpoints, and writes them while training goes on."""
+"""Decides which of a trainer's states become checkpoints, and loads them again."""
 
 import io
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
-from latebloom.storage.checkpoints import DamagedCheckpoint, MissingCheckpoint, write_checkpoint
-from latebloom.storage.outages import TICK_SECONDS, StorageFailed, on_storage_wait, tell_watchers
 from latebloom.storage.store import Store
-from latebloom.training.checkpoint_loading import fetch, fetch_together
+from latebloom.training.checkpoint_loading import fetch, fetch_together, load_first_sound
+from latebloom.training.checkpoint_writer import CheckpointWriter, Snapshot, Written
+from latebloom.training.checkpoint_writer import serialize as serialize
 from latebloom.training.evaluation import capture_activations
 from latebloom.training.evaluation_schedule import is_power_of_two
 from latebloom.training.events import Evaluation, Saved
 from latebloom.training.parallel import DistributedContext
 from latebloom.training.trainer import Trainer
 
-_BACKLOG = 2  # states that may wait in memory for slow storage
-
-
-@dataclass(frozen=True)
-class Written:
-    """A checkpoint that is whole on storage, and those that are the trial's best and last with it."""
-
-    name: str
-    epoch: int
-    step: int
-    bytes: int
-    best: str | None
-    last: str | None
-
-
-@dataclass(frozen=True)
-class _Snapshot:
-    name: str
-    epoch: int
-    step: int
-    files: dict[str, Any]
-
 
 class Checkpointer:
-    """Use it alike on every rank; rank 0 writes. `on_written` is called from the writing thread.
-
-    A new best waits in memory for the next checkpoint. A crash resumes from before it and finds it again,
-    so the many bests of an improving trial cost no storage traffic.
-    """
+    """Use it alike on every rank; rank 0 writes. `on_written` is called from the writing thread."""
 
     def __init__(
         self, trainer: Trainer, folder: Store, facts: Mapping[str, Any], on_written: Callable[[Written], None]
     ) -> None:
         self._trainer = trainer
         self._folder = folder
-        self._facts = facts
-        self._on_written = on_written
-        self._writer = ThreadPoolExecutor(1, "checkpoints")
-        self._writing: deque[Future[Written]] = deque()
-        self._unwritten_best: _Snapshot | None = None
-        self.best: str | None = None
-        self._last: str | None = None
+        self._writer = CheckpointWriter(folder, facts, on_written, partial(_tell_callbacks, trainer, folder))
         self._saved_at: tuple[int, int] | None = None
-        self._failure: StorageFailed | None = None
-        self._abandoned = False
+
+    @property
+    def best(self) -> str | None:
+        return self._writer.best
 
     def restore(self, candidates: Sequence[str]) -> list[str]:
-        """Load the first of these checkpoints that is sound. Returns the names of the damaged ones before it.
+        """Load the first of these checkpoints that is sound. Returns the names of the damaged ones before it."""
+        return load_first_sound(self._folder, candidates, self._load, self._trainer.learner.warn)
 
-        One that is not found is passed over with a warning. It may be sound, so it must not be deleted.
-        """
-        learner = self._trainer.learner
-        damaged = []
-        missing = []
-        for name in candidates:
-            try:
-                manifest, state = load_checkpoint(self._folder / name, context=learner.context)
-            except MissingCheckpoint:
-                missing.append(name)
-            except DamagedCheckpoint:
-                damaged.append(name)
-            else:
-                self._trainer.load_state_dict(state)
-                self.best = manifest["best"]
-                self._last = name
-                self._saved_at = self._progress()
-                break
-        if missing:
-            learner.warn(
-                "missing_checkpoint",
-                f"{self._folder / missing[0]} was not found, so its trial trained again from an earlier state. "
-                "Unless it was deleted, check that every machine sees the same storage.",
-            )
-        return damaged
+    def _load(self, name: str) -> None:
+        manifest, state = load_checkpoint(self._folder / name, context=self._trainer.learner.context)
+        self._trainer.load_state_dict(state)
+        self._writer.best = manifest["best"]
+        self._writer.last = name
+        self._saved_at = self._progress()
 
     def _progress(self) -> tuple[int, int]:
         return self._trainer.state.step, self._trainer.state.evaluated_epoch
@@ -106,31 +56,22 @@ class Checkpointer:
             self.save()
         elif (is_power_of_two(event.epoch) or self._trainer.ending) and not self._diverged():
             self.save(is_best=event.is_best)
-        elif event.is_best:
-            self._unwritten_best = self._snapshot() or self._unwritten_best
-        self._collect(_BACKLOG)
+        elif event.is_best and (snapshot := self._snapshot()):
+            self._writer.hold_best(snapshot)
+        self._writer.collect()
 
     def save(self, is_best: bool = False) -> None:
         """Make the present state the trial's last checkpoint, unless it has diverged."""
         if self._saved_at == self._progress() or self._diverged():
             return
         self._saved_at = self._progress()
-        snapshot = self._snapshot()
-        if snapshot is None:
-            return
-        if is_best or (self._unwritten_best and self._unwritten_best.name == snapshot.name):
-            self._unwritten_best = None
-            self.best = snapshot.name
-        self._write_best()
-        self._last = snapshot.name
-        self._write(snapshot)
+        if snapshot := self._snapshot():
+            self._writer.write_last(snapshot, is_best)
 
     def flush(self) -> None:
-        """Wait until all that was asked for, and the best, is on storage."""
-        self._write_best()
-        self._collect(0)
+        self._writer.flush()
 
-    def _snapshot(self) -> _Snapshot | None:
+    def _snapshot(self) -> Snapshot | None:
         saved = self._trainer.state_dict()
         if saved is None:
             return None
@@ -143,56 +84,11 @@ class Checkpointer:
             with self._trainer.evaluated_weights():
                 if activations := capture_activations(self._trainer.learner):
                     files["activations.pt"] = activations
-        return _Snapshot(name, state.epoch, state.step, files)
-
-    def _write_best(self) -> None:
-        best = self._unwritten_best
-        if best:
-            self._unwritten_best = None
-            self.best = best.name
-            self._write(best)
-
-    def _write(self, snapshot: _Snapshot) -> None:
-        self._writing.append(self._writer.submit(self._store, snapshot, self.best, self._last))
-
-    def _store(self, snapshot: _Snapshot, best: str | None, last: str | None) -> Written:
-        if self._failure:  # Each would wait as long again, and might name the lost one as the best.
-            raise self._failure
-        files = {name: serialize(content) for name, content in snapshot.files.items()}
-        facts = {**self._facts, "epoch": snapshot.epoch, "step": snapshot.step, "best": best}
-        try:
-            with on_storage_wait(lambda: self._abandoned):
-                size = write_checkpoint(self._folder / snapshot.name, files, facts)
-                written = Written(snapshot.name, snapshot.epoch, snapshot.step, size, best, last)
-                self._on_written(written)
-        except OSError as error:
-            self._failure = StorageFailed(f"cannot write {self._folder / snapshot.name}: {error.strerror or error}")
-            raise self._failure from None
-        return written
-
-    def _collect(self, backlog: int) -> None:
-        """Tell the callbacks of finished writes, waiting until at most `backlog` are left."""
-        while len(self._writing) > backlog or (self._writing and self._writing[0].done()):
-            written = self._wait_for(self._writing.popleft())
-            saved = Saved(written.epoch, written.step, str(self._folder / written.name))
-            self._trainer.callback_list.call("after_checkpoint", saved)
-
-    def _wait_for(self, writing: Future[Written]) -> Written:
-        try:
-            while not wait([writing], TICK_SECONDS).done:
-                tell_watchers()
-        except KeyboardInterrupt:
-            self._abandoned = True  # Python would not exit until the writing thread had sat out an outage.
-            raise
-        if self._abandoned and writing.exception():
-            raise KeyboardInterrupt
-        return writing.result()
+        return Snapshot(name, state.epoch, state.step, files)
 
 
-def serialize(content: Any) -> memoryview:
-    buffer = io.BytesIO()
-    torch.save(content, buffer)
-    return buffer.getbuffer()
+def _tell_callbacks(trainer: Trainer, folder: Store, written: Written) -> None:
+    trainer.callback_list.call("after_checkpoint", Saved(written.epoch, written.step, str(folder / written.name)))
 
 
 def deserialize(content: bytes) -> Any:

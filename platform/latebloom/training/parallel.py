@@ -1,5 +1,6 @@
 """The processes that train one trial together. A single process needs no process group."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -36,6 +37,13 @@ class DistributedContext:
         self.size = dist.get_world_size() if distributed else 1
         # Counts, flags and metrics travel on gloo, so that the CPU and GPU paths are one and a flag costs no GPU wait.
         self._group = dist.new_group(backend="gloo") if distributed and dist.get_backend() != "gloo" else None
+
+    def apart(self) -> "DistributedContext":
+        """Call it on every rank. Its collectives cannot get mixed up with those that another thread makes."""
+        other = copy.copy(self)
+        if self.size > 1:
+            other._group = dist.new_group(backend="gloo")
+        return other
 
     def rows(self, count: int) -> tuple[int, int]:
         """This rank's stretch of `count` rows. Rank 0's is never empty."""

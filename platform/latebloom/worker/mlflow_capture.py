@@ -20,6 +20,7 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+from latebloom.worker.import_hooks import after_import
 from latebloom.worker.task_log import TaskLog
 
 _STAND_IN = "latebloom"  # begins the id of a stand-in run or experiment
@@ -32,44 +33,18 @@ _redirected: WeakSet[ModuleType] = WeakSet()
 def capture_mlflow(log: TaskLog | None = None) -> Iterator[None]:
     """Inside, the calls of every thread go to `log`, or without one are discarded."""
     log = log or TaskLog()
-    watcher = _ImportWatcher()
-    if mlflow := sys.modules.get("mlflow"):
-        _redirect(mlflow)
-    sys.meta_path.insert(0, watcher)
+    stop_watching = after_import("mlflow", _redirect)
     _logs.append(log)
     try:
         yield
     finally:
         _logs.remove(log)
-        sys.meta_path.remove(watcher)
+        stop_watching()
 
 
-class _ImportWatcher:
-    """An import finder that redirects MLflow as soon as it has loaded, before the importer takes names from it."""
-
-    def __init__(self) -> None:
-        self._finding = False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != "mlflow" or self._finding:
-            return None
-        self._finding = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._finding = False
-        if spec is None or spec.loader is None:
-            return spec
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def execute_and_redirect(module: ModuleType) -> None:
-            os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-            execute(module)
-            _redirect(module)
-
-        loader.exec_module = execute_and_redirect
-        return spec
+def capture_mlflow_for_good(log: TaskLog) -> None:
+    after_import("mlflow", _redirect)
+    _logs.append(log)
 
 
 class _Functions:

@@ -96,7 +96,7 @@ class PrintedLines:
     @contextmanager
     def taking_standard_streams(self) -> Iterator[None]:
         """Enter it before the user's code is imported, as a logging handler keeps the stream that it first finds."""
-        others = set(threading.enumerate()) - {threading.current_thread()}
+        others = set(threading.enumerate()) - {threading.current_thread()} | {threading.main_thread()}
         self._streams = [_Stream(stream, self, others) for stream in (sys.stdout, sys.stderr)]
         sys.stdout, sys.stderr = self._streams
         try:

@@ -50,8 +50,16 @@ class TaskLog:
         except OSError as error:
             self.drop("a file that the task logged", f"Writing {self.files}/{name} failed: {error}")
             return
+        self.note_file(name)
+
+    def note_file(self, name: str) -> None:
         with self._lock:
             self._artifacts[name] = None
+
+    def take_files(self) -> list[str]:
+        with self._lock:
+            names, self._artifacts = list(self._artifacts), {}
+        return names
 
     def drop(self, what: str, remedy: str) -> None:
         if self._warn and what not in self._warned_of:

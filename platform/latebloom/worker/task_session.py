@@ -1,6 +1,7 @@
 """Trials of an `lb.Task`, which run in latebloom's own loop."""
 
 import gc
+import math
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -82,22 +83,13 @@ class TaskSession:
             services.report(replace(self._logged_when_built, trial=self.name))
         if command.baselines:
             services.report(BaselinesScored(trial=self.name, metrics=score_baselines(learner, "val")))
-        start = Start(
-            epoch=trainer.state.epoch,
-            step=trainer.state.step,
-            epochs=learner.settings.epochs,
-            metric=trainer.metric,
-            rank=services.context.rank,
-            folder=None if command.folder is None else Store(command.folder).path,
-        )
-        trainer.callback_list.call("on_fit_start", start)
+        trainer.start(None if command.folder is None else Store(command.folder).path)
         if self._logged_until:
             services.log.take(self.name)  # It has logged the same when it was first opened.
         self._reads.read()  # Most tasks have read everything by now, which ends the watching.
 
     def advance(self, until: int | None) -> Waiting | Closed:
         trainer = self._trainer
-        stop = self._services.stop
         evaluated_before = trainer.state.evaluated_epoch
         for evaluation in trainer.run(until or trainer.learner.settings.epochs, self._is_interrupted):
             self._report_logged()
@@ -109,17 +101,16 @@ class TaskSession:
                 self._checkpointer.after(evaluation)
             if until is None and evaluation is not None:
                 break
-        was_interrupted = bool(self._services.context.sum([stop.is_set()])[0])
-        if self._checkpointer is None:  # Only the caller can save it, so it stays open.
-            last_result = None
-            if trainer.state.evaluated_epoch == evaluated_before:
-                last_result = _last_result(trainer)
-            return Waiting(trial=self.name, epoch=trainer.state.epoch, ending=trainer.ending, last_result=last_result)
-        if trainer.ending is None and not was_interrupted:
-            return Waiting(trial=self.name, epoch=trainer.state.epoch, ending=None)
-        return self.close(trainer.ending)
+        was_interrupted = until is not None and trainer.state.epoch < until
+        if self._checkpointer and (trainer.ending or was_interrupted):
+            return self.close(None)
+        last_result = None
+        if until is None and trainer.state.evaluated_epoch == evaluated_before:
+            last_result = _last_result(trainer)
+        return Waiting(trial=self.name, epoch=trainer.state.epoch, ending=trainer.ending, last_result=last_result)
 
     def close(self, ending: Ending | None) -> Closed:
+        ending = self._trainer.ending or ending
         if self._checkpointer:
             self._checkpointer.save()
             self._checkpointer.flush()
@@ -133,7 +124,7 @@ class TaskSession:
         self._reads.close()
         if self._has_ended:
             return
-        with suppress(Exception):  # Its best so far is sound, though it cannot win.
+        with suppress(Exception):
             if self._checkpointer:
                 self._checkpointer.flush()
         with suppress(Exception):

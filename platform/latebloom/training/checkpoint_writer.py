@@ -1,0 +1,130 @@
+"""Writes a trial's checkpoints while training goes on, and knows which are its best and its last."""
+
+import io
+from collections import deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from latebloom.storage.checkpoints import write_checkpoint
+from latebloom.storage.outages import TICK_SECONDS, StorageFailed, on_storage_wait, tell_watchers
+from latebloom.storage.store import Store
+
+_BACKLOG = 2  # states that may wait in memory for slow storage
+
+
+@dataclass(frozen=True)
+class Written:
+    """A checkpoint that is whole on storage, and those that are the trial's best and last with it."""
+
+    name: str
+    epoch: int
+    step: int
+    bytes: int
+    best: str | None
+    last: str | None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    name: str
+    epoch: int
+    step: int
+    files: dict[str, Any]  # each as bytes, or as what `torch.save` takes
+
+
+class CheckpointWriter:
+    """`on_written` is called from the writing thread, and `on_collected` later from the caller's.
+
+    A new best waits in memory for the next checkpoint. A crash resumes from before it and finds it again,
+    so the many bests of an improving trial cost no storage traffic.
+    """
+
+    def __init__(
+        self,
+        folder: Store,
+        facts: Mapping[str, Any],
+        on_written: Callable[[Written], None],
+        on_collected: Callable[[Written], None] = lambda written: None,
+    ) -> None:
+        self.best: str | None = None
+        self.last: str | None = None
+        self._folder = folder
+        self._facts = facts
+        self._on_written = on_written
+        self._on_collected = on_collected
+        self._thread = ThreadPoolExecutor(1, "checkpoints")
+        self._writing: deque[Future[Written]] = deque()
+        self._unwritten_best: Snapshot | None = None
+        self._failure: StorageFailed | None = None
+        self._abandoned = False
+
+    def hold_best(self, snapshot: Snapshot) -> None:
+        self._unwritten_best = snapshot
+
+    def write_last(self, snapshot: Snapshot, is_best: bool = False) -> None:
+        if is_best or (self._unwritten_best and self._unwritten_best.name == snapshot.name):
+            self._unwritten_best = None
+            self.best = snapshot.name
+        self._write_best()
+        self.last = snapshot.name
+        self._write(snapshot)
+
+    def collect(self, backlog: int = _BACKLOG) -> None:
+        """Take in the finished writes, waiting until at most `backlog` are left."""
+        while len(self._writing) > backlog or (self._writing and self._writing[0].done()):
+            self._on_collected(self._wait_for(self._writing.popleft()))
+
+    def flush(self) -> None:
+        """Wait until all that was asked for, and the best, is on storage."""
+        self._write_best()
+        self.collect(0)
+
+    def _write_best(self) -> None:
+        best = self._unwritten_best
+        if best:
+            self._unwritten_best = None
+            self.best = best.name
+            self._write(best)
+
+    def _write(self, snapshot: Snapshot) -> None:
+        self._writing.append(self._thread.submit(self._store, snapshot, self.best, self.last))
+
+    def _store(self, snapshot: Snapshot, best: str | None, last: str | None) -> Written:
+        if self._failure:  # Each would wait as long again, and might name the lost one as the best.
+            raise self._failure
+        files = {name: as_bytes(content) for name, content in snapshot.files.items()}
+        facts = {**self._facts, "epoch": snapshot.epoch, "step": snapshot.step, "best": best}
+        try:
+            with on_storage_wait(lambda: self._abandoned):
+                size = write_checkpoint(self._folder / snapshot.name, files, facts)
+                written = Written(snapshot.name, snapshot.epoch, snapshot.step, size, best, last)
+                self._on_written(written)
+        except OSError as error:
+            self._failure = StorageFailed(f"cannot write {self._folder / snapshot.name}: {error.strerror or error}")
+            raise self._failure from None
+        return written
+
+    def _wait_for(self, writing: Future[Written]) -> Written:
+        try:
+            while not wait([writing], TICK_SECONDS).done:
+                tell_watchers()
+        except KeyboardInterrupt:
+            self._abandoned = True  # Python would not exit until the writing thread had sat out an outage.
+            raise
+        if self._abandoned and writing.exception():
+            raise KeyboardInterrupt
+        return writing.result()
+
+
+def serialize(content: Any) -> memoryview:
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    return buffer.getbuffer()
+
+
+def as_bytes(content: Any) -> bytes | memoryview:
+    return content if isinstance(content, bytes) else serialize(content)
