@@ -68,7 +68,7 @@ def searched_dimensions(state: SweepState) -> tuple[Dimension, ...]:
 
 def _unguided_tpe(state: SweepState) -> str | None:
     trials = state.searched_trials
-    if state.sweep["search"]["sampler"] != "tpe" or state.status != "finished" or not trials[0].point:
+    if state.sweep["search"].get("sampler") != "tpe" or state.status != "finished" or not trials[0].point:
         return None
     last_sampled = trials[-1].created
     known = 0

@@ -73,6 +73,12 @@ class TrainStep:
         if self._gradients.follow_parameters():
             self.averaging.follow_parameters()
 
+    def prepare_evaluation(self, step: int, heartbeat: Callable[[], object] = lambda: None) -> None:
+        """Call it on every rank. Each may have drawn the weights of a new layer by itself."""
+        if self._callbacks.may_change_model:
+            self._follow_parameters()
+        self.evaluated.prepare(step, heartbeat)
+
     def running_model(self, phase: str) -> AbstractContextManager[None]:
         """Around forward calls. The first of each phase show what the model changes by itself."""
         if phase in self._phases_run or not self._callbacks.may_change_model:
@@ -137,7 +143,7 @@ class TrainStep:
             recurrent.advance()
         if self.averaging.started:
             if callbacks.may_change_model:
-                self.averaging.follow_parameters()
+                self._follow_parameters()
             self.averaging.update()
         for losses in batch_losses:
             self.sums.add(losses)
@@ -241,7 +247,7 @@ class TrainStep:
         }
         if changes := self._saved_changes(state):
             local_state["changes"] = changes
-        self.evaluated.prepare(state.step)
+        self.prepare_evaluation(state.step)
         rank_states = context.gather(local_state)
         totals = [total for rank_state in rank_states for total, _ in rank_state["sums"].values()]
         if context.rank or not math.isfinite(sum(totals)):  # On a GPU the trainer may not have checked yet.

@@ -336,7 +336,7 @@ class Trainer:
 
     def _evaluate(self, epoch: int, stop: Ending | None, interrupted: Callable[[], bool]) -> Evaluation:
         with self._train_step.running_model("statistics"):
-            self._train_step.evaluated.prepare(self.state.step, heartbeat=interrupted)
+            self._train_step.prepare_evaluation(self.state.step, heartbeat=interrupted)
         # The callbacks too, or an extra evaluation could change training.
         with evaluating(self.learner):
             evaluation = self._record_evaluation(epoch, self._compute_metrics(epoch, interrupted), stop)

@@ -25,7 +25,7 @@ class Open:
     """Build a trial, from the first sound checkpoint in `resume` or else from `files`."""
 
     trial: str
-    params: dict[str, Any]
+    params: dict[Any, Any]
     loop: dict[str, Any]
     goal: Goal
     folder: str | None = None  # without one, the trial keeps no checkpoints of its own
@@ -61,7 +61,7 @@ class RunTest:
     """Score a checkpoint on the test split, if there is one. Answered by `WinnerTested`."""
 
     trial: str
-    params: dict[str, Any]
+    params: dict[Any, Any]
     loop: dict[str, Any]
     checkpoint: str
     export_to: str | None = None  # a folder for the model, which `ModelExported` reports

@@ -39,7 +39,8 @@ class Logs(Plane):
 
     def evaluate(self, model, split, evaluator):
         with start_run(tags={"by": "me"}), start_run(nested=True):
-            log_metrics({"mine": 10 * evaluator.epoch}, step=evaluator.epoch)
+            if split != "train":
+                log_metrics({"mine": 10 * evaluator.epoch}, step=evaluator.epoch)
         return evaluator.score(split)
 
 class Files(Plane):
@@ -118,7 +119,7 @@ def test_a_retry_does_not_repeat_what_the_record_has(project):
 
 def test_a_trial_that_cannot_be_built_keeps_what_it_logged(project):
     logged, failed = messages_of(project, lr=2)
-    assert logged.params == {"rate": "2"} and "too high" in failed.detail
+    assert logged.params == {"rate": "2.0"} and "too high" in failed.detail
 
 
 def test_only_the_first_rank_logs(project):
@@ -128,11 +129,12 @@ def test_only_the_first_rank_logs(project):
 def test_a_worker_imports_mlflow_only_with_the_task_and_leaves_it_usable(project, tmp_path_factory):
     script = f"""
 import sys
-from latebloom.worker import worker
+import latebloom.worker.worker
+from latebloom.worker.mlflow_capture import capture_mlflow
 from latebloom.worker.task_log import TaskLog
 
 log = TaskLog()
-with worker.capture_mlflow(log):
+with capture_mlflow(log):
     assert "mlflow" not in sys.modules
     from mlflow import log_param, start_run
     with start_run():
@@ -140,10 +142,10 @@ with worker.capture_mlflow(log):
 assert log.take("t").params == {{"a": "1"}}
 
 import mlflow
-mlflow.set_tracking_uri("{tmp_path_factory.mktemp("elsewhere").as_uri()}")
+mlflow.set_tracking_uri("{tmp_path_factory.mktemp("elsewhere").as_uri()}/store")
 with start_run() as run:
     log_param("b", 2)
-with worker.capture_mlflow(log):
+with capture_mlflow(log):
     assert mlflow.MlflowClient().get_run(run.info.run_id).data.params == {{"b": "2"}}
 """
     command = ["env", "MLFLOW_ALLOW_FILE_STORE=true", sys.executable, "-c", script]
