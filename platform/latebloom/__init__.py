@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from latebloom.training.means import Mean as Mean
     from latebloom.training.means import mean as mean
     from latebloom.training.task import Task as Task
+    from latebloom.worker.own_code.trial import Trial as Trial
+    from latebloom.worker.own_code.trial import current_trial as current_trial
 
 __version__ = "0.1.0"
 
@@ -57,6 +59,8 @@ _HOMES = {
     "Streams": "training.data.loader",
     "Sweep": "config.sweep",
     "Task": "training.task",
+    "Trial": "worker.own_code.trial",
+    "current_trial": "worker.own_code.trial",
     "fit": "training.fit",
     "fit_scaling_law": "scaling.law",
     "load": "results.result",

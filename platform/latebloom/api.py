@@ -20,8 +20,8 @@ from latebloom.storage.store import Store
 from latebloom.tracking.location import locate_tracker
 from latebloom.tracking.sync_process import SyncProcess
 from latebloom.worker.python_state import PythonState
-from latebloom.worker.task_loading import TaskRef, locate_task
-from latebloom.worker.task_validation import ValidationProcess, validate_task
+from latebloom.worker.task_loading import TaskRef, locate_code
+from latebloom.worker.task_validation import Demands, ValidationProcess, validate_task
 
 
 def search(
@@ -60,7 +60,7 @@ def run_sweep(sweep: Sweep, options: RunOptions) -> Result:
 def _run_sweep(sweep: Sweep, options: RunOptions, signals: Signals) -> Result:
     root = Store(options.dir)
     tracker = locate_tracker(root, options.tracking_uri)
-    reference = locate_task(sweep.task, sweep.task_args, sweep._folder)
+    reference = locate_code(sweep)
     on_ray = not options.single or sweep.resources.workers > 1
     with ExitStack() as stack:
         sync = stack.enter_context(SyncProcess(root / sweep.name, tracker))
@@ -107,9 +107,9 @@ def _refuse_temporary_dir(dir: str | os.PathLike[str]) -> None:
 def _validate(sweep: Sweep, reference: TaskRef, on_ray: bool) -> dict[str, str]:
     """Check the task against the sweep's parameters. Returns the text of its modules."""
     examples = [sweep.configuration(point)["params"] for point in sweep.probes()]
-    if not on_ray or isinstance(sweep.task, type):  # Either way, torch is loaded in this process.
-        return validate_task(reference, examples)
-    with ValidationProcess(reference, examples) as validation:
+    if not on_ray or not isinstance(sweep.task, str):  # Torch is loaded in this process anyway, or is not needed.
+        return validate_task(reference, examples, Demands.of(sweep))
+    with ValidationProcess(reference, examples, Demands.of(sweep)) as validation:
         import_module("latebloom.backends.ray.backend")  # Ray loads while the other process loads torch.
         return validation.sources()
 

@@ -11,8 +11,8 @@ from latebloom.results.result import Result
 from latebloom.search.run import RunOptions, SearchRun
 from latebloom.search.signals import Signals
 from latebloom.worker.recorded_code import users_modules
-from latebloom.worker.task_loading import locate_task
-from latebloom.worker.task_validation import validate_task
+from latebloom.worker.task_loading import locate_code
+from latebloom.worker.task_validation import Demands, validate_task
 
 PLANE = """
 import torch
@@ -54,8 +54,9 @@ def plane_sweep(task, rates=(0.01,), epochs=2, params=None, search=None, **keys)
 
 def search_with_sources(folder, sweep, accept_edits=False, before_workers=lambda: None):
     """The `Result`, with its results in `folder`/runs."""
-    reference = locate_task(sweep.task, sweep.task_args, folder)
-    sources = validate_task(reference, [])
+    sweep._folder = folder
+    reference = locate_code(sweep)
+    sources = validate_task(reference, [], Demands.of(sweep))
     reference = replace(reference, sources=sources)
     options = RunOptions(dir=folder / "runs", accept_edits=accept_edits, quiet=True)
     with SearchRun(sweep, reference, sources, options, Signals()) as run:

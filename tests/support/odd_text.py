@@ -10,7 +10,7 @@ from contextlib import redirect_stdout
 import pyarrow.parquet as pq
 
 import latebloom as lb
-from latebloom.cli import results, sweeps
+from latebloom.cli import check, results
 from latebloom.cli.printing import escape_what_cannot_be_printed
 from latebloom.config.overrides import as_yaml
 from latebloom.config.sweep_file import one_configuration, read_sweep
@@ -194,7 +194,7 @@ def go_through_everything(folder, keys, sync=None):
         except lb.InputError:
             return None
         try:
-            sweeps.check(str(path))
+            check.check(str(path))
         except (lb.InputError, SearchError) as error:
             print(error)
         run = search_locally(folder, sweep)

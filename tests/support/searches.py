@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import closing, suppress
+from pathlib import Path
 
 import latebloom as lb
 from latebloom.backends.local import LocalBackend
@@ -10,7 +11,7 @@ from latebloom.search.run import RunOptions, SearchRun
 from latebloom.search.signals import Signals
 from latebloom.training.parallel import DistributedContext
 from latebloom.worker.protocol import Interrupt
-from latebloom.worker.task_loading import locate_task
+from latebloom.worker.task_loading import locate_code
 from latebloom.worker.worker import Worker
 from support.tasks import Troubled
 
@@ -78,7 +79,8 @@ def search_locally(dir, sweep, workers=1, intercept=None, sources=None, accept_e
 
     `intercept(run, messages)` sees each delivery from a worker, and returns the messages that arrive in its place.
     """
-    reference = locate_task(sweep.task, sweep.task_args, dir)
+    sweep._folder = Path(dir)
+    reference = locate_code(sweep)
     options = RunOptions(dir=dir, accept_edits=accept_edits, quiet=True)
     # Signals that are never entered leave pytest's handlers alone.
     with SearchRun(sweep, reference, sources or {}, options, Signals()) as run, suppress(DriverKilled):

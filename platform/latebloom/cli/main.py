@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from latebloom import __version__
-from latebloom.cli import replay, results, scale_fit, scale_workers, starter, sweeps, ui
+from latebloom.cli import check, replay, results, scale_fit, scale_workers, starter, sweeps, ui
 from latebloom.cli.options import Verbose
 from latebloom.cli.printing import escape_what_cannot_be_printed
 from latebloom.cli.sudden_exits import sudden_exits_reported
@@ -35,7 +35,7 @@ def _about(
 
 for _command in (
     starter.init,
-    sweeps.check,
+    check.check,
     sweeps.run,
     sweeps.train,
     results.status,

@@ -85,10 +85,11 @@ def _measure(
     from latebloom.scaling.workers import worker_counts
     from latebloom.search.signals import Signals
     from latebloom.storage.store import Store
-    from latebloom.worker.task_loading import locate_task
+    from latebloom.worker.task_loading import locate_code
     from latebloom.worker.task_validation import validate_task
 
-    reference = locate_task(sweep.task, sweep.task_args, sweep._folder)
+    reference = locate_code(sweep)
+    reference.task_class()
     validate_task(reference, [sweep.configuration(sweep.space.middle())["params"]])
     from latebloom.backends.ray.connection import connect
     from latebloom.backends.ray.throughput import OutOfMemory, measure, room_for_ranks

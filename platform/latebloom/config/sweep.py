@@ -152,6 +152,11 @@ class Sweep(Checked):
             raise SettingError("metric", "is empty. Name one, such as val/loss.")
         self._mode_was_given = mode_was_given
         self._warnings = check_lookalikes(self.params, self.loop, self.task_args)
+        if self.metric.startswith(("test/", "test_")) and not self._must_be_a_task:
+            self._warnings["test_metric"] = (
+                f"The search is steered by {self.metric}, so the winner's value flatters it as any validation metric "
+                "would. Keep other data for the final score."
+            )
         if isinstance(self.space.template["loop"].get("epochs"), Dimension):
             raise SettingError("loop.epochs", "is the horizon that all trials share. Give one number.")
         self._check_grid()

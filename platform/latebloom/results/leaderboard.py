@@ -92,6 +92,17 @@ def _facts(state: SweepState, winner: TrialState | None) -> list[str]:
         lines.append(f"Checkpoint: {path}")
     if path := state.model_path(winner):
         lines.append(f"Model: {path}")
+    if state.pausing:
+        lines += _own_code_facts(state, winner)
+    return lines
+
+
+def _own_code_facts(state: SweepState, winner: TrialState) -> list[str]:
+    lines = [f"Parameters: {winner.params!r:.2000}"]
+    if state.sweep.get("command") and winner.command_line:
+        lines.append(f"It ran as: {winner.command_line:.2000}")
+    if command := reproduce_command(state, winner):
+        lines.append(f"To repeat it: {command}")
     return lines
 
 

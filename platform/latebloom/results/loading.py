@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,15 +14,17 @@ from latebloom.config.document import Document
 from latebloom.config.loop_settings import LoopSettings
 from latebloom.config.validation import check
 from latebloom.errors import InputError, SettingError, nearest
+from latebloom.storage.checkpoints import read_manifest
 from latebloom.storage.state import SweepState, TrialState
 from latebloom.storage.store import Store
 from latebloom.training import rng
 from latebloom.training.checkpoints import load_checkpoint
 from latebloom.training.learner import Learner
 from latebloom.training.parallel import DistributedContext
-from latebloom.training.weights import load_weights
+from latebloom.training.weights import load_tensors, load_weights
 from latebloom.worker.code_history import CodeHistory, has_no_file
 from latebloom.worker.mlflow_capture import capture_mlflow
+from latebloom.worker.own_code.model_building import model_of
 from latebloom.worker.task_loading import TaskRef
 from latebloom.worker.task_program import score_checkpoint
 
@@ -37,7 +40,7 @@ def _task_that_trained(state: SweepState, trial: TrialState, checkpoint: Store, 
     if given is None:
         raise InputError(
             f"{task.qualname} was defined in a script or notebook, so it cannot be imported. "
-            f"Pass it: load_model(task={task.qualname}())."
+            f"Pass it: load_model(task={task.qualname}{'' if state.pausing else '()'})."
         )
     if earlier:
         warnings.warn(
@@ -60,6 +63,8 @@ def find_checkpoint(state: SweepState, trial: TrialState, name: str) -> Store:
     found = {"best": trial.best_checkpoint, "last": trial.last_checkpoint}.get(name, name)
     if found not in trial.checkpoints:
         hint = nearest(name, trial.checkpoints) if trial.checkpoints else "It has none: see `keep` in the sweep file."
+        if state.pausing in ("restart", "none") and not trial.checkpoints:
+            hint = "Its code saved none. Pass the model to trial.epochs, or save it in trial.folder."
         raise InputError(f'{trial.name} has no checkpoint "{name}". {hint}')
     return state.trial_folder(trial.name) / str(found)
 
@@ -68,6 +73,8 @@ def load_model(
     state: SweepState, trial: TrialState, name: str, task: Any, reference: TaskRef | None
 ) -> torch.nn.Module:
     checkpoint = find_checkpoint(state, trial, name)
+    if state.pausing:
+        return _load_own_model(state, trial, checkpoint, task, reference)
     _, saved = load_checkpoint(checkpoint, weights_only=True)
     reference = None if task else _task_that_trained(state, trial, checkpoint, reference)
     with _running_task_code(state.task.home, reference):
@@ -80,8 +87,35 @@ def load_model(
     return model.eval()
 
 
+def _load_own_model(
+    state: SweepState, trial: TrialState, checkpoint: Store, given: Any, reference: TaskRef | None
+) -> torch.nn.Module:
+    """`given` is a model to fill, or the function that builds it."""
+    files = read_manifest(checkpoint)["files"]
+    if "model.pt" not in files:
+        raise InputError(f"{checkpoint} has no model that trial.epochs was given. It holds {', '.join(files)}.")
+    model = given
+    if not isinstance(given, torch.nn.Module):
+        if "command" in state.sweep:
+            raise InputError(
+                f"only the script can build its model. Pass a new one, as in load_model(task=model), or load "
+                f"{checkpoint}/model.pt."
+            )
+        reference = None if given else _task_that_trained(state, trial, checkpoint, reference)
+        with _running_task_code(state.task.home, reference):
+            function = partial(reference.code() if reference else given, **state.sweep["task_args"])
+            model = model_of(function, trial.name, trial.params, trial.loop["seed"], state.sweep["loop"]["epochs"])
+    load_tensors(model, load_checkpoint(checkpoint, weights_only=True)[1]["model"])
+    return model.eval()
+
+
 def score(state: SweepState, trial: TrialState, name: str, split: str, overrides: Sequence[str]) -> dict[str, float]:
     """Overrides may change `params`, `loop` and `task_args`."""
+    if state.pausing:
+        raise InputError(
+            f"{state.name} searched a function or a command, whose data and scores are its own, and eval needs an "
+            "lb.Task. Score the trial's checkpoint with your own code."
+        )
     checkpoint = find_checkpoint(state, trial, name)
     reference = _task_that_trained(state, trial, checkpoint, None)
     document = Document(state.name, {"params": trial.params, "loop": trial.loop, "task_args": reference.args})

@@ -45,7 +45,8 @@ class Trial:
     def load_model(self, checkpoint: str = "best", task: Any = None) -> "nn.Module":
         """The model on the CPU, in eval mode. `checkpoint` is `best`, `last` or a name such as `epoch_4`.
 
-        It is built by the task's code as recorded, unless you pass a `task` instance.
+        It is built by the task's code as recorded, unless you pass a `task` instance. A function is run up to
+        its `trial.epochs`; for that or a script, `task` may also be a new model to fill.
         """
         from latebloom.results.loading import load_model
 

@@ -42,6 +42,7 @@ class RemainingBudget:
 class Scheduler(ABC):
     def __init__(self, epochs: int) -> None:
         self.epochs = epochs  # the horizon
+        self.restarts = False  # True if trials cannot be saved, so that a paused one would train again from its start
 
     def observe(self, trial: str, epoch: int, value: float, train: float | None) -> None:  # noqa: B027
         """Take in an evaluation, each once and in order of epoch.

@@ -78,6 +78,7 @@ class Promote(Scheduler):
         factor = factor or 2
         self._stops = _rung_epochs(epochs, grace, factor)
         self._rungs = [Rung(epoch) for epoch in self._stops]
+        self._latest_policy = _GENEROUS
         self._doublings = math.log2(factor)
         self._trials: list[_Trial] = []
         self._by_name: dict[str, _Trial] = {}
@@ -141,18 +142,45 @@ class Promote(Scheduler):
             else:
                 rung.promoted.remove(state.number)
 
-    def review(self, trial: str, epoch: int) -> None:
+    def review(self, trial: str, epoch: int) -> Job | None:
         state = self._trial(trial)
         self._changed.add(state.number)
         state.epoch = max(state.epoch, epoch)
         if state.epoch >= self.epochs:
-            return
+            return None
+        if self.restarts and self._goes_on_in_place(state):
+            return self._continue(state)
         state.paused = True
         state.ended = False
         if state.level < 0 or state.number in self._rungs[state.level].promoted:
             self._between_rungs[state.number] = state
         else:
             self._rungs[state.level].wait(state.number)
+        return None
+
+    def _goes_on_in_place(self, state: _Trial) -> bool:
+        """A pause would lose all its epochs, so it waits for no free place if it ranks among those that go on."""
+        if state.level < 0 or state.number in self._rungs[state.level].promoted:
+            return True
+        rung = self._rungs[state.level]
+        if math.isinf(rung.values[state.number]):
+            return False
+        trusts = self._trusts()
+        policy = self._latest_policy
+        places = max(self._fractions(policy, trusts)[state.level] * len(rung), 1)
+        is_leader = self._went_on.best(1) == [state.number]
+        return is_leader or rung.ahead_of(state.number, trusts[state.level]) + 0.5 < places
+
+    def _continue(self, state: _Trial) -> Job:
+        self._wake(state)
+        if state.level >= 0:
+            self._rungs[state.level].promoted.add(state.number)
+        state.until = self._next_stop(state.epoch)
+        return Job(state.name, state.until)
+
+    def _kept_epochs(self, epoch: int) -> int:
+        """What a trial that was paused there need not train again."""
+        return 0 if self.restarts else epoch
 
     def choose(self, budget: RemainingBudget) -> Job | NewTrial | None:
         epochs_left = math.inf if budget.epochs is None else budget.epochs
@@ -160,7 +188,7 @@ class Promote(Scheduler):
         idle = state is None and budget.trials == 0
 
         # Keep enough of the budget for the leader to reach the horizon.
-        cost = self._stops[0] if state is None else self._next_stop(state.epoch) - state.epoch
+        cost = self._stops[0] if state is None else self._next_stop(state.epoch) - self._kept_epochs(state.epoch)
         left_after = epochs_left - cost
         # The budget may be wall time, of which one trial can use only one worker's part.
         reserve = max(budget.workers, _SLACK)
@@ -175,11 +203,7 @@ class Promote(Scheduler):
 
         if state is None:
             return None if idle else NewTrial(self._stops[0])
-        self._wake(state)
-        if state.level >= 0:
-            self._rungs[state.level].promoted.add(state.number)
-        state.until = self._next_stop(state.epoch)
-        return Job(state.name, state.until)
+        return self._continue(state)
 
     def why_paused(self, trial: str) -> str:
         state = self._by_name.get(trial)
@@ -240,7 +264,7 @@ class Promote(Scheduler):
         if self._between_rungs:
             return next(iter(self._between_rungs.values()))
         trusts = self._trusts()
-        policy = self._policy(budget, epochs_left, trusts)
+        policy = self._latest_policy = self._policy(budget, epochs_left, trusts)
         fractions = self._fractions(policy, trusts)
         closing = budget.trials == 0 or epochs_left <= self._cost_to_finish(policy, fractions, 0)
         if not closing:
@@ -323,6 +347,7 @@ class Promote(Scheduler):
                 more = 1
             lasting = (len(above) + 1) / (len(above) + len(rung.settled) + 1)  # the rest stop half way, on average
             cost += more * (above.epoch - rung.epoch) * (1 + lasting) / 2
+            cost += min(more, len(rung.waiting)) * (rung.epoch - self._kept_epochs(rung.epoch))
             arriving = lasting * (more + max(len(rung.promoted) - len(rung.settled) - len(above), 0))
         return cost
 
@@ -386,5 +411,5 @@ class Promote(Scheduler):
         if state.ended:
             return 0
         if state.paused:
-            return self.epochs - state.epoch
+            return self.epochs - self._kept_epochs(state.epoch)
         return self.epochs - max(state.epoch, state.until)

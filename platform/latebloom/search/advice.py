@@ -1,9 +1,10 @@
-"""What can be said of a sweep before anything has trained. `check` and `run` both say it."""
+"""What `check` and `run` both say of a sweep."""
 
 from latebloom.config.sweep import Sweep
 from latebloom.results.warnings import random_tpe_warning
 from latebloom.samplers.base import TPE_STARTUP
 from latebloom.search.points import shortfall, trial_limit
+from latebloom.storage.events import Pausing
 
 
 def opening_notes(sweep: Sweep) -> list[str]:
@@ -13,3 +14,20 @@ def opening_notes(sweep: Sweep) -> list[str]:
         if trials < TPE_STARTUP + (sweep.search.concurrency or 1):
             notes.append(f"Warning: {random_tpe_warning(trials)}")
     return [note for note in notes if note]
+
+
+def pausing_note(sweep: Sweep, pausing: Pausing) -> str:
+    """For a function or a command."""
+    trial = "trial" if sweep.script is None else "lb.current_trial()"
+    if pausing == "checkpoint":
+        return "Pausing: by checkpoint. A paused trial goes on from where it stopped."
+    if pausing == "restart":
+        return (
+            "Pausing: by restart, as the code saves no state. A trial goes on in place while it ranks well, and starts "
+            "again from the beginning if it is promoted later or its worker is lost. To resume from checkpoints, loop "
+            f"over {trial}.epochs(model=model, optimizer=optimizer), or add LatebloomCallback to your Trainer."
+        )
+    remedy = f"give {sweep.metric} after each epoch"
+    if sweep.has_one_result:
+        remedy += ", and set loop.epochs to their number"
+    return f"Pausing: none. Each trial runs to its end, and its last {sweep.metric} counts. To prune trials, {remedy}."

@@ -18,7 +18,7 @@ class FreshRetries:
         self._own_errors: set[tuple[str, ...]] = set()
 
     def suspects(self, worker: WorkerState, failed: Failed) -> bool:
-        if worker.trials_opened < 2:
+        if worker.trials_opened < 2 or failed.is_own:
             return False
         if failed.out_of_memory:
             return True

@@ -29,6 +29,7 @@ class OpeningCommands:
             self._baselines_trial = trial.name
         searched = [key for key in trial.point if key.startswith("params.")]
         last = trial.evaluations[-1] if trial.evaluations else None
+        own_past = trial.evaluations if state.pausing else []
         return Open(
             trial=trial.name,
             params=params,
@@ -40,6 +41,9 @@ class OpeningCommands:
             csv_log=self._csv_log,
             watch=tuple(key for key in searched if not state.params_read.get(key)),
             last_recorded=(last.step, last.epoch) if last else None,
+            curve=tuple((each.epoch, each.metrics[state.metric]) for each in own_past),
+            seconds_trained=sum(each.seconds for each in own_past),
+            timeout=self._sweep.search.timeout,
         )
 
     def on_trial_ended(self, trial: str) -> None:

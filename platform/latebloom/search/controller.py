@@ -7,12 +7,14 @@ from collections.abc import Callable
 from latebloom.config.sweep import Sweep
 from latebloom.errors import SearchError
 from latebloom.schedulers.base import Job
+from latebloom.search.advice import pausing_note
 from latebloom.search.blame import FreshRetries
 from latebloom.search.commands import OpeningCommands
 from latebloom.search.display import Display
 from latebloom.search.failures import FailureTally, fatal_error, storage_error
 from latebloom.search.planner import Assignment, FinalTest, Planner
 from latebloom.search.retention import superseded
+from latebloom.search.trial_output import TrialOutput
 from latebloom.search.worker_state import WorkerState
 from latebloom.storage.events import (
     BaselinesScored,
@@ -22,6 +24,7 @@ from latebloom.storage.events import (
     ModelExported,
     ParamsRead,
     PassSummary,
+    PausingFound,
     TaskLogged,
     TrialEnded,
     TrialPaused,
@@ -41,6 +44,7 @@ from latebloom.worker.protocol import (
     Heartbeat,
     Interrupt,
     Message,
+    Printed,
     Ready,
     Waiting,
     WorkerDied,
@@ -68,6 +72,7 @@ class SearchController:
     ) -> None:
         self.capacity = 1  # workers that the backend can hold
         self.error: Exception | None = None
+        self.output = TrialOutput(journal.state, display)
         self._sweep = sweep
         self._journal = journal
         self._state = journal.state
@@ -79,6 +84,7 @@ class SearchController:
         self._stop_deadline: float | None = None
         self._out_of_jobs = False  # for now: the planner had none when it was last asked
         self._finished = False
+        self._told_pausing: set[str] = set()
         self._failed_starts = 0
         self._failures = FailureTally(sweep, journal.state)
         self._fresh_retries = FreshRetries()
@@ -126,11 +132,11 @@ class SearchController:
             return None
         if messages:
             worker.started = True
-        if messages or (worker.ready and not worker.is_busy):
+        if any(not isinstance(message, Printed) for message in messages) or (worker.ready and not worker.is_busy):
             worker.last_heard = time.monotonic()
         waiting = None
         for message in messages:
-            if not isinstance(message, Heartbeat):
+            if not isinstance(message, Heartbeat | Printed):
                 logger.debug("From worker %s: %.300r", name, message)
             if isinstance(message, WorkerDied):
                 self.on_worker_lost(name, message.detail)
@@ -139,7 +145,8 @@ class SearchController:
                 waiting = message
             else:
                 self._handle(worker, message)
-            if isinstance(message, Failed) and self._on_failed(worker, message):
+            is_unfit = isinstance(message, Closed) and message.left_running
+            if is_unfit or (isinstance(message, Failed) and self._on_failed(worker, message)):
                 self._replace(name)
                 return None
 
@@ -191,6 +198,7 @@ class SearchController:
             self.on_worker_lost(name, why, hung=True)
         hung += self._stuck_in_constructor()
         self._on_poll()
+        self.output.write_if_due()
         self._display.refresh(self._ready_count())
         return hung
 
@@ -235,6 +243,10 @@ class SearchController:
                 self._journal.append(message)
             case WarningRaised():
                 self._warn(message)
+            case Printed():
+                self.output.add(message)
+            case PausingFound():
+                self._on_pausing_found(message)
             case Closed():
                 self._on_closed(worker, message)
             case Ready():
@@ -253,6 +265,14 @@ class SearchController:
                 self._journal.append(message)
                 self._planner.end(message.trial)
                 worker.release(message.trial)
+
+    def _on_pausing_found(self, found: PausingFound) -> None:
+        if found.pausing != self._state.pausing:
+            self._journal.append(found)
+            self._planner.note_pausing()
+        if found.pausing not in self._told_pausing:
+            self._told_pausing.add(found.pausing)
+            self._display.note(pausing_note(self._sweep, found.pausing))
 
     def _warn(self, warning: WarningRaised) -> None:
         if warning.topic not in self._state.warnings:
@@ -313,7 +333,7 @@ class SearchController:
         else:
             self._fresh_retries.failed_again(trial)
             self._end_in_error(trial, failed.detail, seconds, failed.traceback, failed.bad_input)
-        return suspect or failed.device_failed or failed.out_of_memory
+        return suspect or failed.device_failed or failed.out_of_memory or failed.left_running
 
     def _retry_or_fail(self, job: Assignment, why: str, hung: bool, seconds: float) -> None:
         retries = self._sweep.search.retries

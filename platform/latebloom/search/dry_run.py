@@ -2,7 +2,7 @@
 
 import time
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,8 +20,8 @@ from latebloom.training.learner import Learner
 from latebloom.training.parallel import DistributedContext
 from latebloom.training.task import Task
 from latebloom.training.trainer import Trainer
-from latebloom.worker.task_loading import locate_task
-from latebloom.worker.task_validation import validate_task
+from latebloom.worker.task_loading import TaskRef, locate_code
+from latebloom.worker.task_validation import Demands, validate_task
 
 _BATCHES = 3
 _PROBING_SECONDS = 20.0  # for trying other values, to see that they change something
@@ -104,9 +104,14 @@ def _without_effect(sweep: Sweep, task: Task, keys: list[str], outcome: str, war
     return found
 
 
-def dry_run(sweep: Sweep) -> DryRun:
-    reference = locate_task(sweep.task, sweep.task_args, sweep._folder)
-    validate_task(reference, [sweep.configuration(point)["params"] for point in sweep.probes()])
+def validated(sweep: Sweep) -> TaskRef:
+    reference = locate_code(sweep)
+    examples = [sweep.configuration(point)["params"] for point in sweep.probes()]
+    return replace(reference, sources=validate_task(reference, examples, Demands.of(sweep)))
+
+
+def dry_run(sweep: Sweep, reference: TaskRef | None = None) -> DryRun:
+    reference = reference or validated(sweep)
     middle = sweep.space.middle()
     whole = check(LoopSettings, sweep.configuration(middle)["loop"], "loop")
     torch.set_num_threads(max(int(sweep.resources.cpus), 1))

@@ -68,7 +68,8 @@ def nothing_usable(state: SweepState, lead: str = "no trial has a usable result"
         log = f"{state.trial_folder(failed[0].name)}/log.txt"
         return SearchError(f"{lead}. The error is in {log}. Correct it and run the same command again.")
     if any(trial.status is TrialStatus.DIVERGED for trial in trials):
-        return SearchError(f"{lead}: every one diverged. Try a lower params.lr, or loop.clip_norm.")
+        remedy = "Try a lower learning rate." if state.pausing else "Try a lower params.lr, or loop.clip_norm."
+        return SearchError(f"{lead}: every one diverged. {remedy}")
     return SearchError(f"{lead}: none reported a finite {state.metric}. Check the metric, or raise the budget.")
 
 

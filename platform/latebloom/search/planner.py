@@ -52,6 +52,10 @@ class Planner:
         self._queue: deque[Assignment] = deque()
         self._assigned: dict[str, Assignment] = {}
         self._restore(retry_errors)
+        self.note_pausing()  # Only now, as no paused trial can go on in place.
+
+    def note_pausing(self) -> None:
+        self._scheduler.restarts = self._state.pausing == "restart"
 
     def next_job(self, all_idle: bool, workers: int = 1) -> Assignment | None:
         """`all_idle` says that no worker has a job, so that a stage with nothing more to give is over."""
@@ -272,7 +276,7 @@ class Planner:
     def _begin_test(self) -> None:
         self._stage = "test"
         winner = select_winner(self._state).winner
-        if winner is None or winner.best_checkpoint is None:
+        if winner is None or winner.best_checkpoint is None or self._state.pausing:  # Only a task can be tested.
             return
         tested = winner.test is not None and winner.test.checkpoint == winner.best_checkpoint
         needs_export = self._sweep.tracking.model and not self._state.was_exported(winner)

@@ -23,7 +23,10 @@ def _comparable(sweep: Mapping[str, Any]) -> dict[str, Any]:
     loop = {key: value for key, value in given.items() if value != defaults.get(key)}
     # The same file may be named from another folder; an edit to it is noticed by its source.
     task = sweep["task"].rpartition("/")[2]
-    return {"task": task, "loop": loop, **{key: sweep[key] for key in ("task_args", "metric", "mode", "params")}}
+    keys = {key: sweep[key] for key in ("task_args", "metric", "mode", "params")}
+    if "command" in sweep:
+        return {"command": sweep["task"], "flags": sweep["flags"], "metrics": sweep["metrics"], "loop": loop, **keys}
+    return {"task": task, "loop": loop, **keys}
 
 
 def _has_results(state: SweepState) -> bool:
@@ -36,6 +39,11 @@ def refuse_incomparable(state: SweepState, sweep: Sweep) -> None:
     remedy = "Undo that, or start another sweep with name=NEW_NAME or another --dir."
     if changed := differences(_comparable(state.sweep), _comparable(sweep.recorded()), CHANGEABLE):
         raise InputError(f"{state.folder} holds results that would not be comparable: {'; '.join(changed)}. {remedy}")
+    if sweep.has_one_result != state.sweep.get("one_result", False):
+        raise InputError(
+            f"{state.folder} holds results that would not be comparable: with loop.epochs a trial's best value counts, "
+            f"and without it the last. {remedy}"
+        )
     if sweep.epochs < state.sweep["loop"]["epochs"]:
         raise InputError(
             f"{state.folder} holds longer trials: loop.epochs was {state.sweep['loop']['epochs']} and is now "

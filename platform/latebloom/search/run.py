@@ -175,6 +175,7 @@ class SearchRun:
             trials = [trial for trial in trials if trial.updated >= self._begun]
         try:
             write_tables(self.state)
+            self.controller.output.write()
             write_logs(self.state, trials)
         except OSError as error:
             return f"cannot write in {self._folder}: {error.strerror or error}"

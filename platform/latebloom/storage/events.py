@@ -18,7 +18,7 @@ def _without_surrogates(value: Any) -> Any:
 Prose = Annotated[str, BeforeValidator(_without_surrogates)]  # An error may name a file that is not UTF-8.
 Text = Annotated[Prose, BeforeValidator(str)]  # A callback or a user's Tuner may give any value as a reason.
 Outcome = Literal["finished", "interrupted", "failed"]
-Pausing = Literal["checkpoint", "restart"]
+Pausing = Literal["checkpoint", "restart", "none"]  # "none" is for trials that have just one result
 
 
 class PassSummary(NamedTuple):
@@ -134,6 +134,7 @@ class Evaluated(TrialEvent):
     seconds: float  # since the trial's last evaluation
     metrics: dict[str, float]
     passes: tuple[PassSummary, ...] = ()
+    repeated: int = 0  # epochs that a function or a command trained again on the way, which `seconds` includes
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

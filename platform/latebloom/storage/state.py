@@ -18,6 +18,8 @@ from latebloom.storage.events import (
     ModelExported,
     Outcome,
     ParamsRead,
+    Pausing,
+    PausingFound,
     RecordedTask,
     SweepClosed,
     SweepOpened,
@@ -37,6 +39,7 @@ from latebloom.storage.store import Store
 from latebloom.storage.weight_norms import WeightNorms, split_norms
 
 MODEL = "model"  # the folder of the winner's exported model
+COMMAND_TAG = "command"  # what a trial of a command logs its own command line as
 
 LogEvent = TrialStarted | TrialPaused | TrialEnded | WorkerLost
 
@@ -99,6 +102,11 @@ class TrialState:
     @property
     def test_metrics(self) -> dict[str, float]:
         return self.test.metrics if self.test else {}
+
+    @property
+    def command_line(self) -> str | None:
+        """Of a trial that is a command."""
+        return next((logged.tags[COMMAND_TAG] for logged in self.logged if COMMAND_TAG in logged.tags), None)
 
     @property
     def best_checkpoint(self) -> str | None:
@@ -189,6 +197,7 @@ class SweepState:
     status: Literal["new", "running"] | Outcome = "new"
     detail: str = ""
     findings: str | None = None
+    pausing: Pausing | None = None  # known once a function or a command has given a result, and None for a task
     warnings: dict[str, str] = field(default_factory=dict)  # by topic
     params_read: dict[str, bool] = field(default_factory=dict)  # by dotted key: whether any trial has read it
     created: float = 0.0
@@ -266,6 +275,8 @@ class SweepState:
                 self._close(event)
             case FindingsUpdated():
                 self.findings = event.findings
+            case PausingFound():
+                self.pausing = event.pausing
             case WarningRaised():
                 self.warnings[event.topic] = event.text
             case ParamsRead():
@@ -302,6 +313,7 @@ class SweepState:
         self.id = event.id
         self.created = event.time
         self.trials = {}
+        self.pausing = None
         self.warnings = {}
         self.params_read = {}
         self.baselines = None
@@ -345,7 +357,7 @@ class SweepState:
             return
         self._count_worker_time(trial, event.seconds)
         if not trial.rerun_of:
-            self.epochs_trained += event.epoch - trial.epochs
+            self.epochs_trained += event.epoch - trial.epochs + event.repeated
         trial.add_evaluation(event, self.metric, self.sign)
 
 

@@ -1,10 +1,16 @@
-"""A log.txt for each trial: its events, for people to read."""
+"""A log.txt for each trial: its events and then what it has printed, for people to read."""
 
 import time
 from collections.abc import Iterable
 
 from latebloom.storage.events import STORED_KINDS, Evaluated, PassSummary, TrialEnded, TrialPaused, TrialStarted
 from latebloom.storage.state import LogEvent, SweepState, TrialState
+from latebloom.storage.store import Store
+
+LOG = "log.txt"
+MOST_PRINTED_BYTES = 2_000_000  # Beyond that, the first and the last half are kept.
+_HEADING = b"--- It printed: ---\n"
+_GAP = b"[lines are left out here]\n"
 
 
 def write_logs(state: SweepState, trials: Iterable[TrialState]) -> None:
@@ -12,7 +18,33 @@ def write_logs(state: SweepState, trials: Iterable[TrialState]) -> None:
         events: list[LogEvent | Evaluated] = [*trial.log, *trial.evaluations]
         events.sort(key=lambda event: event.time)
         text = "".join(line for event in events for line in _lines(event, state.metric))
-        state.trial_folder(trial.name).write("log.txt", text.encode(errors="backslashreplace"))
+        folder = state.trial_folder(trial.name)
+        _write(folder, text.encode(errors="backslashreplace").replace(_HEADING, b""), _read(folder)[1])
+
+
+def add_printed(folder: Store, text: bytes) -> None:
+    events, printed = _read(folder)
+    _write(folder, events, shortened(printed + text))
+
+
+def shortened(printed: bytes) -> bytes:
+    if len(printed) <= MOST_PRINTED_BYTES:
+        return printed
+    half = (MOST_PRINTED_BYTES - len(_GAP)) // 2
+    first = printed[:half].partition(_GAP)[0]
+    return first[: first.rfind(b"\n") + 1] + _GAP + printed[-half:].partition(b"\n")[2]
+
+
+def _read(folder: Store) -> tuple[bytes, bytes]:
+    try:
+        events, _, printed = folder.read(LOG).partition(_HEADING)
+    except FileNotFoundError:
+        return b"", b""
+    return events, printed
+
+
+def _write(folder: Store, events: bytes, printed: bytes) -> None:
+    folder.write(LOG, events + _HEADING + printed if printed else events)
 
 
 def _lines(event: LogEvent | Evaluated, metric: str) -> list[str]:

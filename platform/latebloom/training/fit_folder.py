@@ -11,7 +11,7 @@ from latebloom.config.validation import check
 from latebloom.errors import InputError
 from latebloom.storage.checkpoints import DamagedCheckpoint, read_manifest
 from latebloom.storage.store import Store
-from latebloom.training.checkpoints import Written
+from latebloom.training.checkpoint_writer import Written
 
 _POINTERS = "pointers.json"
 

@@ -31,7 +31,11 @@ def _checked_device(name: torch.device | str) -> torch.device:
 
 
 class DistributedContext:
-    def __init__(self, device: torch.device | str = "cpu", distributed: bool = False) -> None:
+    def __init__(
+        self, device: torch.device | str = "cpu", distributed: bool = False, address: str = "127.0.0.1"
+    ) -> None:
+        self.is_distributed = distributed
+        self.address = address  # of this rank's machine
         self.device = _checked_device(device)
         self.rank = dist.get_rank() if distributed else 0
         self.size = dist.get_world_size() if distributed else 1

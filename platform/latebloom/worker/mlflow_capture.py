@@ -6,15 +6,12 @@ works as usual, and so does all of it outside `capture_mlflow`.
 """
 
 import functools
-import importlib.util
 import inspect
-import os
 import posixpath
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any

@@ -127,6 +127,7 @@ class Closed:
     trial: str
     ending: Ending | None
     passes: tuple[PassSummary, ...] = ()
+    left_running: bool = False  # Its thread could not be stopped, so the worker is of no more use.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ from latebloom.training.parallel import DistributedContext
 from latebloom.worker.mlflow_capture import capture_mlflow
 from latebloom.worker.printed import PrintedLines
 from latebloom.worker.process_state import ProcessState
-from latebloom.worker.protocol import Closed, Heartbeat, Message, Open, Waiting
+from latebloom.worker.protocol import Closed, Failed, Heartbeat, Message, Open, Waiting
 from latebloom.worker.task_log import TaskLog
 
 _HEARTBEAT_SECONDS = 0.5
@@ -34,8 +34,8 @@ class TrialSession(Protocol):
     def close(self, ending: Ending | None) -> Closed:
         """Without an `ending`, the trial can go on later."""
 
-    def abandon(self, detail: str) -> None:
-        """After an error: keep what is sound, and raise nothing."""
+    def abandon(self, failed: Failed) -> Failed:
+        """After an error: keep what is sound, and raise nothing. Returns what to report."""
 
 
 class Program(Protocol):

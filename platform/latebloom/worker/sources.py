@@ -44,7 +44,7 @@ def read_source(path: Path) -> str | None:
     return None
 
 
-def collect_sources(files: Iterable[Path], root: Path) -> dict[str, str]:
+def collect_sources(files: Iterable[Path], root: Path, as_script: bool = False) -> dict[str, str]:
     """These files and the user's modules that their import statements lead to, by path from `root`.
 
     Reading the statements also finds the modules that were loaded before the task, or that it loads only later.
@@ -53,6 +53,7 @@ def collect_sources(files: Iterable[Path], root: Path) -> dict[str, str]:
     seen = set()
     outside = 0
     waiting = sorted(files)
+    scripts = set(waiting) if as_script else set()
     while waiting:
         path = waiting.pop(0)
         if path in seen:
@@ -65,7 +66,7 @@ def collect_sources(files: Iterable[Path], root: Path) -> dict[str, str]:
                 continue
         if text is not None:
             sources[Path(os.path.relpath(path, root)).as_posix()] = text
-            waiting += _imported_files(text, path, root)
+            waiting += _imported_files(text, path, root, path in scripts)
     return dict(sorted(sources.items()))
 
 
@@ -92,12 +93,12 @@ def _files_below(folder: Path, parts: list[str]) -> Iterator[Path]:
         folder /= part
 
 
-def _imported_files(text: str, path: Path, root: Path) -> Iterator[Path]:
+def _imported_files(text: str, path: Path, root: Path, is_script: bool) -> Iterator[Path]:
     try:
         tree = ast.parse(text)
     except (SyntaxError, ValueError):
         return
-    tree.body = [statement for statement in tree.body if not _runs_only_as_script(statement)]
+    tree.body = [statement for statement in tree.body if is_script or not _runs_only_as_script(statement)]
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             for alias in node.names:

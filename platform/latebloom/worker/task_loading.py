@@ -47,7 +47,9 @@ class TaskRef:
         found = None if self.command else self.code()
         if not isinstance(found, type):
             kind = "a command" if self.command else "a function"
-            raise SettingError("task", f"this needs an lb.Task, whose loop is latebloom's own, and the sweep has {kind}.")
+            raise SettingError(
+                "task", f"this needs an lb.Task, whose loop is latebloom's own, and the sweep has {kind}."
+            )
         return found
 
     def code(self) -> Any:
@@ -141,13 +143,13 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _summary(error: BaseException) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_ours(frame.filename)]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_ours(frame.filename)]
     where = f" at {Path(frames[0].filename).name}:{frames[0].lineno}" if frames else ""
     remedy = "Install it, or correct the name." if isinstance(error, ModuleNotFoundError) else "Correct that first."
     return f"{type(error).__name__}: {error}{where}. {remedy}"
 
 
-def _is_ours(filename: str) -> bool:
+def is_ours(filename: str) -> bool:
     return filename.startswith((_PACKAGE, "<frozen")) or filename == importlib.__file__
 
 
@@ -155,7 +157,7 @@ def users_traceback(error: BaseException) -> str:
     """The traceback from where it leaves this package for the user's code, or all of it if it never does."""
     told = traceback.TracebackException.from_exception(error)
     libraries = (f"{os.sep}torch{os.sep}", f"{os.sep}contextlib.py", "<frozen runpy>")
-    own = [not _is_ours(f.filename) and not any(part in f.filename for part in libraries) for f in told.stack]
+    own = [not is_ours(f.filename) and not any(part in f.filename for part in libraries) for f in told.stack]
     if any(own):
         del told.stack[: own.index(True)]
     return "".join(told.format())

@@ -1,43 +1,29 @@
 """An `lb.Task`, built once for a worker's life: it opens trials, and tests and exports the winner."""
 
-import gc
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
-from functools import partial
 
-from latebloom.config.loop_settings import LoopSettings
-from latebloom.config.params import watch_reads
-from latebloom.config.validation import check
 from latebloom.errors import InputError
 from latebloom.storage.events import (
     BaselinesScored,
-    CheckpointSaved,
-    Evaluated,
-    ModelBuilt,
-    ParamsRead,
-    PassSummary,
     RecordedTask,
     TaskLogged,
     WinnerTested,
 )
 from latebloom.storage.store import Store
-from latebloom.training.callbacks.csv_log import CsvLog
-from latebloom.training.checkpoint_writer import Written
-from latebloom.training.checkpoints import Checkpointer, deserialize, load_checkpoint, serialize
+from latebloom.training.checkpoints import load_checkpoint
 from latebloom.training.evaluation import score_baselines, score_split
-from latebloom.training.events import Ending, Evaluation, Start
 from latebloom.training.learner import Learner
 from latebloom.training.parallel import DistributedContext
-from latebloom.training.trainer import Trainer
 from latebloom.training.weights import load_weights
-from latebloom.worker.code_history import VERSION, has_no_file
+from latebloom.worker.code_history import has_no_file
 from latebloom.worker.export import export_model
-from latebloom.worker.protocol import CheckpointFiles, CheckpointsDamaged, Closed, Open, RunTest, Waiting
+from latebloom.worker.protocol import Open, RunTest
 from latebloom.worker.session import WorkerServices
 from latebloom.worker.sources import version_of
 from latebloom.worker.task_loading import TaskRef
-from latebloom.worker.task_versions import EarlierVersions, TaskVersion
 from latebloom.worker.task_session import TaskSession, build_learner
+from latebloom.worker.task_versions import EarlierVersions, TaskVersion
 
 
 class TaskProgram:
@@ -134,5 +120,3 @@ def _marked_as_test(logged: TaskLogged) -> TaskLogged:
     """A task's `evaluate` may log under one name for every split, and the test would then extend a validation curve."""
     metrics = [each if "test" in each.name else each._replace(name=f"test/{each.name}") for each in logged.metrics]
     return replace(logged, metrics=tuple(metrics))
-
-

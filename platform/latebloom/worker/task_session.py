@@ -2,42 +2,32 @@
 
 import gc
 import math
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from latebloom.config.loop_settings import LoopSettings
 from latebloom.config.params import watch_reads
 from latebloom.config.validation import check
-from latebloom.errors import InputError
 from latebloom.storage.events import (
     BaselinesScored,
-    CheckpointSaved,
     Evaluated,
     ModelBuilt,
     ParamsRead,
     PassSummary,
-    RecordedTask,
     TaskLogged,
-    WinnerTested,
 )
 from latebloom.storage.store import Store
 from latebloom.training.callbacks.csv_log import CsvLog
-from latebloom.training.checkpoint_writer import Written
-from latebloom.training.checkpoints import Checkpointer, deserialize, load_checkpoint, serialize
+from latebloom.training.checkpoints import Checkpointer, deserialize, serialize
 from latebloom.training.evaluation import score_baselines, score_split
-from latebloom.training.events import Ending, Evaluation, Start
+from latebloom.training.events import Ending, Evaluation
 from latebloom.training.learner import Learner
-from latebloom.training.parallel import DistributedContext
 from latebloom.training.trainer import Trainer
-from latebloom.training.weights import load_weights
-from latebloom.worker.code_history import VERSION, has_no_file
-from latebloom.worker.export import export_model
-from latebloom.worker.protocol import CheckpointFiles, CheckpointsDamaged, Closed, Open, RunTest, Waiting
+from latebloom.worker.code_history import VERSION
+from latebloom.worker.protocol import CheckpointFiles, CheckpointsDamaged, Closed, Failed, Open, RunTest, Waiting
 from latebloom.worker.session import WorkerServices
-from latebloom.worker.sources import version_of
-from latebloom.worker.task_loading import TaskRef
-from latebloom.worker.task_versions import EarlierVersions, TaskVersion
+from latebloom.worker.task_versions import TaskVersion
 
 
 class TaskSession:
@@ -120,16 +110,16 @@ class TaskSession:
         self._reads.close()
         return Closed(trial=self.name, ending=ending, passes=_take_passes(self._trainer))
 
-    def abandon(self, detail: str) -> None:
+    def abandon(self, failed: Failed) -> Failed:
         self._reads.close()
-        if self._has_ended:
-            return
-        with suppress(Exception):
-            if self._checkpointer:
-                self._checkpointer.flush()
-        with suppress(Exception):
-            self._trainer.callback_list.call("on_fit_end", Ending("error", detail))
-        self._report_logged()
+        if not self._has_ended:
+            with suppress(Exception):
+                if self._checkpointer:
+                    self._checkpointer.flush()
+            with suppress(Exception):
+                self._trainer.callback_list.call("on_fit_end", Ending("error", failed.detail))
+            self._report_logged()
+        return failed
 
     def checkpoint_files(self) -> CheckpointFiles:
         state = self._trainer.state

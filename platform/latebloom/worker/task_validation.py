@@ -8,12 +8,17 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from latebloom.config.loop_settings import LoopSettings, check_own_loop
 from latebloom.config.params import parameters
+from latebloom.config.sweep import TEST_METRIC, Sweep
+from latebloom.config.validation import check
 from latebloom.errors import InputError, SettingError
 from latebloom.worker.mlflow_capture import capture_mlflow
+from latebloom.worker.own_code.script_files import check_program, script_sources
 from latebloom.worker.recorded_code import loaded_text, users_modules
 from latebloom.worker.sources import collect_sources, module_files
 from latebloom.worker.task_loading import TaskRef
@@ -22,28 +27,65 @@ _CLASS_AND_ITS_GLOBALS = "the task's class or something that it uses"  # a key o
 _IMPORT_SECONDS = 600
 
 
-def validate_task(reference: TaskRef, examples: Sequence[dict[str, Any]]) -> dict[str, str]:
-    """Returns the text of the user's own modules that the task uses, by path from its root."""
+@dataclass(frozen=True)
+class Demands:
+    """What else a sweep asks, which suits either a task or a function. Only its import tells which it is."""
+
+    loop: dict[str, Any]
+    metric: str
+    register_as: str | None
+
+    @classmethod
+    def of(cls, sweep: Sweep) -> "Demands":
+        return cls(sweep.configuration(sweep.space.middle())["loop"], sweep.metric, sweep.tracking.register_as)
+
+    def check(self, is_task: bool) -> None:
+        if is_task:
+            check(LoopSettings, self.loop, "loop")
+            if self.metric.startswith("test/"):
+                raise SettingError("metric", TEST_METRIC)
+            return
+        check_own_loop(self.loop)
+        if self.register_as:
+            raise SettingError(
+                "tracking.register_as",
+                "needs an exported model, which only an lb.Task gives. Remove it; the winner's checkpoint is kept.",
+            )
+
+
+def validate_task(
+    reference: TaskRef, examples: Sequence[dict[str, Any]], demands: Demands | None = None
+) -> dict[str, str]:
+    """Returns the text of the user's own files that the task, function or command uses, by path from its root."""
+    if reference.command:
+        if demands:
+            demands.check(is_task=False)
+        check_program(reference.command, Path(reference.root))
+        return script_sources(reference.command, Path(reference.root))
     before = set(sys.modules)
     with capture_mlflow():
-        task_class: Any = reference.task_class()
-    for params in examples:
-        parameters(task_class.Params, params)
+        code = reference.code()
+    is_task = isinstance(code, type)
+    if demands:
+        demands.check(is_task)
+    for params in examples if is_task else ():
+        parameters(code.Params, params)
     root = Path(os.path.abspath(reference.root))
     loaded = users_modules(sys.modules)
     for name, path in loaded.items():
         loaded_text(sys.modules[name], path)  # noted now, to tell later that the file was edited and not reloaded
     if reference.pickled:
-        return _describe_class(task_class, root)
+        return _describe_class(code, root)
     files = {path for name, path in loaded.items() if name not in before and path.is_relative_to(root)}
-    files.update(users_modules(cls.__module__ for cls in task_class.__mro__).values())
+    definitions = code.__mro__ if is_task else [inspect.unwrap(code)]
+    files.update(users_modules(getattr(each, "__module__", "") for each in definitions).values())
     if not reference.module.endswith(".py"):
         files.update(module_files(reference.module, root))
     return collect_sources(files, root)
 
 
 def _describe_class(task_class: type, root: Path) -> dict[str, str]:
-    """For a class that no import can reach."""
+    """For a class or a function that no import can reach."""
     from latebloom.worker.class_fingerprint import ClassFingerprint
 
     fingerprint = ClassFingerprint(task_class)
@@ -58,9 +100,9 @@ def _describe_class(task_class: type, root: Path) -> dict[str, str]:
 class ValidationProcess:
     """Starts `validate_task` elsewhere at once; `sources` waits for it."""
 
-    def __init__(self, reference: TaskRef, examples: Sequence[dict[str, Any]]) -> None:
+    def __init__(self, reference: TaskRef, examples: Sequence[dict[str, Any]], demands: Demands | None = None) -> None:
         self._file = tempfile.NamedTemporaryFile(prefix="latebloom-")  # noqa: SIM115
-        self._file.write(pickle.dumps((reference, examples)))
+        self._file.write(pickle.dumps((reference, examples, demands)))
         self._file.flush()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, self._file.name],

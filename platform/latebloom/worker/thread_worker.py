@@ -20,7 +20,9 @@ class ThreadWorker:
         use_gpu: bool,
         storage_problem: Callable[[], str | None] | None = None,
         in_search: bool = True,
+        is_distributed: bool = False,
     ) -> None:
+        self._is_distributed = is_distributed
         self._in_search = in_search
         self._commands = CommandQueue()
         self._messages = MessageQueue()
@@ -36,7 +38,7 @@ class ThreadWorker:
             from latebloom.training.parallel import DistributedContext
             from latebloom.worker.worker import Worker
 
-            context = DistributedContext("cuda" if use_gpu else "cpu")
+            context = DistributedContext("cuda" if use_gpu else "cpu", self._is_distributed)
             worker = Worker(reference, context, self._messages.put, self._commands.interrupted, self._in_search)
             with closing(worker):
                 worker.prepare(cpus, storage_problem)

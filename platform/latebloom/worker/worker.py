@@ -16,7 +16,7 @@ from latebloom.storage.store import Store
 from latebloom.training.parallel import DistributedContext
 from latebloom.worker.failures import describe_failure
 from latebloom.worker.own_code.command import CommandProgram
-from latebloom.worker.own_code.function import FunctionProgram
+from latebloom.worker.own_code.function import FunctionProgram, keeping_process_group
 from latebloom.worker.process_state import ProcessState
 from latebloom.worker.protocol import (
     Advance,
@@ -99,7 +99,7 @@ class Worker:
         """For a process that lives on, perhaps to hold another worker."""
         session, self._session = self._session, None
         if session and not isinstance(session, TaskSession):  # It has a thread or a process.
-            session.abandon("its worker was dismissed.")
+            session.abandon(Failed(trial=session.name, detail="its worker was dismissed."))
         self._services.printed.end()
         if self._program:
             self._program.close()
@@ -116,8 +116,12 @@ class Worker:
             self._until_closed.enter_context(services.printed.taking_standard_streams())
         self._until_closed.enter_context(reference.recorded_code())
         services.log = services.new_log(None)
-        with services.capturing(services.log):
+        with services.capturing(services.log), ExitStack() as for_a_function:
+            if self._context.is_distributed:
+                for_a_function.enter_context(keeping_process_group())
             code = reference.code()
+            if not isinstance(code, type):
+                self._until_closed.enter_context(for_a_function.pop_all())
             # Only now, as the next worker in this process would not import it again.
             self._until_closed.callback(ProcessState().restore)
             program = (TaskProgram if isinstance(code, type) else FunctionProgram)(reference, services)
@@ -161,7 +165,7 @@ class Worker:
         failed = describe_failure(self._last_trial, error)
         session, self._session = self._session, None
         if session:
-            session.abandon(failed.detail)
+            failed = session.abandon(failed)
         self._services.printed.end()
         logger.debug("Rank %d failed in %s.", self._context.rank, self._last_trial, exc_info=error)
         self._send(failed)

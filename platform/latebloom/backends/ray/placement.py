@@ -35,6 +35,4 @@ def start_worker(spec: WorkerSpec) -> WorkerHandle:
     reference = replace(
         spec.reference, root=os.path.join(start, spec.reference.root), home=os.path.join(start, spec.reference.home)
     )
-    return ThreadWorker(
-        reference, spec.resources.cpus, bool(spec.resources.gpus), spec.storage_problem, spec.in_search
-    )
+    return ThreadWorker(reference, spec.resources.cpus, bool(spec.resources.gpus), spec.storage_problem, spec.in_search)

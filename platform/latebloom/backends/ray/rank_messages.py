@@ -43,7 +43,7 @@ class RankMessages:
         own = [failure for failure in self._failures if not failure.lost_peer]
         self._failures = []
         self.deadline = math.inf
-        if len(own) == self._ranks and not any(failure.out_of_memory for failure in own):
+        if len(own) == self._ranks and not any(failure.out_of_memory or failure.left_running for failure in own):
             return [own[0]]
         self.died = True  # The others wait in a collective that will never complete.
         return [*own[:1], WorkerDied("its workers lost touch with one another.")]

@@ -11,6 +11,8 @@ from latebloom.worker.task_loading import TaskRef
 
 def needs_upload(reference: TaskRef) -> bool:
     """Whether the task lies in a folder of the user's, which workers would not otherwise have."""
+    if reference.command:
+        return True
     installed = reference.module.startswith("latebloom.") or reference.root.startswith(sysconfig.get_paths()["purelib"])
     if installed or reference.pickled:
         return False

@@ -35,9 +35,7 @@ class Collector:
     Other values then join the next, unless their name first came after the goal's: those belong to the one before.
     """
 
-    def __init__(
-        self, goal: str, has_one_result: bool, patterns: set[str], habits: Habits, log: TaskLog
-    ) -> None:
+    def __init__(self, goal: str, has_one_result: bool, patterns: set[str], habits: Habits, log: TaskLog) -> None:
         self.epochs: deque[Epoch] = deque()
         self.count = 0  # the number of the latest
         self.names: dict[str, None] = {}  # all that were reported
@@ -64,7 +62,8 @@ class Collector:
     def _is_streaming(self) -> bool:
         return not self.has_loop and not self._has_one_result
 
-    def begin_loop(self, epoch: int) -> None:
+    def begin_loop(self, epoch: int, has_curve: bool) -> None:
+        """After that epoch, which is 0 unless it resumes."""
         if self.count or self._goal in self._pending:
             raise InputError(
                 f"{self._goal} was given before the loop over epochs began, where it would count as epoch 1. "
@@ -72,13 +71,14 @@ class Collector:
             )
         self.has_loop = True
         self.count = epoch
+        self._has_emitted_goal = has_curve
 
     def end_loop(self) -> None:
         self._is_loop_over = True
 
     def add(self, metrics: dict[str, float], source: str) -> None:
         metrics = {name: value for name, value in metrics.items() if self._takes(name, source)}
-        if self._is_loop_over:
+        if self._is_loop_over and self._has_emitted_goal:
             self._log_apart(metrics)
         elif self._is_streaming:
             self._add_to_stream(metrics, source)
@@ -99,6 +99,7 @@ class Collector:
             epoch = self._emit(number)
             epoch.is_final = True
             epoch.files = files
+        self.count = number
         self.end_loop()
 
     def settle(self) -> None:
@@ -112,7 +113,8 @@ class Collector:
         self.names |= dict.fromkeys(returned)
         if has_curve or self._goal not in returned:
             if self._goal in self._pending:
-                self._emit(self.count + 1).is_final = not self._is_streaming
+                number = self.count if self._is_loop_over else self.count + 1
+                self._emit(number).is_final = not self._is_streaming
             self._log_apart(self._pending | returned)
         else:
             self._pending |= returned

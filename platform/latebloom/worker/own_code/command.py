@@ -18,10 +18,11 @@ from typing import Any
 import torch
 
 from latebloom.config.command import Command
+from latebloom.storage.state import COMMAND_TAG
 from latebloom.worker.own_code import script_hooks
 from latebloom.worker.own_code.launcher import Launcher
 from latebloom.worker.own_code.link import Began, EpochEnded, LoopLeft, Saved, Setup
-from latebloom.worker.own_code.ranks import rank_variables
+from latebloom.worker.own_code.ranks import host_store, rank_variables
 from latebloom.worker.own_code.run import Ended
 from latebloom.worker.own_code.script_files import (
     first_imports,
@@ -38,8 +39,6 @@ from latebloom.worker.session import WorkerServices
 from latebloom.worker.sources import edited
 from latebloom.worker.task_loading import TaskRef
 
-COMMAND_TAG = "latebloom.script"  # holds the trial's command line
-
 _STARTUP = str(Path(__file__).with_name("startup"))
 _LEAVING_SECONDS = 5.0  # for a script's own clean-up, once it has been told to leave
 _STOPPING_SECONDS = 10.0
@@ -55,13 +54,17 @@ class CommandProgram(OwnProgram):
         self._root = Path(os.path.abspath(reference.root))
         self._is_hydra = uses_hydra(reference.sources or {})
         self.patterns = set(self._command.patterns)
+        self._store: Any = None
         imports = first_imports(self._command, self._root)
         self._launcher = Launcher(imports, self.context.device.type, _standing_variables(), str(self._root))
 
     def launch(self, setup: Setup, command: Open) -> "CommandRun":
         self._warn_of_edits()
         setup = replace(setup, config=self._command.values(setup.params))
-        variables = rank_variables(self.context) if setup.ranks > 1 else {}
+        variables = {}
+        if self.context.is_distributed:
+            self._store = host_store(self.context)
+            variables = rank_variables(self.context, self._store)
         run = CommandRun(setup, self._command, self.services)
         try:
             line = self._line(setup, run.scratch)
@@ -75,7 +78,7 @@ class CommandProgram(OwnProgram):
             }
             run.start(self._launcher, request)
         except BaseException:
-            run.stop(is_waiting=False)
+            run.stop(is_leaving=False)
             raise
         return run
 
@@ -187,9 +190,9 @@ class CommandRun:
             "wandb.log, mlflow.log_metric or lb.current_trial().report with that name."
         )
 
-    def stop(self, is_waiting: bool) -> bool:
+    def stop(self, is_leaving: bool) -> bool:
         if self._keeper:
-            if is_waiting and self._waiting:
+            if is_leaving and self._waiting:
                 self._read_until_ended(_LEAVING_SECONDS)
             with suppress(OSError):
                 self._keeper.shutdown(socket.SHUT_WR)

@@ -38,7 +38,7 @@ class FunctionProgram(OwnProgram):
         super().__init__(reference, services)
         self._function = reference.code()
         services.log.take("")
-        if self.context.size > 1:
+        if self.context.is_distributed:
             os.environ.update(rank_variables(self.context))
 
     def launch(self, setup: Setup, command: Open) -> "FunctionRun":
@@ -100,10 +100,10 @@ class FunctionRun:
     def missed(self) -> str:
         return f'Call trial.report({{"{self._setup.metric}": value}}) after each epoch, or return the value.'
 
-    def stop(self, is_waiting: bool) -> bool:
+    def stop(self, is_leaving: bool) -> bool:
         self._reads.close()
         self.answer(LEAVE)  # for wherever it next waits
-        self._thread.join(_LEAVING_SECONDS if is_waiting else 0)
+        self._thread.join(_LEAVING_SECONDS if is_leaving else 0)
         if self._thread.is_alive():
             # Python has no other way to stop a thread. It takes effect once the thread is back from a library's call.
             thread = ctypes.c_ulong(self._thread.ident or 0)

@@ -161,7 +161,7 @@ def as_number(value: Any) -> float | None:
 
 def numbers_in(values: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
     """The single numbers among these values. Those in a nested mapping get dotted names."""
-    numbers = {}
+    numbers: dict[str, float] = {}
     for name, value in values.items():
         if isinstance(value, Mapping):
             numbers |= numbers_in(value, f"{prefix}{name}.")

@@ -28,7 +28,13 @@ _LINGERING_SECONDS = 0.005
 
 class Listener:
     def __init__(
-        self, run: Run, collector: Collector, services: WorkerServices, horizon: int, begin: Callable[[Began], Resume]
+        self,
+        run: Run,
+        collector: Collector,
+        services: WorkerServices,
+        horizon: int,
+        first_recorded: int,
+        begin: Callable[[Began], Resume],
     ) -> None:
         self.run = run
         self.collector = collector
@@ -38,6 +44,7 @@ class Listener:
         self.last_heard = time.monotonic()
         self._services = services
         self._horizon = horizon
+        self._first_recorded = first_recorded
         self._begin = begin
 
     def listen(self, seconds: float) -> None:
@@ -58,13 +65,13 @@ class Listener:
             self.last_heard = time.monotonic()
             self.run.answer(GO)
 
-    def stop(self, expects_to_wait: bool = False) -> bool:
-        """Returns whether the code has ended. It may be about to reach the place where another rank waits."""
-        is_waiting = self.held_at is not None
-        if is_waiting:
+    def stop(self) -> bool:
+        """Returns whether the code has ended."""
+        is_held = self.held_at is not None
+        if is_held:
             self.held_at = None
             self.run.answer(LEAVE)
-        return self.run.stop(is_waiting or expects_to_wait)
+        return self.run.stop(is_leaving=is_held or self.ended is not None)
 
     def _handle(self, message: Any) -> None:
         collector = self.collector
@@ -92,7 +99,7 @@ class Listener:
         if self.collector.has_loop:
             raise InputError("the code began a second loop over epochs, or a second fit. Give a trial just one.")
         resume = self._begin(began)
-        self.collector.begin_loop(resume.epoch)
+        self.collector.begin_loop(resume.epoch, has_curve=0 < self._first_recorded <= resume.epoch)
         self.run.answer(resume)
 
     def _end_epoch(self, number: int | None) -> None:

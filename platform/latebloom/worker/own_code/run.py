@@ -27,5 +27,5 @@ class Run(Protocol):
     def missed(self) -> str:
         """For an error: why the metric may not have come, and the remedy."""
 
-    def stop(self, is_waiting: bool) -> bool:
-        """Returns whether it has ended. `is_waiting` says that it has just been told to leave."""
+    def stop(self, is_leaving: bool) -> bool:
+        """Returns whether it has ended. `is_leaving` says that it is about to by itself."""

@@ -68,7 +68,7 @@ def script_sources(command: Command, root: Path) -> dict[str, str]:
     """The text of the scripts and settings that the command names, and of the user's modules that they import."""
     named = [root / argument.rpartition("=")[2] for argument in command.arguments if "\0" not in argument]
     files = [path for path in named if path.suffix.lower() in _CODE_SUFFIXES + _SETTINGS_SUFFIXES]
-    sources = {}
+    sources: dict[str, str] = {}
     for script in [*_main_files(command.arguments, root), *(path for path in files if path.suffix == ".py")]:
         is_module = "-m" in command.arguments[:3]
         base = root if is_module else script.parent  # where Python looks for its imports
@@ -92,7 +92,7 @@ def first_imports(command: Command, root: Path) -> list[str]:
     arguments = python_arguments(command.arguments)
     if arguments is None:
         return []
-    statements = []
+    statements: list[str] = []
     seen: set[Path] = set()
     for script in _main_files(command.arguments, root):
         for statement in _leading_imports(script, root if arguments[0] == "-m" else script.parent, seen):

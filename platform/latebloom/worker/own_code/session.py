@@ -31,6 +31,7 @@ from latebloom.worker.task_loading import TaskRef
 _TICK_SECONDS = 0.2
 _GROUP_TICK_SECONDS = 0.02  # Rank 0's news wait for the other ranks' ticks.
 _FINISHING_SECONDS = 10.0  # after an interruption, for the epoch under way
+_TICKS_FOR_PEERS = 200
 _LAST_WORDS = 100  # epochs that are recorded beyond the job's, of code that is known to have failed
 
 
@@ -94,6 +95,7 @@ class OwnSession:
         self._saved_at = time.monotonic()
         self._interrupted_at = math.inf
         self._has_told_pausing = False
+        self._ticks_since_loss = 0
 
     def start(self) -> None:
         self._checkpoints.restore()
@@ -102,10 +104,10 @@ class OwnSession:
 
     def advance(self, until: int | None) -> Waiting | Closed:
         until = until or self._settings.epochs
-        if self._listener is None:
+        if self._listener is None and self._ledger.last_recorded:
             if ending := self._context.gather(self._ledger.ending(self._epoch))[0]:
                 return self.close(ending)
-            if self._epoch >= until:
+            if min(self._epoch, self._ledger.last_recorded) >= until:
                 return Waiting(trial=self.name, epoch=self._epoch, ending=None)
         self._ledger.start_clock()
         listener = self._listener = self._listener or self._launch()
@@ -114,7 +116,7 @@ class OwnSession:
         while True:
             standings = self._tick()
             first = standings[0]
-            failed = _first_failure(standings)
+            failed = self._agreed_failure(standings)
             if first.epoch and (failed or self._is_ready(first.epoch, standings)):
                 if failed and first.epoch.number > until + _LAST_WORDS:
                     raise TrialFailed(failed)
@@ -174,21 +176,23 @@ class OwnSession:
         )
         self._epoch = 0  # until the code asks for its checkpoint
         collector = Collector(self._metric, setup.has_one_result, program.patterns, program.habits, self._services.log)
-        return Listener(program.launch(setup, command), collector, self._services, horizon, self._begin)
+        first_recorded = min(self._ledger.recorded, default=0)
+        return Listener(program.launch(setup, command), collector, self._services, horizon, first_recorded, self._begin)
 
     def _begin(self, began: Began) -> Resume:
         self._can_save = began.can_save
         resume = self._checkpoints.take_resume() if began.can_save else Resume()
-        self._ledger.start_from(resume.epoch)
-        self._epoch = resume.epoch
-        if began.parameters is not None and not resume.epoch:
+        if resume.epoch:
+            self._ledger.start_from(resume.epoch)
+            self._epoch = resume.epoch
+        elif began.parameters is not None:
             self._services.report(ModelBuilt(trial=self.name, parameters=began.parameters, params=self._command.params))
         return resume
 
     def _stop(self) -> bool:
         listener, self._listener = self._listener, None
         self._held_for_saving = False
-        return listener is None or listener.stop(expects_to_wait=self._context.size > 1)
+        return listener is None or listener.stop()
 
     def _release(self) -> None:
         """Let the code go on, unless it is ahead of rank 0's."""
@@ -243,6 +247,16 @@ class OwnSession:
             is_save_due=now >= self._saved_at + self._settings.checkpoint_seconds,
         )
 
+    def _agreed_failure(self, standings: list[_Standing]) -> Failed | None:
+        """A rank's own error comes before those that it causes in its peers, though it may be heard of later."""
+        failures = [standing.failed for standing in standings if standing.failed]
+        failed = min(failures, key=lambda failed: failed.lost_peer, default=None)
+        if failed and failed.lost_peer and len(failures) < len(standings):
+            self._ticks_since_loss += 1
+            if self._ticks_since_loss < _TICKS_FOR_PEERS:
+                return None
+        return failed
+
     def _is_ready(self, epoch: Epoch, standings: list[_Standing]) -> bool:
         """A loop that is saved needs every rank at the end of the epoch."""
         if not (epoch.is_held and standings[0].can_save):
@@ -273,9 +287,11 @@ class OwnSession:
         if ending and (ending.reason == "max_epochs" or epoch.is_final or epoch.number >= self._settings.epochs):
             # What follows the loop is left to run, and may yet fail. A result that the function returns may follow.
             self._ending = ending if self._ledger.last_recorded else None
+        elif epoch.is_final:
+            return None
         elif ending or any(standing.is_interrupted for standing in standings):
             return self.close(ending)
-        elif epoch.metrics and epoch.number >= until and not epoch.is_final:
+        elif epoch.metrics and epoch.number >= until:
             self._ledger.stop_clock()
             self._report_logged()
             return Waiting(trial=self.name, epoch=epoch.number, ending=None)
@@ -324,8 +340,11 @@ class OwnSession:
         if self._snapshot is None or self._snapshot.epoch != self._epoch:
             listener.ask_to_save()
             listener.last_heard = time.monotonic()
-            while not all(each.has_saved for each in (standings := self._tick(lambda own: own.files is not None))):
-                if failed := _first_failure(standings):
+            while True:
+                standings = self._tick(lambda own: own.files is not None)
+                if all(standing.has_saved for standing in standings):
+                    break
+                if failed := self._agreed_failure(standings):
                     raise TrialFailed(failed)
                 if any(standing.has_ended for standing in standings):
                     raise TrialFailed(self._failure("it ended while it was being saved.", listener))
@@ -375,9 +394,3 @@ class OwnSession:
 
 def _has_diverged(ending: Ending | None) -> bool:
     return ending is not None and ending.reason == "diverged"
-
-
-def _first_failure(standings: list[_Standing]) -> Failed | None:
-    """A rank's own error comes before those that it has caused in its peers."""
-    failures = [standing.failed for standing in standings if standing.failed]
-    return min(failures, key=lambda failed: failed.lost_peer, default=None)

@@ -1,0 +1,97 @@
+"""The command that validates a sweep, and tries it briefly."""
+
+from typing import TYPE_CHECKING
+
+from latebloom.cli.options import Overrides, SweepFile, Verbose
+from latebloom.errors import InputError, SearchError, SettingError
+
+if TYPE_CHECKING:
+    from latebloom.config.sweep import Sweep
+    from latebloom.worker.task_loading import TaskRef
+
+_MOST_NAMES = 30
+
+
+def check(sweep: SweepFile, overrides: Overrides = None, verbose: Verbose = False) -> None:
+    """Validate a sweep, try its first steps and estimate the cost. Keeps no results."""
+    from latebloom.config.sweep_file import read_sweep
+
+    read = read_sweep(sweep, overrides or ())
+    from latebloom.search.advice import opening_notes
+    from latebloom.search.dry_run import validated
+    from latebloom.worker.mlflow_capture import capture_mlflow
+    from latebloom.worker.task_loading import users_traceback
+
+    for warning in read.warnings.values():  # now, as the task may well fail on such a value
+        print(f"Warning: {warning}", flush=True)
+    try:
+        with capture_mlflow():
+            reference = validated(read)
+            is_task = reference.command is None and isinstance(reference.code(), type)
+            facts, warnings = (_try_task if is_task else _try_own_code)(read, reference)
+    except SettingError as error:
+        raise read.located(error) from None
+    except (InputError, SearchError):
+        raise
+    except Exception as error:
+        raise SearchError(f"the task failed on the middle configuration.\n{users_traceback(error)}") from None
+    searched = ", ".join(dimension.key for dimension in read.space.dimensions) or "nothing"
+    print(f"{read.name} is valid. It searches {searched}.")
+    for line in [*facts, *opening_notes(read), *(f"Warning: {warning}" for warning in warnings)]:
+        print(line)
+
+
+def _try_task(sweep: "Sweep", reference: "TaskRef") -> tuple[list[str], list[str]]:
+    from latebloom.search.dry_run import dry_run
+
+    tried = dry_run(sweep, reference)
+    samples = ", ".join(f"{count:,} {split}" for split, count in tried.samples.items())
+    reported = ", ".join(name for name in tried.metrics if name.startswith(("val/", "full_train/", "train/")))
+    each = _duration(tried.trial_seconds)
+    facts = [
+        f"The middle configuration has {tried.parameters:,} parameters. Samples: {samples}.",
+        f"It reports {reported}." if reported else "Warning: it diverged within its first steps.",
+        f"A whole trial is {tried.steps:,} steps, about {each} on one {tried.device} worker here.",
+        *_total_cost(sweep, tried.trial_seconds, can_prune=True),
+    ]
+    return facts, tried.warnings
+
+
+def _try_own_code(sweep: "Sweep", reference: "TaskRef") -> tuple[list[str], list[str]]:
+    from latebloom.search.advice import pausing_note
+    from latebloom.search.own_dry_run import needs_ray_train, own_dry_run
+
+    if needs_ray_train(sweep, reference.sources or {}):
+        return ["It was not run, as ray.train works only on Ray. `latebloom train` runs one trial there."], []
+    tried = own_dry_run(sweep, reference)
+    first, last = tried.evaluations[0], tried.evaluations[-1]
+    seconds = first.seconds + (sweep.epochs - first.epoch) * last.seconds / max(last.epoch - first.epoch, 1)
+    facts = [
+        f"It reports {', '.join(list(first.metrics)[:_MOST_NAMES])}. "
+        f"The middle configuration has {sweep.metric} {first.metrics[sweep.metric]:.4g} at epoch {first.epoch}.",
+        f"A whole trial takes about {_duration(seconds)} on one worker here.",
+        *_total_cost(sweep, seconds, can_prune=tried.pausing != "none"),
+        pausing_note(sweep, tried.pausing),
+    ]
+    if tried.survives_a_pause:
+        facts.append(f"A pause after epoch {first.epoch} left its next result the same to the last digit.")
+    return facts, list(tried.warnings.values())
+
+
+def _total_cost(sweep: "Sweep", trial_seconds: float, can_prune: bool) -> list[str]:
+    from latebloom.search.points import trial_limit
+
+    budget = sweep.search.budget
+    if not sweep.search.trials and (budget.time or budget.worker_hours):
+        return []
+    count = trial_limit(sweep)
+    pruned = ", and less with pruning" if can_prune and sweep.search.scheduler != "none" else ""
+    return [f"{count:,} whole trials come to about {_duration(count * trial_seconds)} of one worker{pruned}."]
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.2g} s"
+    if seconds < 6000:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:,.1f} h"
