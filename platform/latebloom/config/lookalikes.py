@@ -8,13 +8,13 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from latebloom.config.space_notation import KINDS, is_fixed_value, kinds_in
+from latebloom.config.space_notation import KINDS, NORMALS, is_fixed_value, kinds_in, options_of
 from latebloom.config.values import key_text
 from latebloom.errors import SettingError
 
 _MOST_WARNINGS = 10
 _ALWAYS_NUMBERS = ("params.lr", "params.weight_decay", "params.batch_size")
-_BOUNDED = "{uniform: [low, high]} or {loguniform: [low, high]}, as every range here has bounds"
+_ANY_RANGE = "{uniform: [low, high]}, {loguniform: [low, high]} or {normal: [mean, std]}"
 _OUR_NOTATION = {
     "uniform": "{uniform: [low, high]}",
     "float": "{uniform: [low, high]}",
@@ -38,7 +38,10 @@ _OUR_NOTATION = {
     "gridsearch": "{grid: [...]}",
     "choice": "{choice: [...]}",
     "categorical": "{choice: [...]}",
-    **dict.fromkeys(("normal", "qnormal", "lognormal", "qlognormal", "randn", "qrandn", "gaussian"), _BOUNDED),
+    **dict.fromkeys(("normal", "randn", "gaussian"), "{normal: [mean, std]}, with std above 0"),
+    **dict.fromkeys(("qnormal", "qrandn"), "{normal: [mean, std], round: q}"),
+    "lognormal": "{lognormal: [mean, std]}, with std above 0",
+    "qlognormal": "{lognormal: [mean, std], round: q}",
 }
 _ALSO_CONSTANTS = ("float", "double", "range", "interval", "log", "integer", "gaussian")  # as in {range: [0, 255]}
 _NAMING_KEYS = ("distribution", "_type", "type", "dist")
@@ -123,7 +126,13 @@ def _is_ours(node: Mapping[Any, Any]) -> bool:
     if is_fixed_value(node):
         return "when" in node
     kinds = kinds_in(node)
-    return bool(kinds) and node.keys() <= {kinds[0], "step", "when"} and isinstance(node[kinds[0]], list)
+    return bool(kinds) and node.keys() <= {kinds[0], "step", *options_of(kinds[0])} and isinstance(node[kinds[0]], list)
+
+
+def _is_searched(node: Any) -> bool:
+    if not isinstance(node, Mapping) or is_fixed_value(node):
+        return False
+    return _is_ours(node) or any(map(_is_searched, node.values()))
 
 
 def _squeezed(name: Any) -> str:
@@ -134,7 +143,8 @@ def _misspelt(node: Any, key: str, in_option: bool) -> _Lookalike | None:
     """A word and its list, as in our own notation."""
     if not isinstance(node, Mapping):
         return None
-    names = [name for name in node if name not in ("step", "when")]
+    options = ("step", "when", "round") if node.keys() & NORMALS else ("step", "when")
+    names = [name for name in node if name not in options]
     if len(names) != 1 or not isinstance(names[0], str) or not isinstance(node[names[0]], list):
         return None
     name = names[0]
@@ -154,7 +164,7 @@ def _foreign(node: Any, key: str) -> _Lookalike | None:
         call = _CALL.fullmatch(node) if len(node) < 200 else None
         notation = _OUR_NOTATION.get(_squeezed(call[1] or call[2])) if call else None
         return _Lookalike(key, notation, is_certain=False) if notation else None
-    if not isinstance(node, Mapping) or not node:
+    if not isinstance(node, Mapping) or not node or _is_searched(node):  # A group may search its min and max.
         return None
     named = next((_squeezed(node[name]) for name in _NAMING_KEYS if isinstance(node.get(name), str)), "")
     notation = _OUR_NOTATION.get(named)
@@ -167,5 +177,5 @@ def _foreign(node: Any, key: str) -> _Lookalike | None:
             is_certain = "_type" in node or ("distribution" in node and not node.keys() & {"low", "lower"})
             return _Lookalike(key, notation or guess, is_certain and bool(notation))
     if "distribution" in node:
-        return _Lookalike(key, notation or _BOUNDED, is_certain=False)
+        return _Lookalike(key, notation or _ANY_RANGE, is_certain=False)
     return None

@@ -1,8 +1,11 @@
 """A search space: named dimensions, and the way from a point in it to a nested configuration."""
 
+import itertools
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from latebloom.config.values import Values, copied
@@ -20,6 +23,11 @@ class Range:
     log: bool = False
     integer: bool = False
     step: float | None = None
+
+    @property
+    def is_bounded(self) -> bool:
+        """False where `low` and `high` only cut off tails that are all but never drawn."""
+        return True
 
     @property
     def count(self) -> int | None:
@@ -54,6 +62,14 @@ class Range:
             return math.log(value / self.low) / math.log(self.high / self.low)
         return (value - self.low) / (self.high - self.low)
 
+    def quantile(self, value: float) -> float:
+        """The inverse of `at`. Where a stretch of quantiles gives the value, about its middle."""
+        count = self.count
+        if count is None:
+            return self.unit(value) if self.high > self.low else 0.5
+        step = self.step or 1
+        return min(Range(self.low, self.low + count * step, self.log).unit(value + step / 2), 1.0)
+
     def holds(self, value: Any) -> bool:
         if isinstance(value, bool) or not isinstance(value, int | float):
             return False
@@ -66,6 +82,7 @@ class Choice:
 
     values: tuple[Any, ...]
     grid: bool = False
+    weights: tuple[float, ...] = ()  # one for each value, or none for equal chances
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "values", Values(self.values))
@@ -77,8 +94,16 @@ class Choice:
     def nth(self, index: int) -> Any:
         return self.values[index]
 
+    @cached_property
+    def _running_weights(self) -> list[float]:
+        return list(itertools.accumulate(self.weights))
+
     def at(self, unit: float) -> Any:
-        return self.values[min(int(unit * self.count), self.count - 1)]
+        if self.weights:
+            index = bisect_right(self._running_weights, unit * self._running_weights[-1])
+        else:
+            index = int(unit * self.count)
+        return self.values[min(index, self.count - 1)]
 
     def holds(self, value: Any) -> bool:
         return self.position(value) is not None

@@ -7,12 +7,23 @@ from typing import Any
 
 from latebloom.config.differences import flattened
 from latebloom.config.space import Choice, Dimension, Distribution, Range, Space
+from latebloom.config.space_shapes import TAIL, Beta, Normal, Rounded
 from latebloom.config.values import Values, copied, key_text
 from latebloom.errors import SettingError, nearest
 
 # Each kind of range: whether it is on a log scale, and whether it holds whole numbers.
 _RANGES = {"uniform": (False, False), "loguniform": (True, False), "int": (False, True), "logint": (True, True)}
 KINDS = [*_RANGES, "choice", "grid", "value"]
+NORMALS = ("normal", "lognormal")
+_OPTIONS = {
+    "uniform": ["step", "round", "beta"],
+    "loguniform": ["step", "round"],
+    "int": ["step"],
+    "logint": ["step"],
+    "normal": ["round"],
+    "lognormal": ["round"],
+    "choice": ["weights"],
+}
 _HUGE = 1e300  # Beyond it, the arithmetic of a range overflows.
 _MOST_KEY_PARTS = 100
 
@@ -82,7 +93,29 @@ def is_fixed_value(node: Mapping[Any, Any]) -> bool:
 
 
 def kinds_in(node: Mapping[Any, Any]) -> list[str]:
-    return [name for name in node if name in KINDS and (name != "value" or is_fixed_value(node))]
+    return [name for name in node if _is_kind(name, node)]
+
+
+def options_of(kind: str) -> list[str]:
+    return ["when", *_OPTIONS.get(kind, [])]
+
+
+def holds_notation(node: Any) -> bool:
+    """Whether a mapping has the word for a distribution among its keys, at any depth."""
+    if not isinstance(node, Mapping):
+        return False
+    return any(name in KINDS or name in NORMALS or holds_notation(inner) for name, inner in node.items())
+
+
+def _is_kind(name: Any, node: Mapping[Any, Any]) -> bool:
+    if name == "value":
+        return is_fixed_value(node)
+    if name in NORMALS:  # In any other shape, as in {normal: true}, the word is a parameter's name.
+        return node.keys() <= {name, "step", *options_of(name)} and _is_pair(node[name]) and node[name][1] > 0
+    if name not in KINDS:
+        return False
+    is_a_parameter = holds_notation(node[name]) and not node.keys() <= {*KINDS, *options_of(name)}
+    return not is_a_parameter  # as grid is in {grid: {int: [3, 9]}, order: 3}
 
 
 def as_constant(value: Any) -> Any:
@@ -144,7 +177,7 @@ def _read_node(node: Any, key: str, found: dict[str, Dimension]) -> Any:
     if not kinds:
         return _read_group(node, key, found)
     kind = kinds[0]
-    options = ["when", "step"] if kind in _RANGES else ["when"]
+    options = options_of(kind)
     if extras := node.keys() - {kind, *options}:
         extra = min(map(key_text, extras))
         hint = "Keep one." if extra in KINDS else nearest(extra, options)
@@ -155,7 +188,7 @@ def _read_node(node: Any, key: str, found: dict[str, Dimension]) -> Any:
     if kind == "value" and not when:
         return copied(node[kind])
     allowed = {name: value if isinstance(value, list) else [value] for name, value in flattened(when).items()}
-    found[key] = Dimension(key, _distribution(kind, node[kind], node.get("step"), key), allowed)
+    found[key] = Dimension(key, _distribution(kind, node, key), allowed)
     return found[key]
 
 
@@ -170,13 +203,57 @@ def _option(node: Any) -> Any:
     return {name: _option(inner) for name, inner in node.items()}
 
 
-def _distribution(kind: str, given: Any, step: Any, key: str) -> Distribution:
+def _distribution(kind: str, node: Mapping[Any, Any], key: str) -> Distribution:
+    given = node[kind]
     if kind == "value":
         return Choice((given,))
     if kind in ("choice", "grid"):
         if not isinstance(given, list) or not given:
             raise SettingError(key, f"{kind} needs a list of one value or more, got {given!r:.80}. Try [1, 2, 4].")
-        return Choice(tuple(map(_option, given)), grid=kind == "grid")
+        return Choice(tuple(map(_option, given)), kind == "grid", _weights(node.get("weights"), len(given), key))
+    spread = _normal(kind, given, key) if kind in NORMALS else _range(kind, given, node.get("step"), key)
+    for option in ("beta", "round"):
+        if spread.step and node.get(option) is not None:
+            raise SettingError(f"{key}.{option}", "does not go with step. Keep one.")
+    if node.get("beta") is not None:
+        spread = _beta(spread, node["beta"], key)
+    if node.get("round") is not None:
+        spread = _rounded(spread, node["round"], key)
+    return spread
+
+
+def _weights(given: Any, count: int, key: str) -> tuple[float, ...]:
+    if given is None:
+        return ()
+    if not isinstance(given, list) or len(given) != count or not all(map(_is_positive, given)):
+        raise SettingError(f"{key}.weights", f"needs a number above 0 for each of {count} values, got {given!r:.80}.")
+    return tuple(given)
+
+
+def _normal(kind: str, given: list[float], key: str) -> Range:
+    mean, std = map(float, given)
+    log = kind == "lognormal"
+    if not abs(mean) + TAIL * std < (math.log(_HUGE) if log else _HUGE):
+        hint = "Its numbers describe the value's natural logarithm, as in [-7, 1]." if log else "Try [0, 1]."
+        raise SettingError(key, f"{kind} reaches beyond {_HUGE:g}, the limit. {hint}")
+    return Normal.of(mean, std, log)
+
+
+def _beta(spread: Range, given: Any, key: str) -> Range:
+    if not _is_pair(given) or not all(map(_is_positive, given)):
+        raise SettingError(f"{key}.beta", f"needs two numbers above 0, got {given!r:.80}. Try [2, 5].")
+    return Beta(spread.low, spread.high, a=given[0], b=given[1])
+
+
+def _rounded(spread: Range, step: Any, key: str) -> Range:
+    if not _is_positive(step):
+        raise SettingError(f"{key}.round", f"needs a number above 0, got {step!r:.80}. Try 8 or 0.1.")
+    if max(abs(spread.low), abs(spread.high)) / step > _HUGE:
+        raise SettingError(f"{key}.round", f"gives over {_HUGE:g} values, the limit. Use a larger number, or none.")
+    return Rounded.of(spread, step)
+
+
+def _range(kind: str, given: Any, step: Any, key: str) -> Range:
     log, integer = _RANGES[kind]
     if integer:
         example = "[1, 8]"
@@ -184,7 +261,7 @@ def _distribution(kind: str, given: Any, step: Any, key: str) -> Distribution:
         example = "[1e-5, 1e-1]"
     else:
         example = "[0, 0.5]"
-    if not isinstance(given, list) or len(given) != 2 or not all(_is_number(end, integer) for end in given):
+    if not _is_pair(given, integer):
         numbers = "whole numbers" if integer else "finite numbers"
         raise SettingError(key, f"{kind} needs two {numbers}, got {given!r:.80}. Try {example}.")
     low, high = (int(end) if integer else float(end) for end in given)
@@ -202,6 +279,14 @@ def _distribution(kind: str, given: Any, step: Any, key: str) -> Distribution:
     if step is not None and (high - low) / step > 2 * _HUGE:
         raise SettingError(f"{key}.step", f"gives over {_HUGE:g} values, the limit. Use a larger step, or none.")
     return Range(low, high, log, integer, int(step) if step and integer else step)
+
+
+def _is_pair(given: Any, whole: bool = False) -> bool:
+    return isinstance(given, list) and len(given) == 2 and all(_is_number(each, whole) for each in given)
+
+
+def _is_positive(value: Any) -> bool:
+    return _is_number(value, whole=False) and value > 0
 
 
 def _is_number(value: Any, whole: bool) -> bool:

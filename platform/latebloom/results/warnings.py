@@ -155,9 +155,11 @@ def _edge(dimension: Dimension, value: Any) -> str | None:
         lowest = min(distribution.values)
         at_bottom = value == lowest
         at_top = value == max(distribution.values)
+    elif distribution.low == distribution.high:  # Rounding has left one value.
+        return None
     else:
         lowest = distribution.low
-        at_bottom = distribution.unit(value) <= _EDGE
+        at_bottom = distribution.unit(value) <= _EDGE or value == lowest
         at_top = distribution.unit(value) >= 1 - _EDGE or value == distribution.at(1)
     if at_top:
         return "upper"

@@ -89,15 +89,7 @@ def _position(distribution: Distribution, value: Any) -> float | None:
         return None
     if isinstance(distribution, Choice):
         return distribution.values.index(value)
-    count = distribution.count
-    low = distribution.low
-    if count is None:
-        return distribution.unit(value) if distribution.high > low else 0.5
-    step = distribution.step or 1
-    middle = value + step / 2
-    top = low + count * step
-    unit = math.log(middle / low) / math.log(top / low) if distribution.log else (middle - low) / (top - low)
-    return min(unit, 1.0)
+    return distribution.quantile(value)
 
 
 @contextmanager

@@ -30,16 +30,18 @@ IN_OPTIONS = [
     ("{choice: [{kind: sgd, momentum: {uniform: [0.5, 0.9]}}]}", "params.x.choice.0.momentum"),
     ("{choice: [0, {loguniform: [1e-3, 1]}]}", "params.x.choice.1"),
     ("{grid: [[8, {int: [1, 4], step: 1}]]}", "params.x.grid.0.1"),
+    ("{choice: [0, {normal: [0, 1]}]}", "params.x.choice.1"),
     ("{choice: [a, {choice: [b, c]}]}", "params.x.choice.1"),
     ("{choice: [{a: {value: 1, when: {lr: 1}}}]}", "params.x.choice.0.a"),
 ]
 CERTAIN = [
-    ("{normal: [0, 1]}", "every range here has bounds"),
-    ("{log_normal: [0, 1]}", "every range here has bounds"),
+    ("{normal: [1, 0]}", "with std above 0"),
+    ("{normal: [0], round: 1}", "{normal: [mean, std]}"),
+    ("{log_normal: [0, 1]}", "{lognormal: [mean, std]}"),
     ("{distribution: uniform, min: 0, max: 1}", "{uniform: [low, high]}"),
     ("{distribution: log_uniform_values, min: 0.1, max: 1}", "{loguniform: [low, high]}"),
     ("{distribution: int_uniform, min: 1, max: 4}", "{int: [low, high]}"),
-    ("{distribution: normal, mu: 0, sigma: 1}", "every range here has bounds"),
+    ("{distribution: normal, mu: 0, sigma: 1}", "{normal: [mean, std]}"),
     ("{distribution: categorical, values: [a, b]}", "{choice: [...]}"),
     ("{_type: quniform, _value: [0, 1, 0.1]}", "step: q"),
     ("{values: [1, 2]}", '"choice"'),
@@ -109,7 +111,7 @@ def test_a_range_among_the_task_args_and_a_key_that_is_split_are_warned_of(read)
     assert '"train.csv"' in read("{train.csv: 0.7}").warnings["dotted/params.x"]
 
 
-@pytest.mark.parametrize("value", [IN_OPTIONS[0][0], "{normal: [0, 1]}"])
+@pytest.mark.parametrize("value", [IN_OPTIONS[0][0], "{log_normal: [0, 1]}", "{normal: [0, -1]}"])
 def test_the_space_of_a_record_that_holds_one_still_reads(value):
     space = read_space({"params": {"x": loaded(value)}, "loop": {}})
     assert "[0" in str(space.configuration(space.middle())["params"]["x"])

@@ -14,8 +14,10 @@ import matplotlib
 import pytest
 
 import latebloom as lb
+from latebloom.results.importance import importances
 from latebloom.results.report.axis import Axis
 from latebloom.results.report.page import render, write_report
+from latebloom.results.warnings import searched_dimensions
 from latebloom.storage.events import (
     BaselinesScored,
     Evaluated,
@@ -351,3 +353,20 @@ def test_a_failed_search_leaves_a_report_that_says_why(tmp_path):
     assert run("train", "sweep.yaml", cwd=tmp_path)[0] == 1
     text = html.unescape((tmp_path / "runs/s-train/report.html").read_text())
     assert "No trial has a usable val/loss." in text and "ZeroDivisionError: the user's own mistake" in text
+
+
+def test_values_without_bounds_fill_their_charts_and_are_ranked_by_importance(tmp_path):
+    params = {
+        "lr": {"lognormal": [-5, 2]},
+        "shift": {"normal": [0, 1], "round": 0.5},
+        "width": {"loguniform": [1, 64], "round": 8},
+        "mix": {"uniform": [0, 1], "beta": [2, 2]},
+    }
+    state = invented(tmp_path, 60, 2, bowl, params)
+    drawn = charts(render(state), "parameters")[-len(params) :]
+    for chart in drawn:
+        across = [x for x, _ in dots(chart, "trial").values()]
+        assert max(across) - min(across) > 0.7 * float(chart.find(".//clipPath/rect").attrib["width"])
+    assert len(drawn) == len(params)
+    ranking = sorted(state.trials.values(), key=lambda trial: trial.best_value)
+    assert next(iter(importances(ranking, searched_dimensions(state)))) == "params.lr"

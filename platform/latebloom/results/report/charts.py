@@ -191,7 +191,7 @@ def effects(state: SweepState, selection: Selection, dimensions: Sequence[Dimens
 
     charts = []
     for number, dimension in enumerate(dimensions):
-        chart = Chart(f"effect-{number}", _dimension_axis(dimension), y, width=290, height=220)
+        chart = Chart(f"effect-{number}", _dimension_axis(dimension, trials), y, width=290, height=220)
         for place, trial in reversed(list(enumerate(trials))):  # The winner is drawn last, on top.
             if dimension.key not in trial.point:
                 continue
@@ -208,12 +208,17 @@ def effects(state: SweepState, selection: Selection, dimensions: Sequence[Dimens
     return charts
 
 
-def _dimension_axis(dimension: Dimension) -> Axis:
+def _dimension_axis(dimension: Dimension, trials: Sequence[TrialState]) -> Axis:
     title = dimension.key.removeprefix("params.")
     distribution = dimension.distribution
     if isinstance(distribution, Choice):
         return Axis.of_names(title, [str(value) for value in distribution.values])
-    return Axis.around(title, (distribution.low, distribution.high), distribution.log, distribution.integer)
+    if distribution.is_bounded:
+        shown = [distribution.low, distribution.high]
+    else:
+        tried = (trial.point[dimension.key] for trial in trials if dimension.key in trial.point)
+        shown = [distribution.at(0.05), distribution.at(0.95), *tried]
+    return Axis.around(title, shown, distribution.log, distribution.integer)
 
 
 def _dimension_position(dimension: Dimension, trial: TrialState, place: int) -> float:
