@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from latebloom import __version__
-from latebloom.cli import replay, results, scale_fit, scale_workers, starter, sweeps, ui
+from latebloom.cli import import_sweep, replay, results, scale_fit, scale_workers, starter, sweeps, ui
 from latebloom.cli.options import Verbose
 from latebloom.cli.printing import escape_what_cannot_be_printed
 from latebloom.cli.sudden_exits import sudden_exits_reported
@@ -46,6 +46,7 @@ for _command in (
 ):
     app.command()(_command)
 app.command("eval")(results.evaluate)
+app.command("import")(import_sweep.import_sweep)
 
 _scale = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Measure how training scales.")
 _scale.command()(scale_fit.fit)

@@ -15,6 +15,7 @@ DEFAULT_FLAGS = "--{key}={value}"
 FLAGS = "{flags}"  # as a whole argument: where the flags go, if not at the end
 _NAMES = r"seed|epochs|name|folder|json|json_file|env:\w+|params\.[^{}]+"
 _PLACEHOLDER = re.compile(rf"\{{\{{(?:{_NAMES})\}}\}}|\{{({_NAMES})\}}")
+_LIKE_A_PLACEHOLDER = re.compile(rf"\{{(?:{_NAMES})\}}")
 _IN_FLAG = re.compile(r"\{(\w*)\}")
 _SHELL_WORDS = ("|", "||", "&&", ";", ">", ">>", "2>&1")
 _BARE_IN_HYDRA = re.compile(r"(?!(?i:true|false|null|inf|nan)$)[A-Za-z_/][\w./-]*", re.ASCII)
@@ -85,6 +86,11 @@ def check_placeholders(command: Command, params: Mapping[Any, Any]) -> None:
                     _look_up(params, name)
                 except InputError as error:
                     raise SettingError(f"command.{index}", str(error)) from None
+
+
+def escaped(text: str) -> str:
+    """What to write in an argument for the script to get just this text."""
+    return _LIKE_A_PLACEHOLDER.sub(r"{\g<0>}", text)
 
 
 def dotted_keys(params: Mapping[Any, Any]) -> tuple[str, ...]:
