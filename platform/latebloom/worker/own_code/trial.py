@@ -149,6 +149,11 @@ def current_trial(epochs: int = 1, **defaults: Any) -> Trial:
     return trial
 
 
+def current_channel() -> Channel | None:
+    """For a framework's callback, which counts and saves the epochs itself. None outside a search."""
+    return current_trial()._channel
+
+
 def _add_defaults(params: Plain, defaults: Mapping[str, Any]) -> None:
     for name, default in dict.items(Plain(defaults)):
         value = dict.setdefault(params, name, default)
