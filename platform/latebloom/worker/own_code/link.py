@@ -43,6 +43,11 @@ class Began:
 
 
 @dataclass(frozen=True)
+class Peeked:
+    """Answered by the `Resume` that `Began` would get."""
+
+
+@dataclass(frozen=True)
 class Resume:
     epoch: int = 0
     files: dict[str, bytes] = field(default_factory=dict)  # this rank's; empty at the start
@@ -124,6 +129,10 @@ class Channel:
 
     def report(self, metrics: dict[str, float], source: str = "report") -> None:
         self.send(Reported(metrics, source))
+
+    def peek(self) -> Resume:
+        """For a framework, which needs its checkpoint before it is known what `begin` is to say."""
+        return self._ask(Peeked())
 
     def begin(self, parameters: int | None, can_save: bool = True) -> Resume:
         return self._ask(Began(parameters, can_save))

@@ -15,6 +15,7 @@ from latebloom.worker.own_code.link import (
     Files,
     Logged,
     LoopLeft,
+    Peeked,
     Reported,
     Resume,
     Saved,
@@ -35,6 +36,7 @@ class Listener:
         horizon: int,
         first_recorded: int,
         begin: Callable[[Began], Resume],
+        peek: Callable[[], Resume],
     ) -> None:
         self.run = run
         self.collector = collector
@@ -46,6 +48,7 @@ class Listener:
         self._horizon = horizon
         self._first_recorded = first_recorded
         self._begin = begin
+        self._peek = peek
 
     def listen(self, seconds: float) -> None:
         if self.ended:
@@ -82,6 +85,8 @@ class Listener:
                 self._end_epoch(message.epoch)
             case Saved():
                 self.files = message.files
+            case Peeked():
+                self.run.answer(self._peek())
             case Began():
                 self._begin_loop(message)
             case LoopLeft():

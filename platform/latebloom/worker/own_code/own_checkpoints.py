@@ -38,6 +38,9 @@ class OwnCheckpoints:
         if damaged := load_first_sound(self._folder, command.resume, self._load, self._services.warn):
             self._services.report(CheckpointsDamaged(trial=command.trial, names=damaged))
 
+    def peek(self) -> Resume:
+        return self._resume
+
     def take_resume(self) -> Resume:
         resume, self._resume = self._resume, Resume()
         return resume

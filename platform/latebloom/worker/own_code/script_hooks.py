@@ -13,7 +13,17 @@ from typing import Any
 
 from latebloom.errors import InputError
 from latebloom.worker.import_hooks import after_import
-from latebloom.worker.own_code.link import Began, Channel, EpochEnded, Logged, LoopLeft, Saved, Setup, numbers_in
+from latebloom.worker.own_code.link import (
+    Began,
+    Channel,
+    EpochEnded,
+    Logged,
+    LoopLeft,
+    Peeked,
+    Saved,
+    Setup,
+    numbers_in,
+)
 
 FOLDER_VARIABLE = "LATEBLOOM_TRIAL"  # names the folder that holds SETUP and SOCKET
 SEED_VARIABLE = "LATEBLOOM_SEED_PENDING"
@@ -53,7 +63,10 @@ class _ScriptLink:
         self._connection: Any = None
 
     def send(self, message: Any) -> None:
-        if isinstance(message, Began | EpochEnded) and int(os.environ.get("WORLD_SIZE", 1)) > self._setup.ranks:
+        if (
+            isinstance(message, Peeked | Began | EpochEnded)
+            and int(os.environ.get("WORLD_SIZE", 1)) > self._setup.ranks
+        ):
             raise InputError(
                 "the script starts ranks of its own, which cannot be paused together. Start it with plain python, and "
                 f"set resources.workers: {os.environ['WORLD_SIZE']}."

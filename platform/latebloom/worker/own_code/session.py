@@ -177,7 +177,8 @@ class OwnSession:
         self._epoch = 0  # until the code asks for its checkpoint
         collector = Collector(self._metric, setup.has_one_result, program.patterns, program.habits, self._services.log)
         first_recorded = min(self._ledger.recorded, default=0)
-        return Listener(program.launch(setup, command), collector, self._services, horizon, first_recorded, self._begin)
+        run = program.launch(setup, command)
+        return Listener(run, collector, self._services, horizon, first_recorded, self._begin, self._checkpoints.peek)
 
     def _begin(self, began: Began) -> Resume:
         self._can_save = began.can_save
