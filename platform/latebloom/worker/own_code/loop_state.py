@@ -67,7 +67,7 @@ class LoopState:
     def files(self) -> Files:
         state: dict[str, Any] = {
             "objects": {name: _state_of(name, thing) for name, thing in self._others().items()},
-            "modules": {name: _switches(module) for name, module in self._modules.items()},
+            "modules": {name: switches_of(module) for name, module in self._modules.items()},
             "groups": self._group_names(),
         }
         files: Files = {"state.pt": state, "random.pt": rng.Snapshot.take(self._device).state_dict()}
@@ -96,9 +96,9 @@ class LoopState:
             if name not in rebuilt:
                 _restore(thing, _with_arrays(state["objects"][name]))
         for name, module in self._modules.items():
-            _set_switches(module, state["modules"][name])
+            set_switches(module, state["modules"][name])
         if rebuilt:
-            _step_again(rebuilt, state["objects"], [options for _, options in as_built])
+            step_again(rebuilt, state["objects"], [options for _, options in as_built])
         if resume.has_same_ranks:
             rng.Snapshot.from_state_dict(deserialize(resume.files["random.pt"])).restore(self._device)
         else:
@@ -148,7 +148,7 @@ def _check_restorable(name: str, thing: Any) -> None:
     )
 
 
-def _switches(module: nn.Module) -> dict[str, Any]:
+def switches_of(module: nn.Module) -> dict[str, Any]:
     """What a loop may change in a module, and its state dict does not hold."""
     return {
         "frozen": [name for name, weight in module.named_parameters() if not weight.requires_grad],
@@ -156,7 +156,7 @@ def _switches(module: nn.Module) -> dict[str, Any]:
     }
 
 
-def _set_switches(module: nn.Module, switches: Mapping[str, list[str]]) -> None:
+def set_switches(module: nn.Module, switches: Mapping[str, list[str]]) -> None:
     frozen = set(switches["frozen"])
     in_eval = set(switches["in_eval"])
     for name, weight in module.named_parameters():
@@ -241,7 +241,7 @@ def _schedulers(objects: Mapping[str, Any]) -> dict[str, LRScheduler]:
     }
 
 
-def _step_again(schedulers: Mapping[str, LRScheduler], saved: Mapping[str, Any], as_built: list[dict]) -> None:
+def step_again(schedulers: Mapping[str, LRScheduler], saved: Mapping[str, Any], as_built: list[dict]) -> None:
     """Take the schedulers from their start to where they were. `as_built` has the options of each one's groups."""
     groups = [group for scheduler in schedulers.values() for group in scheduler.optimizer.param_groups]
     by_first_weight = {id(options["params"][0]): options for options in as_built if options["params"]}
