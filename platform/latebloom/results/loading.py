@@ -92,6 +92,10 @@ def _load_own_model(
 ) -> torch.nn.Module:
     """`given` is a model to fill, or the function that builds it."""
     files = read_manifest(checkpoint)["files"]
+    if "model.ckpt" in files:
+        raise InputError(f'Lightning saved this model. Use YourModule.load_from_checkpoint("{checkpoint}/model.ckpt").')
+    if "trainer_state.json" in files:
+        raise InputError(f'Transformers saved this model. Use YourModel.from_pretrained("{checkpoint}").')
     if "model.pt" not in files:
         raise InputError(f"{checkpoint} has no model that trial.epochs was given. It holds {', '.join(files)}.")
     model = given

@@ -1,0 +1,120 @@
+"""A Trainer's state between two epochs: Lightning's own checkpoint, and what that leaves out."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from latebloom.integrations.framework_trial import STATE, FrameworkTrial
+from latebloom.integrations.lightning.packages import package_of
+from latebloom.training.checkpoint_writer import serialize
+from latebloom.worker.own_code.link import Files
+from latebloom.worker.own_code.loop_state import set_switches, switches_of
+
+MODEL = "model.ckpt"  # as it was validated
+RESUME = "resume.ckpt"  # only if training cannot go on from MODEL
+
+_HYPERPARAMETERS = ("hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "datamodule_hparams_type")
+
+
+class Checkpointer:
+    """Use it alike on every rank. Lightning writes its files on the first alone."""
+
+    def __init__(self, trial: FrameworkTrial) -> None:
+        self._trial = trial
+        self._is_saving = False
+        self._checkpoint: dict[str, Any] = {}
+        self._epoch_start: Files = {}  # the latest that was kept; none stands for the start of training
+
+    def path_to_resume(self) -> str | None:
+        files = self._trial.checkpoint()
+        if not files:
+            return None
+        self._epoch_start = _for_resuming(files)
+        return str(self._trial.unpack({RESUME: self._epoch_start[RESUME]}) / RESUME)
+
+    def between_epochs(self, trainer: Any, should_stop: bool = False) -> Files:
+        state = self._trial.state_dict(trainer.strategy.root_device) | {
+            "switches": switches_of(trainer.lightning_module),
+            "generators": [generator.get_state() for generator in _generators(trainer)],
+            "metrics": dict(trainer.callback_metrics),
+            "should_stop": should_stop,
+        }
+        return {STATE: bytes(serialize(state)), **self._lightning_files(trainer)}
+
+    def keep_epoch_start(self, trainer: Any) -> None:
+        self._epoch_start = _for_resuming(self.between_epochs(trainer, trainer.should_stop))
+
+    def within_epoch(self, trainer: Any) -> Files:
+        """Lightning cannot take up an epoch where it was left, so a trial goes on from the epoch's start."""
+        files = self._lightning_files(trainer)
+        files.pop(RESUME, None)
+        return files | self._epoch_start
+
+    def amend(self, checkpoint: dict[str, Any]) -> None:
+        """Call it with each checkpoint that Lightning makes."""
+        if not self._is_saving:
+            return
+        self._checkpoint = checkpoint
+        # The first hook after an epoch's plateau scheduler is the next epoch's, which by then counts as begun.
+        for progress in checkpoint["loops"]["fit_loop"]["epoch_progress"].values():
+            progress["ready"] = progress["started"]
+
+    def restore_loops(self, trainer: Any) -> None:
+        """A loop that knows it was restarted skips a plateau scheduler's step, and keeps a shuffle from its set-up."""
+        for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop):
+            loop.on_iteration_done()
+
+    def restore_epoch_start(self, trainer: Any) -> None:
+        state = self._trial.state
+        device = trainer.strategy.root_device
+        set_switches(trainer.lightning_module, state["switches"])
+        for generator, saved in zip(_generators(trainer), state["generators"], strict=False):
+            generator.set_state(saved)
+        trainer.callback_metrics.update({name: value.to(device) for name, value in state["metrics"].items()})
+        trainer.should_stop = state["should_stop"]
+        self._trial.restore_random(state["random"], device)
+
+    def _lightning_files(self, trainer: Any) -> Files:
+        with tempfile.TemporaryDirectory(prefix="latebloom-save-") as folder:
+            path = Path(folder, MODEL)
+            self._is_saving = True
+            trainer.save_checkpoint(path, weights_only=False)
+            self._is_saving = False
+            checkpoint, self._checkpoint = self._checkpoint, {}
+            if not trainer.is_global_zero:
+                return {}
+            files = {MODEL: path.read_bytes()}
+            # `fit` refuses to load objects such as trial.params, which it has no use for.
+            if torch.serialization.get_unsafe_globals_in_checkpoint(path):
+                files[RESUME] = bytes(serialize({k: v for k, v in checkpoint.items() if k not in _HYPERPARAMETERS}))
+            return files
+
+
+def obstacle_to_saving(trainer: Any) -> str | None:
+    package = package_of(trainer)
+    strategy = trainer.strategy
+    is_whole = isinstance(strategy, package.strategies.SingleDeviceStrategy | package.strategies.DDPStrategy)
+    if not is_whole or isinstance(strategy, package.strategies.DeepSpeedStrategy):
+        return f"under {type(strategy).__name__}"
+    if not isinstance(strategy.checkpoint_io, package.plugins.TorchCheckpointIO):
+        return f"through {type(strategy.checkpoint_io).__name__}"
+    return None
+
+
+def loaders_of(trainer: Any) -> list[Any]:
+    return tree_leaves([trainer.train_dataloader, trainer.val_dataloaders])
+
+
+def _generators(trainer: Any) -> list[torch.Generator]:
+    loaders = loaders_of(trainer)
+    samplers = [getattr(getattr(loader, "batch_sampler", None), "sampler", None) for loader in loaders]
+    owners = [owner for pair in zip(loaders, samplers, strict=True) for owner in pair]
+    return [owner.generator for owner in owners if isinstance(getattr(owner, "generator", None), torch.Generator)]
+
+
+def _for_resuming(files: Files) -> Files:
+    content = files.get(RESUME, files.get(MODEL))
+    return {STATE: files[STATE], RESUME: content} if content else {STATE: files[STATE]}

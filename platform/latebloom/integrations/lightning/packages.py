@@ -1,0 +1,15 @@
+"""Lightning comes as two packages with the same contents, and a class of one is foreign to the other."""
+
+import sys
+from typing import Any
+
+import lightning.pytorch
+
+
+def imported_packages() -> list[Any]:
+    older = sys.modules.get("pytorch_lightning")
+    return [lightning.pytorch, older] if older else [lightning.pytorch]
+
+
+def package_of(trainer: Any) -> Any:
+    return next(package for package in imported_packages() if isinstance(trainer, package.Trainer))
