@@ -21,13 +21,16 @@ def standing_warnings(state: SweepState) -> dict[str, str]:
     warnings = {topic: text for topic, text in state.warnings.items() if not topic.startswith("test/")}
     if text := _wrong_direction(state):
         warnings["direction"] = text
+    if text := _seed_ignored(state):
+        warnings["seed_ignored"] = text
     for key in _without_effect(state):
         warnings[f"useless/{key}"] = (
-            f"{key} has no effect: trials that differ in it have the same curve to the last digit. {remedy_for(key)}"
+            f"{key} has no effect: trials that differ in it have the same curve to the last digit. "
+            + remedy_for(key, is_task=not state.pausing)
         )
     for key, was_read in state.params_read.items():
         if not was_read:
-            warnings[f"useless/{key}"] = unread_warning(key)
+            warnings[f"useless/{key}"] = unread_warning(key, is_task=not state.pausing)
     return warnings
 
 
@@ -40,15 +43,15 @@ def verdict_warnings(state: SweepState, winner: TrialState) -> list[str]:
     return [*standing.values(), *filter(None, closing), *edges]
 
 
-def unread_warning(key: str, when: str = "so far") -> str:
-    return f"{key} is searched, but the task has not read it {when}. {remedy_for(key)}"
+def unread_warning(key: str, when: str = "so far", is_task: bool = True) -> str:
+    return f"{key} is searched, but the task has not read it {when}. {remedy_for(key, is_task)}"
 
 
-def remedy_for(key: str) -> str:
+def remedy_for(key: str, is_task: bool = True) -> str:
     name = key.removeprefix("params.")
     if name.endswith("seed"):
         return "To vary the seed, search loop.seed."
-    if name in ("learning_rate", "learningrate", "rate"):
+    if is_task and name in ("learning_rate", "learningrate", "rate"):
         return "The default optimizer reads params.lr."
     if name in ("epochs", "num_epochs", "max_epochs"):
         return "The length of training is loop.epochs."
@@ -101,6 +104,22 @@ def _wrong_direction(state: SweepState) -> str | None:
     return direction_warning(state.metric, state.sweep["mode"], curves)
 
 
+def _seed_ignored(state: SweepState) -> str | None:
+    """A function or a script may well set a seed of its own."""
+    curves: dict[str, list[str]] = {}
+    for rerun in state.reruns if state.pausing else ():
+        if rerun.status.is_finished and rerun.usable:
+            curves.setdefault(str(rerun.rerun_of), []).append(_outcome(state, rerun, len(rerun.evaluations) - 1))
+    compared = [each for each in curves.values() if len(each) > 1]
+    if not compared or any(len(set(each)) > 1 for each in compared):
+        return None
+    remedy = 'pass it "{seed}" in the command' if "command" in state.sweep else "use trial.seed"
+    return (
+        "The finalists' reruns are the same on every seed, so their intervals say nothing of chance. "
+        f"If the code sets a seed of its own, {remedy}."
+    )
+
+
 def _without_effect(state: SweepState) -> list[str]:
     """Keys in which two finished trials differ though their curves do not, and that no other pair shows to matter."""
     by_curve: dict[str, list[TrialState]] = {}
@@ -109,10 +128,17 @@ def _without_effect(state: SweepState) -> list[str]:
             by_curve.setdefault(_outcome(state, trial, len(trial.evaluations) - 1), []).append(trial)
     suspects: set[str] = set()
     for first, *others in by_curve.values():
+        if state.pausing and not _is_beyond_chance(state, first, is_common_to_all=len(by_curve) == 1 < len(others)):
+            continue
         for other in others:
             shared = first.point.keys() & other.point.keys()
             suspects.update(key for key in shared if first.point[key] != other.point[key])
     return [key for key in sorted(suspects) if not _is_seen_to_matter(state, key)]
+
+
+def _is_beyond_chance(state: SweepState, trial: TrialState, is_common_to_all: bool) -> bool:
+    """A function or a script may give just one value, or a rounded one, which two trials can share by chance."""
+    return is_common_to_all or len({evaluation.metrics[state.metric] for evaluation in trial.evaluations}) > 2
 
 
 def _is_seen_to_matter(state: SweepState, key: str) -> bool:
@@ -130,6 +156,8 @@ def _is_seen_to_matter(state: SweepState, key: str) -> bool:
 
 def _outcome(state: SweepState, trial: TrialState, index: int) -> str:
     """Any difference in training shows in the last digits of these."""
+    if state.pausing:
+        return repr([evaluation.metrics[state.metric] for evaluation in trial.evaluations[: index + 1]])
     metrics = trial.evaluations[index].metrics
     return repr([metrics.get(name) for name in (state.metric, "train/loss", "weight_norm/total")])
 

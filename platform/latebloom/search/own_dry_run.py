@@ -55,7 +55,7 @@ class _FirstEpochs:
         self._close()
         self.found.evaluations = self._evaluations
         for key in self._unread:
-            self.found.warnings[f"useless/{key}"] = unread_warning(key, "in its first epochs")
+            self.found.warnings[f"useless/{key}"] = unread_warning(key, "in its first epochs", is_task=False)
         if is_quick and len(self._evaluations) > 1 and self.found.pausing == "checkpoint":
             self._try_a_pause()
 
