@@ -78,27 +78,44 @@ def plain_loop(config: Mapping[str, Any], epochs: int, rank: int = 0, size: int 
     bare = network()
     model = nn.parallel.DistributedDataParallel(bare) if size > 1 else bare
     optimizer = torch.optim.AdamW(model.parameters(), config["lr"], weight_decay=config["weight_decay"], fused=True)
-    x, y = splits()["train"]
     for epoch in range(1, epochs + 1):
-        begun, running = time.time(), 0.0
-        model.train()
-        for rows in torch.randperm(len(x)).split(BATCH_SIZE):
-            own = rows[rank::size]
-            optimizer.zero_grad()
-            loss = functional.cross_entropy(model(x[own]), y[own])
-            loss.backward()
-            optimizer.step()
-            running += loss.item() * len(rows)
-        model.eval()
-        metrics = {"epoch": epoch, "train/loss": running / len(x)}
-        with torch.no_grad():
-            for phase, split in (("val", "val"), ("full_train", "train")):
-                metrics |= _score(bare, phase, *splits()[split], rank, size)
-            weights = torch.cat([parameter.flatten() for parameter in bare.parameters()])
-            metrics["weight_norm/total"] = weights.square().mean().sqrt().item()
-        if not rank:
-            note_epoch(begun)
-        yield metrics
+        yield _epoch(bare, model, optimizer, epoch, rank, size)
+
+
+def train(trial: lb.Trial) -> None:
+    """The same training as a function."""
+    model = network()
+    hp = trial.params
+    optimizer = torch.optim.AdamW(model.parameters(), hp.lr, weight_decay=hp.weight_decay, fused=True)
+    for epoch in trial.epochs(model=model, optimizer=optimizer):
+        metrics = _epoch(model, model, optimizer, epoch)
+        del metrics["epoch"]
+        trial.report(metrics)
+
+
+def _epoch(
+    bare: nn.Module, model: nn.Module, optimizer: torch.optim.Optimizer, epoch: int, rank: int = 0, size: int = 1
+) -> dict[str, float]:
+    x, y = splits()["train"]
+    begun, running = time.time(), 0.0
+    model.train()
+    for rows in torch.randperm(len(x)).split(BATCH_SIZE):
+        own = rows[rank::size]
+        optimizer.zero_grad()
+        loss = functional.cross_entropy(model(x[own]), y[own])
+        loss.backward()
+        optimizer.step()
+        running += loss.item() * len(rows)
+    model.eval()
+    metrics = {"epoch": epoch, "train/loss": running / len(x)}
+    with torch.no_grad():
+        for phase, split in (("val", "val"), ("full_train", "train")):
+            metrics |= _score(bare, phase, *splits()[split], rank, size)
+        weights = torch.cat([parameter.flatten() for parameter in bare.parameters()])
+        metrics["weight_norm/total"] = weights.square().mean().sqrt().item()
+    if not rank:
+        note_epoch(begun)
+    return metrics
 
 
 def _score(model: nn.Module, phase: str, x: Tensor, y: Tensor, rank: int, size: int) -> dict[str, float]:

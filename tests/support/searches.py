@@ -44,7 +44,7 @@ class InlineWorker:
         return self._intercept(messages)
 
     def close(self):
-        pass
+        self._worker.close()
 
 
 class InlineBackend(LocalBackend):
