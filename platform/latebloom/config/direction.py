@@ -20,7 +20,25 @@ _HIGHER_IS_BETTER = re.compile(
     r"|silhouette|(log)?likelihood|loglik|similarity"
 )
 # These turn a name round, or make it another quantity: `neg_mse`, `one_minus_dice`, `accuracy_drop`, `time_to_reward`.
-_UNCLEAR = re.compile(r"neg|negative|minus|inv|inverse|gap|drop|diff|delta|std|var|to|time|cost|penalty|dist(ance)?")
+_UNCLEAR = re.compile(
+    r"neg|negative|minus|inv|inverse|gap|drop|diff|delta|std|var|to|time|cost|penalty|dist(ance)?|free|no[nt]?|reduction"
+    r"|deficit|residual|improvement|gain|decrease|(in|im|mis|un)(acc|accuracy|precision)"
+)
+_NEUTRAL = {
+    "val",
+    "valid",
+    "validation",
+    "eval",
+    "dev",
+    "test",
+    "full",
+    "train",
+    "epoch",
+    "mean",
+    "score",
+    "rate",
+    "top",
+}
 _SUBTRACTED = re.compile(r"(^|[/(])(1|100)? ?- ?[A-Za-z]")  # `1-acc`, `val/-loss`
 
 _EARLY_EVALUATIONS = 5  # Later, overfitting makes any validation metric worse while the training loss falls.
@@ -28,11 +46,15 @@ _FEWEST_MOVES = 3
 _MOSTLY = 0.8
 
 
-def known_mode(metric: str) -> Mode | None:
-    """The direction that a well-known name implies. `dice_loss` is a loss, and `top1_error` an error."""
+def _words_and_stems(metric: str) -> tuple[list[str], list[str]]:
     spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", metric).lower()
     words = re.findall(r"[a-z]+(?:[_@-]?\d+)?", spaced)
-    stems = [word.rstrip("0123456789_@-") for word in words]
+    return words, [word.rstrip("0123456789_@-") for word in words]
+
+
+def known_mode(metric: str) -> Mode | None:
+    """The direction that a well-known name implies. `dice_loss` is a loss, and `top1_error` an error."""
+    words, stems = _words_and_stems(metric)
     if any(_UNCLEAR.fullmatch(stem) for stem in stems) or _SUBTRACTED.search(metric):
         return None
     if any(_LOWER_IS_BETTER.fullmatch(stem) for stem in stems):
@@ -46,7 +68,8 @@ def known_mode(metric: str) -> Mode | None:
 
 def direction_warning(metric: str, mode: Mode, curves: Iterable[Sequence[tuple[float, float]]]) -> str | None:
     """Says so if the metric gets worse as the training loss falls. A curve is a trial's (loss, metric) pairs."""
-    if known_mode(metric) == mode:
+    # A plain loss does rise while a model memorises. In a longer name, a word that we do not know may turn it round.
+    if known_mode(metric) == mode and len(set(_words_and_stems(metric)[1]) - _NEUTRAL) <= 1:
         return None
     sign = 1 if mode == "min" else -1
     worse = better = 0

@@ -22,7 +22,7 @@ from latebloom.training.checkpoints import load_checkpoint
 from latebloom.training.learner import Learner
 from latebloom.training.parallel import DistributedContext
 from latebloom.training.weights import load_tensors, load_weights
-from latebloom.worker.code_history import CodeHistory, has_no_file
+from latebloom.worker.code_history import CodeHistory, found_sources_of, has_no_file
 from latebloom.worker.mlflow_capture import capture_mlflow
 from latebloom.worker.own_code.model_building import model_of
 from latebloom.worker.task_loading import TaskRef
@@ -34,9 +34,10 @@ def _task_that_trained(state: SweepState, trial: TrialState, checkpoint: Store, 
     earlier = CodeHistory(state.folder, state.task.sources).earlier_code(trial.name, checkpoint)
     task = earlier or state.task
     if not has_no_file(task):
-        return TaskRef(
-            task.module, task.qualname, state.task.root, state.task.home, state.sweep["task_args"], sources=task.sources
-        )
+        name = str(checkpoint).rpartition("/")[2]
+        sources = (found_sources_of(state.folder, trial.name, name) if state.found_sources else {}) | task.sources
+        args = state.sweep["task_args"]
+        return TaskRef(task.module, task.qualname, state.task.root, state.task.home, args, sources=sources)
     if given is None:
         raise InputError(
             f"{task.qualname} was defined in a script or notebook, so it cannot be imported. "

@@ -89,9 +89,11 @@ def _errors(state: SweepState) -> str | None:
     if not failed:
         return None
     first = failed[0]
+    has_budget = any(state.sweep["search"].get("budget", {}).values())
+    budget = ", and raise the budget if it is spent" if has_budget else ""
     return (
         f"{len(failed)} of {len(trials)} trials ended in an error and could not win, such as {first.name}: "
-        f"{first.detail.strip()[:200].rstrip('.')}. To train them again, run with --accept-edits."
+        f"{first.detail.strip()[:200].rstrip('.')}. To train them again, run with --accept-edits{budget}."
     )
 
 

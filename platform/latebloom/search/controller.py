@@ -13,6 +13,7 @@ from latebloom.search.commands import OpeningCommands
 from latebloom.search.display import Display
 from latebloom.search.failures import FailureTally, fatal_error, storage_error
 from latebloom.search.planner import Assignment, FinalTest, Planner
+from latebloom.search.resume import note_found_sources
 from latebloom.search.retention import superseded
 from latebloom.search.trial_output import TrialOutput
 from latebloom.search.worker_state import WorkerState
@@ -25,6 +26,7 @@ from latebloom.storage.events import (
     ParamsRead,
     PassSummary,
     PausingFound,
+    SourcesFound,
     TaskLogged,
     TrialEnded,
     TrialPaused,
@@ -247,6 +249,9 @@ class SearchController:
                 self.output.add(message)
             case PausingFound():
                 self._on_pausing_found(message)
+            case SourcesFound():
+                if edits := note_found_sources(self._journal, message):
+                    self._warn(edits)
             case Closed():
                 self._on_closed(worker, message)
             case Ready():

@@ -2,18 +2,19 @@
 
 import uuid
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from latebloom.config.differences import differences
 from latebloom.config.loop_settings import CHANGEABLE, LoopSettings
 from latebloom.config.sweep import Sweep
 from latebloom.errors import InputError
-from latebloom.storage.events import RecordedTask, SweepOpened, WarningRaised
+from latebloom.storage.events import RecordedTask, SourcesFound, SweepOpened, WarningRaised
 from latebloom.storage.journal import Journal
 from latebloom.storage.provenance import describe_environment
 from latebloom.storage.record_files import FOLDER
 from latebloom.storage.state import SweepState
-from latebloom.worker.sources import edited, fingerprint
+from latebloom.worker.sources import edited, fingerprint, read_source
 from latebloom.worker.task_loading import TaskRef
 
 
@@ -60,6 +61,21 @@ def _mixed_code_warning(state: SweepState, edits: list[str]) -> WarningRaised:
     )
 
 
+def note_found_sources(journal: Journal, found: SourcesFound) -> WarningRaised | None:
+    """Returns a warning if a worker has imported another version than an earlier one did."""
+    known = journal.state.found_sources
+    edits = edited(known, found.sources)
+    if edits or found.sources.keys() - known.keys():
+        journal.append(found)
+    if not edits:
+        return None
+    return WarningRaised(
+        topic="edited_while_running",
+        text=f"{', '.join(edits)} changed while the search ran, and is imported by a computed name, so workers differ "
+        "in their version of it. If the edit changes results, start another sweep.",
+    )
+
+
 def open_record(
     journal: Journal,
     sweep: Sweep,
@@ -72,7 +88,10 @@ def open_record(
     recorded = sweep.recorded()
     if not state.folder.names(FOLDER) and state.folder.names("trials"):
         raise InputError(f"{state.folder} has a trials folder but no record. Move it away, or use another name.")
-    edits = edited(state.task.sources, sources)
+    found = {
+        name: text for name in state.found_sources if (text := read_source(Path(reference.root, name))) is not None
+    }
+    edits = edited(state.found_sources | state.task.sources, found | dict(sources))
     unchanged = bool(state.id) and not edits and not differences(_comparable(state.sweep), _comparable(recorded))
     # Without a single result there is nothing to lose, and the user has presumably just corrected something.
     keep_trials = _has_results(state) or unchanged
@@ -92,6 +111,8 @@ def open_record(
     sweep_id = state.id if keep_trials else uuid.uuid4().hex
     environment = describe_environment(reference.root, arguments)
     journal.append(SweepOpened(id=sweep_id, sweep=recorded, task=task, environment=environment))
+    if keep_trials and found != state.found_sources:
+        journal.append(SourcesFound(sources=found))
     if edits and _has_results(state):
         journal.append(_mixed_code_warning(state, edits))
     journal.flush()

@@ -99,6 +99,13 @@ class PausingFound(Event):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class SourcesFound(Event):
+    """The text of modules that no import statement names, as with `importlib.import_module`, by path from the root."""
+
+    sources: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class WarningRaised(Event):
     """Something that may make the results wrong. The verdict repeats the latest of each topic."""
 
@@ -243,6 +250,7 @@ STORED_KINDS: dict[type[Event], str] = {
     TaskLogged: "logged",
     ParamsRead: "read",
     PausingFound: "pausing",
+    SourcesFound: "imported",
 }
 STORED_FIELDS = {"rerun_of": "confirms"}
 # JSON's keys are text. In these fields, a mapping with any other key is stored as {"$pairs": [[key, value], ...]}.

@@ -21,6 +21,7 @@ from latebloom.storage.events import (
     Pausing,
     PausingFound,
     RecordedTask,
+    SourcesFound,
     SweepClosed,
     SweepOpened,
     TaskLogged,
@@ -193,6 +194,7 @@ class SweepState:
     retired: list[str] = field(default_factory=list)  # earlier ids
     sweep: dict[str, Any] = field(default_factory=dict)  # its keys, as last run
     task: RecordedTask = field(default_factory=RecordedTask)
+    found_sources: dict[str, str] = field(default_factory=dict)  # beyond those in `task`
     environment: Environment = field(default_factory=Environment)
     status: Literal["new", "running"] | Outcome = "new"
     detail: str = ""
@@ -275,6 +277,8 @@ class SweepState:
                 self._close(event)
             case FindingsUpdated():
                 self.findings = event.findings
+            case SourcesFound():
+                self.found_sources |= event.sources
             case PausingFound():
                 self.pausing = event.pausing
             case WarningRaised():
@@ -314,6 +318,7 @@ class SweepState:
         self.created = event.time
         self.trials = {}
         self.pausing = None
+        self.found_sources = {}
         self.warnings = {}
         self.params_read = {}
         self.baselines = None

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from latebloom.storage.checkpoints import read_manifest
-from latebloom.storage.events import CheckpointSaved, RecordedTask, SweepOpened
+from latebloom.storage.events import CheckpointSaved, RecordedTask, SourcesFound, SweepOpened
 from latebloom.storage.record_files import RecordReader
 from latebloom.storage.store import Store
 from latebloom.worker.sources import edited, is_file_name, version_of
@@ -42,6 +42,19 @@ class CodeHistory:
                 self._by_version[version_of(task.sources)] = task
             elif isinstance(event, CheckpointSaved):
                 self._by_checkpoint[event.trial, event.name] = task
+
+
+def found_sources_of(sweep_folder: Store, trial: str, checkpoint: str) -> dict[str, str]:
+    """The modules that were imported by a computed name, as they were when that checkpoint was saved."""
+    latest: dict[str, str] = {}
+    when_saved: dict[str, str] = {}
+    for event in RecordReader(sweep_folder).read():
+        if isinstance(event, SourcesFound):
+            latest = latest | event.sources
+            when_saved = event.sources | when_saved
+        elif isinstance(event, CheckpointSaved) and (event.trial, event.name) == (trial, checkpoint):
+            when_saved = latest
+    return when_saved
 
 
 def has_no_file(task: RecordedTask) -> bool:

@@ -16,6 +16,7 @@ from latebloom.storage.events import (
     PassSummary,
     PausingFound,
     Prose,
+    SourcesFound,
     TaskLogged,
     WarningRaised,
     WinnerTested,
@@ -171,6 +172,7 @@ RecordedMessage = (
     | TaskLogged
     | ParamsRead
     | PausingFound
+    | SourcesFound
     | WarningRaised
 )
 # Someone waits for these. The others can travel in bulk.

@@ -52,8 +52,8 @@ class RecordedCode:
         self._root = Path(os.path.abspath(root))
         files = {key: text for key, text in sources.items() if is_file_name(key)}
         self._texts = {Path(os.path.normpath(self._root / key)): text for key, text in files.items()}
-        self._paths = {_module_name(key): self._root / key for key in files if not key.startswith("..")}
-        self._last_names = {_module_name(key).rpartition(".")[2] for key in files}
+        self._paths = {module_name(key): self._root / key for key in files if not key.startswith("..")}
+        self._last_names = {module_name(key).rpartition(".")[2] for key in files}
         self._own: dict[str, ModuleType] = {}
         self._before: dict[str, ModuleType] = {}
         self._is_apart = False
@@ -126,5 +126,5 @@ def recorded_spec(name: str, path: Path) -> ModuleSpec | None:
     return next(filter(None, (finder.file_spec(name, path) for finder in finders)), None)
 
 
-def _module_name(key: str) -> str:
+def module_name(key: str) -> str:
     return key.removesuffix(".py").removesuffix("/__init__").replace("/", ".")

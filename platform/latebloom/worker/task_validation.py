@@ -69,7 +69,11 @@ def validate_task(
     if demands:
         demands.check(is_task)
     for params in examples if is_task else ():
-        parameters(code.Params, params)
+        try:
+            parameters(code.Params, params)
+        except SettingError as error:
+            if error.key != "params" or len(examples) == 1:  # A combination that cannot work fails only its own trial.
+                raise
     root = Path(os.path.abspath(reference.root))
     loaded = users_modules(sys.modules)
     for name, path in loaded.items():

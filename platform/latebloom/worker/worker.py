@@ -11,10 +11,12 @@ from contextlib import ExitStack
 import torch
 
 from latebloom.errors import InputError
+from latebloom.storage.events import SourcesFound
 from latebloom.storage.outages import on_storage_wait
 from latebloom.storage.store import Store
 from latebloom.training.parallel import DistributedContext
 from latebloom.worker.failures import describe_failure
+from latebloom.worker.late_imports import LateImports
 from latebloom.worker.own_code.command import CommandProgram
 from latebloom.worker.own_code.function import FunctionProgram, keeping_process_group
 from latebloom.worker.process_state import ProcessState
@@ -57,6 +59,7 @@ class Worker:
         self._in_search = in_search
         self._services = WorkerServices(context, send, stop, in_search)
         self._until_closed = ExitStack()
+        self._late_imports: LateImports | None = None
         self._program: Program | None = None
         self._session: TrialSession | None = None
         self._last_trial: str | None = None  # the one that an error is charged to
@@ -113,6 +116,7 @@ class Worker:
         if reference.command:
             return CommandProgram(reference, services)
         if self._in_search:
+            self._late_imports = LateImports(reference)
             self._until_closed.enter_context(services.printed.taking_standard_streams())
         self._until_closed.enter_context(reference.recorded_code())
         services.log = services.new_log(None)
@@ -141,6 +145,7 @@ class Worker:
         session = self._session
         if isinstance(command, Open) and program:
             self._session = program.open(command)
+            self._report_late_imports()
             self._session.start()
         elif isinstance(command, RunTest) and isinstance(program, TaskProgram):
             tested = program.test(command)
@@ -156,10 +161,15 @@ class Worker:
             self._services.report(session.checkpoint_files())
 
     def _answer(self, answer: Waiting | Closed) -> None:
+        self._report_late_imports()
         if isinstance(answer, Closed):
             self._session = None
             self._services.printed.end()
         self._services.report(answer)
+
+    def _report_late_imports(self) -> None:
+        if self._late_imports and (sources := self._late_imports.take()):
+            self._services.report(SourcesFound(sources=sources))
 
     def _fail(self, error: BaseException) -> None:
         failed = describe_failure(self._last_trial, error)

@@ -82,6 +82,9 @@ def test_a_loss_or_error_is_minimised_whatever_else_its_name_holds(name):
         "acceleration",
         "1-acc",
         "-loss",
+        "error_free_rate",
+        "inaccuracy",
+        "f1_deficit",
     ],
 )
 def test_an_unclear_name_implies_no_direction(name):

@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import latebloom as lb
+from latebloom.storage.outages import StorageFailed
 from latebloom.storage.store import Store
-from latebloom.training.checkpoints import Checkpointer, StorageFailed
+from latebloom.training.checkpoints import Checkpointer
 from support.loop_tasks import (
     Augmented,
     Blobs,

@@ -5,6 +5,7 @@ import warnings
 import pytest
 from torch.optim import lr_scheduler
 
+from latebloom.config.direction import direction_warning
 from latebloom.config.loop_settings import Goal
 from latebloom.training.checkpoints import deserialize, serialize
 from support.loop_tasks import Blobs, Scripted, drive, fit
@@ -90,3 +91,9 @@ def test_a_plateau_scheduler_inside_another_is_refused(combined):
 
     with pytest.raises(ValueError, match="does not support `ReduceLROnPlateau`"):
         fit(Nested(), epochs=1)
+
+
+@pytest.mark.parametrize(("metric", "is_warned_of"), [("val/loss", False), ("val/loss_avoided", True)])
+def test_only_a_plain_name_is_trusted_over_the_curve(metric, is_warned_of):
+    rising = [(1 / epoch, epoch) for epoch in range(1, 6)]
+    assert bool(direction_warning(metric, "min", [rising])) == is_warned_of

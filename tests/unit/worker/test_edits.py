@@ -11,6 +11,7 @@ import torch
 
 import latebloom as lb
 from latebloom.results.loading import score
+from latebloom.search.dry_run import validated
 from latebloom.worker.class_fingerprint import ClassFingerprint
 from support.file_searches import PLANE, forget_modules, plane_sweep, search_with_sources, write_task
 
@@ -248,3 +249,57 @@ def test_a_trial_whose_checkpoint_fits_goes_on_with_the_edited_code(helped):
 def test_a_loaded_model_is_of_the_class_that_the_caller_has_imported(helped):
     model = search_with_sources(helped, plane_sweep(importlib.import_module("task").Helped)).best.load_model()
     assert type(model) is importlib.import_module("layers").Net
+
+
+def test_a_module_that_is_imported_by_a_computed_name_is_recorded_too(project):
+    (project / "archs").mkdir()
+    net = "from torch import nn\nclass Net(nn.Linear):\n    def forward(self, x): return {} * super().forward(x)"
+    (project / "archs/net.py").write_text(net.format(1))
+    write_task(
+        project,
+        """
+        import importlib
+
+        class Chosen(Plane):
+            def model(self, hp):
+                return importlib.import_module("archs." + hp.arch).Net(3, 1)
+        """,
+    )
+
+    def search(rates, **options):
+        forget_modules(project)
+        sweep = plane_sweep("task.py:Chosen", [0.01, 0.02], params={"arch": "net"}, search={"trials": rates})
+        return search_with_sources(project, sweep, **options)
+
+    def signs():
+        models = [trial.load_model() for trial in sorted(lb.load("s").trials, key=lambda trial: trial.name)]
+        return [round((model(torch.zeros(3)) / model.bias).item()) for model in models]
+
+    search(1)
+    (project / "archs/net.py").write_text(net.format(-1))
+    assert signs() == [1]
+    with pytest.raises(lb.InputError, match=r"archs/net\.py changed"):
+        search(2)
+    search(2, accept_edits=True)
+    assert signs() == [1, -1]
+
+
+def test_a_combination_that_params_refuses_fails_only_its_own_trial(project):
+    write_task(
+        project,
+        """
+        import pydantic
+
+        class Strict(Plane):
+            class Params(lb.Params):
+                width: int
+
+                @pydantic.model_validator(mode="after")
+                def _is_even(self):
+                    assert self.width % 2 == 0 or self.lr > 0.01
+                    return self
+        """,
+    )
+    sweep = plane_sweep("task.py:Strict", [0.01, 0.02], params={"width": {"grid": [1, 2]}})
+    assert validated(sweep).sources
+    assert [trial.reason for trial in search_with_sources(project, sweep).trials] == [*["max_epochs"] * 3, "error"]

@@ -39,7 +39,9 @@ class Alone:
         return range(1, self.horizon + 1)
 
     def report(self, metrics):
-        self.values += [torch.as_tensor(metrics["val/loss"], dtype=torch.float64).item()] if "val/loss" in metrics else []
+        self.values += (
+            [torch.as_tensor(metrics["val/loss"], dtype=torch.float64).item()] if "val/loss" in metrics else []
+        )
 
 
 def straight(function, params, horizon):
