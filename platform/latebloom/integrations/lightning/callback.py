@@ -2,18 +2,24 @@
 
 from functools import cached_property, partial
 from typing import Any, Self
+from weakref import WeakSet
 
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.utilities.seed import isolate_rng
 
+from latebloom.errors import InputError
 from latebloom.integrations.framework_trial import FrameworkTrial
 from latebloom.integrations.fresh_schedules import FreshSchedules
 from latebloom.integrations.lightning.checkpoint import Checkpointer, loaders_of, obstacle_to_saving
+from latebloom.integrations.lightning.loops import forget_restart, load_validation_data, stop_training
 from latebloom.integrations.lightning.packages import imported_packages, package_of
 from latebloom.integrations.lightning.placement import adapt_trainers, check_ranks, move_checkpoints
 from latebloom.integrations.lightning.validation_plan import planned_validations, validates_within_epochs
-from latebloom.worker.own_code.link import numbers_in
+from latebloom.worker.own_code.link import Channel, numbers_in
 from latebloom.worker.own_code.trial import current_channel
+
+_fitted: WeakSet[Channel] = WeakSet()  # the trials that have begun their curve, under any callback
 
 
 class LatebloomCallback(Callback):
@@ -98,9 +104,8 @@ class LatebloomCallback(Callback):
             self._report_apart(trainer)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._curve and self._trial and not self._trial.has_trained:  # The checkpoint was at the Trainer's end.
-            self._curve.on_train_start(trainer)
-            self._curve.on_train_end(trainer)
+        if self._curve:
+            self._curve.on_fit_end(trainer)
 
     def on_test_end(self, trainer: Any, pl_module: Any) -> None:
         self._report_apart(trainer)
@@ -145,22 +150,28 @@ class _Curve:
                     checkpoint["callbacks"][name] = self._trial.moved(state)
 
     def on_fit_start(self, trainer: Any) -> None:
+        if self._trial.channel in _fitted:
+            raise InputError(
+                "a second fit was given a LatebloomCallback, and a trial has one curve. Give it to one Trainer that "
+                "fits once, or leave loop.epochs out of the sweep, so that the last value counts."
+            )
+        _fitted.add(self._trial.channel)
         if not self._is_passed_on:
             return
-        trainer.num_sanity_val_steps = 0  # It would run on the restored state.
+        if trainer.num_sanity_val_steps:
+            trainer.num_sanity_val_steps = 0  # The check could change the restored state.
+            with isolate_rng():  # as the check did, so that val_dataloader() draws the same numbers again
+                load_validation_data(trainer)
         if self._trial.has_new_horizon:
             self._schedules = FreshSchedules(config.scheduler for config in trainer.lr_scheduler_configs)
 
     def on_train_start(self, trainer: Any) -> None:
-        trial = self._trial
-        trial.remove_unpacked()
-        trial.begin(trainer.lightning_module, self._is_passed_on, obstacle_to_saving(trainer))
-        planned = planned_validations(trainer) if trainer.num_training_batches else None
-        trial.check_length(planned, "build the Trainer's length from trial.horizon")
-        self._must_be_stopped = planned is None or planned > trial.setup.horizon
+        self._begin(trainer)
         self._warn_of_unsaved_state(trainer)
         if self._is_passed_on:
-            self.checkpointer.restore_loops(trainer)
+            forget_restart(trainer)
+            load_validation_data(trainer)
+            trainer.should_stop = self._trial.state["should_stop"]
             self._is_restoring = True
         if self._schedules:
             self._schedules.catch_up()
@@ -168,7 +179,7 @@ class _Curve:
     def on_evaluated(self, trainer: Any) -> None:
         self._has_evaluated = True
         if self._must_be_stopped and self._trial.evaluations + 1 >= self._trial.setup.horizon:
-            trainer.should_stop = True
+            stop_training(trainer)
 
     def on_epoch_start(self, trainer: Any) -> None:
         if self._is_restoring:
@@ -176,7 +187,7 @@ class _Curve:
             self.checkpointer.restore_epoch_start(trainer)
             return
         if (metrics := self._take_metrics(trainer)) is not None:
-            self._trial.end_evaluation(metrics, partial(self.checkpointer.between_epochs, trainer, trainer.should_stop))
+            self._trial.end_evaluation(metrics, partial(self.checkpointer.between_epochs, trainer))
         if self._trial.can_save and trainer.global_step and validates_within_epochs(trainer):
             self.checkpointer.keep_epoch_start(trainer)
 
@@ -188,6 +199,20 @@ class _Curve:
         is_whole = trainer.is_last_batch or not validates_within_epochs(trainer)
         save = self.checkpointer.between_epochs if is_whole else self.checkpointer.within_epoch
         self._trial.end_training(self._take_metrics(trainer), partial(save, trainer))
+
+    def on_fit_end(self, trainer: Any) -> None:
+        trial = self._trial
+        if not trial.has_trained:  # The checkpoint was at the Trainer's end, and Lightning has skipped its loop.
+            self._begin(trainer)
+            trial.end_training(None, dict)
+
+    def _begin(self, trainer: Any) -> None:
+        trial = self._trial
+        trial.remove_unpacked()
+        trial.begin(trainer.lightning_module, self._is_passed_on, obstacle_to_saving(trainer))
+        planned = planned_validations(trainer)
+        trial.check_length(planned, "build the Trainer's length from trial.horizon")
+        self._must_be_stopped = planned is None or planned > trial.setup.horizon
 
     def _take_metrics(self, trainer: Any) -> dict[str, float] | None:
         if not self._has_evaluated:
@@ -222,7 +247,7 @@ class _Curve:
             )
         if trainer.enable_validation and trainer.val_check_batch is None:
             trial.warn_inexact("a time as val_check_interval", "Give a number of batches.")
-        elif trial.can_save and trainer.num_training_batches and validates_within_epochs(trainer):
+        elif trial.can_save and validates_within_epochs(trainer):
             trial.channel.warn(
                 "within_epochs",
                 "The Trainer validates within its epochs. A trial that is paused there resumes exactly, but first "

@@ -1,13 +1,16 @@
 """A Trainer's state between two epochs: Lightning's own checkpoint, and what that leaves out."""
 
+import io
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
+from lightning.pytorch.utilities import CombinedLoader
 
 from latebloom.integrations.framework_trial import STATE, FrameworkTrial
+from latebloom.integrations.lightning.loops import unbegin_epoch
 from latebloom.integrations.lightning.packages import package_of
 from latebloom.training.checkpoint_writer import serialize
 from latebloom.worker.own_code.link import Files
@@ -35,17 +38,17 @@ class Checkpointer:
         self._epoch_start = _for_resuming(files)
         return str(self._trial.unpack({RESUME: self._epoch_start[RESUME]}) / RESUME)
 
-    def between_epochs(self, trainer: Any, should_stop: bool = False) -> Files:
+    def between_epochs(self, trainer: Any) -> Files:
         state = self._trial.state_dict(trainer.strategy.root_device) | {
             "switches": switches_of(trainer.lightning_module),
             "generators": [generator.get_state() for generator in _generators(trainer)],
             "metrics": dict(trainer.callback_metrics),
-            "should_stop": should_stop,
+            "should_stop": bool(trainer.should_stop),
         }
         return {STATE: bytes(serialize(state)), **self._lightning_files(trainer)}
 
     def keep_epoch_start(self, trainer: Any) -> None:
-        self._epoch_start = _for_resuming(self.between_epochs(trainer, trainer.should_stop))
+        self._epoch_start = _for_resuming(self.between_epochs(trainer))
 
     def within_epoch(self, trainer: Any) -> Files:
         """Lightning cannot take up an epoch where it was left, so a trial goes on from the epoch's start."""
@@ -58,14 +61,7 @@ class Checkpointer:
         if not self._is_saving:
             return
         self._checkpoint = checkpoint
-        # The first hook after an epoch's plateau scheduler is the next epoch's, which by then counts as begun.
-        for progress in checkpoint["loops"]["fit_loop"]["epoch_progress"].values():
-            progress["ready"] = progress["started"]
-
-    def restore_loops(self, trainer: Any) -> None:
-        """A loop that knows it was restarted skips a plateau scheduler's step, and keeps a shuffle from its set-up."""
-        for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop):
-            loop.on_iteration_done()
+        unbegin_epoch(checkpoint)
 
     def restore_epoch_start(self, trainer: Any) -> None:
         state = self._trial.state
@@ -74,7 +70,6 @@ class Checkpointer:
         for generator, saved in zip(_generators(trainer), state["generators"], strict=False):
             generator.set_state(saved)
         trainer.callback_metrics.update({name: value.to(device) for name, value in state["metrics"].items()})
-        trainer.should_stop = state["should_stop"]
         self._trial.restore_random(state["random"], device)
 
     def _lightning_files(self, trainer: Any) -> Files:
@@ -87,10 +82,21 @@ class Checkpointer:
             if not trainer.is_global_zero:
                 return {}
             files = {MODEL: path.read_bytes()}
-            # `fit` refuses to load objects such as trial.params, which it has no use for.
-            if torch.serialization.get_unsafe_globals_in_checkpoint(path):
-                files[RESUME] = bytes(serialize({k: v for k, v in checkpoint.items() if k not in _HYPERPARAMETERS}))
-            return files
+        if _classes_in(files[MODEL]):
+            files[RESUME] = self._loadable(checkpoint)
+        return files
+
+    def _loadable(self, checkpoint: dict[str, Any]) -> bytes:
+        """`fit` refuses to load objects such as trial.params, which it has no use for, or a rate from NumPy."""
+        needed = {key: value for key, value in checkpoint.items() if key not in _HYPERPARAMETERS}
+        content = bytes(serialize(_with_plain_numbers(needed)))
+        if classes := _classes_in(content):
+            self._trial.channel.warn(
+                "weights_only",
+                f"The Trainer's checkpoint holds {', '.join(sorted(classes))}, so a paused trial can go on only if "
+                "fit is given weights_only=False. Pass that, or save just tensors and plain values.",
+            )
+        return content
 
 
 def obstacle_to_saving(trainer: Any) -> str | None:
@@ -105,14 +111,30 @@ def obstacle_to_saving(trainer: Any) -> str | None:
 
 
 def loaders_of(trainer: Any) -> list[Any]:
-    return tree_leaves([trainer.train_dataloader, trainer.val_dataloaders])
+    return CombinedLoader([trainer.train_dataloader, trainer.val_dataloaders]).flattened
 
 
 def _generators(trainer: Any) -> list[torch.Generator]:
-    loaders = loaders_of(trainer)
-    samplers = [getattr(getattr(loader, "batch_sampler", None), "sampler", None) for loader in loaders]
-    owners = [owner for pair in zip(loaders, samplers, strict=True) for owner in pair]
+    owners = []
+    for loader in loaders_of(trainer):
+        samplers = [getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)]
+        owners += [loader, *samplers, *(getattr(each, "sampler", None) for each in samplers)]
     return [owner.generator for owner in owners if isinstance(getattr(owner, "generator", None), torch.Generator)]
+
+
+def _classes_in(content: bytes) -> list[str]:
+    """Those that torch loads only without `weights_only`."""
+    return torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(content))
+
+
+def _with_plain_numbers(state: Any) -> Any:
+    if isinstance(state, np.float64 | np.integer | np.bool_):
+        return state.item()
+    if type(state) is dict:
+        return {key: _with_plain_numbers(value) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(map(_with_plain_numbers, state))
+    return state
 
 
 def _for_resuming(files: Files) -> Files:

@@ -1,6 +1,7 @@
 """Lightning comes as two packages with the same contents, and a class of one is foreign to the other."""
 
 import sys
+from importlib import import_module
 from typing import Any
 
 import lightning.pytorch
@@ -13,3 +14,7 @@ def imported_packages() -> list[Any]:
 
 def package_of(trainer: Any) -> Any:
     return next(package for package in imported_packages() if isinstance(trainer, package.Trainer))
+
+
+def environments_of(package: Any) -> Any:
+    return import_module(f"{package.__name__}.plugins.environments")

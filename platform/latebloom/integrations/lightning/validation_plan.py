@@ -7,7 +7,7 @@ from typing import Any
 def planned_validations(trainer: Any) -> int | None:
     """None if it cannot be told in advance. Without validation, it is the number of epochs."""
     batches = trainer.num_training_batches
-    if math.isinf(batches) or trainer.val_check_batch is None:
+    if batches in (0, math.inf) or trainer.val_check_batch is None:
         return None
     limits = [trainer.max_epochs * batches] if trainer.max_epochs != -1 else []
     if trainer.max_steps != -1:
