@@ -6,6 +6,7 @@ import random
 import time
 from collections import Counter, deque
 from contextlib import closing, suppress
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,7 +20,7 @@ from latebloom.search import controller, maintenance
 from latebloom.search.run import RunOptions, SearchRun
 from latebloom.search.signals import Signals
 from latebloom.storage import journal
-from latebloom.storage.events import CheckpointSaved, Evaluated, WinnerTested
+from latebloom.storage.events import CheckpointSaved, Evaluated, PausingFound, WinnerTested
 from latebloom.training.events import Ending
 from latebloom.worker import protocol
 from latebloom.worker.task_loading import TaskRef
@@ -27,6 +28,7 @@ from support.checks import curves
 from support.searches import DriverKilled, kill_driver
 
 MOST_DELIVERIES = 50_000  # in one run; past it the search is taken never to end
+FINAL_REASONS = ("max_epochs", "error", "diverged")
 TIMEOUT = 50  # simulated seconds, of which an epoch takes one
 
 
@@ -141,17 +143,30 @@ class SimulatedWorker:
     def evaluate(self):
         epoch, value = self.epoch, self.value_at(self.epoch)
         metrics = {"val/loss": value * self.history.sign}
-        self.messages.append(
-            Evaluated(trial=self.trial.trial, epoch=epoch, step=epoch, samples=epoch, seconds=1, metrics=metrics)
+        evaluated = Evaluated(
+            trial=self.trial.trial, epoch=epoch, step=epoch, samples=epoch, seconds=1, metrics=metrics
         )
+        if not self.history.can_save:
+            self.evaluate_unsaved(evaluated)
+            return
+        self.messages.append(evaluated)
         is_best = self.best is None or value < self.value_at(self.best)
         if is_best:
             self.best = epoch
         if is_best or epoch.bit_count() == 1:
             self.save()
 
+    def evaluate_unsaved(self, evaluated):
+        """As a script that only reports: its first new epoch carries the cost of those that it has trained again."""
+        recorded = len(self.trial.curve)
+        self.messages.append(PausingFound(pausing="restart"))
+        if evaluated.epoch == recorded + 1:
+            self.messages.append(replace(evaluated, seconds=recorded + 1, repeated=recorded))
+        elif evaluated.epoch > recorded:
+            self.messages.append(evaluated)
+
     def save(self):
-        if self.saved == self.epoch or not self.epoch:
+        if self.saved == self.epoch or not self.epoch or not self.history.can_save:
             return
         self.saved = epoch = self.epoch
         name, best = (f"{'epoch' if at.bit_count() == 1 else 'step'}_{at}" for at in (epoch, self.best))
@@ -192,6 +207,7 @@ class History:
         self.seed, self.dir, self.random, self.clock = seed, Path(dir), random.Random(seed), Clock()
         pick = self.random.choice
         self.sign = pick([1, -1])
+        self.can_save = chance_of(seed, "saves") < 0.75
         self.grid = {"a": list(range(pick([2, 3, 4]))), "b": ["x", "y", "z"][: pick([1, 2, 3])]}
         self.space = pick(["grid", "choices", "ranges", "grid and range"])
         self.epochs = pick([1, 3, 4, 9])
@@ -325,9 +341,13 @@ class History:
             assert self.can_win(result.best), "a failed trial wins"
 
     def can_win(self, trial):
-        """By the trial's own fate too, so that no change of status can hide a failure."""
-        endings = [event.reason for event in trial._trial.log[-1:] if hasattr(event, "reason")]
-        return trial.best_value is not None and not {"error", "diverged"} & {trial.reason, *endings}
+        """By the trial's own log too, so that no change of status can hide a failure."""
+        if trial.best_value is None or trial.reason in ("error", "diverged"):
+            return False
+        endings = [event for event in trial._trial.log if getattr(event, "reason", None) in FINAL_REASONS]
+        if not endings or endings[-1].reason == "max_epochs":
+            return True
+        return endings[-1].reason == "error" and trial._trial.evaluations[-1].time > endings[-1].time  # A retry got on.
 
     def check_finished(self, error):
         """After a last run without mishaps."""

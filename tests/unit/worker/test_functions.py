@@ -1,7 +1,9 @@
 """A function as the task: pausing, checkpoints, results, and what goes wrong."""
 
 import random
+import shutil
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -39,13 +41,12 @@ class Alone:
         return range(1, self.horizon + 1)
 
     def report(self, metrics):
-        self.values += (
-            [torch.as_tensor(metrics["val/loss"], dtype=torch.float64).item()] if "val/loss" in metrics else []
-        )
+        if "val/loss" in metrics:
+            self.values.append(torch.as_tensor(metrics["val/loss"], dtype=torch.float64).item())
 
 
-def straight(function, params, horizon):
-    alone = Alone(params, horizon)
+def straight(function, params, horizon, seed=0):
+    alone = Alone(params, horizon, seed)
     function(alone)
     return alone.values
 
@@ -175,6 +176,16 @@ def test_power_of_two_best_and_last_checkpoints_hold_the_scored_weights(project)
     assert best.load_model(task=nn.Linear(1, 1, bias=False)).weight.item() == 5
     assert (folder / "files/done.txt").read_text() == "t0001"
     assert result._state.last_export is None and not (project / "runs/s/model").exists()
+
+
+def test_a_stored_checkpoint_of_format_2_resumes(project):
+    """The sample is epoch 2 of `everything` on seed 7."""
+    search_with_sources(project, own_sweep(everything, {"lr": {"grid": [0.1]}}, 2))
+    checkpoint = project / "runs/s/trials/t0001/epoch_2"
+    shutil.rmtree(checkpoint)
+    shutil.copytree(Path(__file__).parents[2] / "samples/own_checkpoint_v2", checkpoint)
+    extended = search_with_sources(project, own_sweep(everything, {"lr": {"grid": [0.1]}}, 5)).best
+    assert values(extended)[2:] == pytest.approx(straight(everything, {"lr": 0.1}, 5, seed=7)[2:], rel=1e-5)
 
 
 def test_several_models_load_by_their_names(project):

@@ -16,6 +16,7 @@ from latebloom.worker.own_code.script_files import first_imports
 from support.commands import wait_for
 from support.file_searches import search_with_sources
 from support.own_code import log_of, only_trial, own_sweep, search_script, values, was_resumed
+from support.wandb_files import imported
 
 LOSS = {"val/loss": r"loss (\S+)"}
 ODD = ["a b", "it's", '"; touch owned; "', "$(touch owned)", "`x`", "*", "-n", "", "é\n\\", "{seed}", "a=b"]
@@ -268,6 +269,21 @@ def test_wandb_gives_the_values_and_takes_the_metrics(project):
     assert values(result.best, "batch.loss") == [0, 1, 2]
     code = "import wandb\nwandb.init().summary['val/loss'] = 6"
     assert search_script(project, code, name="summary").best.best_value == 6
+
+
+@pytest.mark.slow
+def test_an_imported_wandb_sweep_runs_its_script_unchanged(project):
+    early_terminate = {"type": "hyperband", "min_iter": 2}
+    metric = {"name": "score", "goal": "maximize"}
+    parameters = {"x": {"values": [1, 3, 2]}, "net": {"parameters": {"width": {"value": 10}}}}
+    sweep, _ = imported(project, method="grid", metric=metric, parameters=parameters, early_terminate=early_terminate)
+    (project / "train.py").write_text(
+        "import wandb\n"
+        "config = wandb.init().config\n"
+        "for step in (2, 1, 0):\n"
+        "    wandb.log({'score': config.x * config.net['width'] + step})\n"
+    )
+    assert [trial.best_value for trial in search_with_sources(project, sweep).trials] == [30, 20, 10]
 
 
 @pytest.mark.slow
