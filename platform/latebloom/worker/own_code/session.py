@@ -3,35 +3,30 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from latebloom.config.loop_settings import check_own_loop
-from latebloom.errors import UnreportedMetric
 from latebloom.storage.events import ModelBuilt, Pausing, PausingFound
 from latebloom.storage.store import Store
 from latebloom.training.checkpoint_writer import Snapshot
 from latebloom.training.evaluation_schedule import is_power_of_two
 from latebloom.training.events import Ending
 from latebloom.worker.code_history import VERSION
-from latebloom.worker.failures import TrialFailed, describe_failure
+from latebloom.worker.failures import TrialFailed
 from latebloom.worker.own_code.collector import Collector, Epoch, Habits
 from latebloom.worker.own_code.ledger import Ledger
 from latebloom.worker.own_code.link import Began, Resume, Setup
 from latebloom.worker.own_code.listener import Listener
 from latebloom.worker.own_code.own_checkpoints import OwnCheckpoints
 from latebloom.worker.own_code.own_files import OwnFiles
+from latebloom.worker.own_code.rank_watch import RankWatch, Standing
 from latebloom.worker.own_code.run import Run
 from latebloom.worker.protocol import Closed, Failed, Open, Waiting
 from latebloom.worker.session import WorkerServices
 from latebloom.worker.sources import version_of
 from latebloom.worker.task_loading import TaskRef
 
-_TICK_SECONDS = 0.2
-_GROUP_TICK_SECONDS = 0.02  # Rank 0's news wait for the other ranks' ticks.
-_FINISHING_SECONDS = 10.0  # after an interruption, for the epoch under way
-_TICKS_FOR_PEERS = 200
 _LAST_WORDS = 100  # epochs that are recorded beyond the job's, of code that is known to have failed
 
 
@@ -56,21 +51,6 @@ class OwnProgram(ABC):
     def close(self) -> None: ...
 
 
-@dataclass(frozen=True)
-class _Standing:
-    """Where one rank's code is. All ranks see all of these, and so decide alike."""
-
-    epoch: Epoch | None  # its next one that is not yet dealt with, without files
-    held_at: int | None
-    has_ended: bool
-    has_saved: bool
-    can_save: bool
-    failed: Failed | None
-    is_interrupted: bool
-    is_overdue: bool  # for an interruption that has waited long enough
-    is_save_due: bool
-
-
 class OwnSession:
     def __init__(self, program: OwnProgram, command: Open) -> None:
         self.name = command.trial
@@ -87,15 +67,13 @@ class OwnSession:
         self._checkpoints = OwnCheckpoints(self._services, self._context, command, facts)
         self._files = OwnFiles(Store(str(command.folder)), self._context.rank)
         self._listener: Listener | None = None  # once the code is launched
-        self._can_save = False
+        self._watch = RankWatch(command, self._services, self._context)
+        self._watch.save_due_at = time.monotonic() + self._settings.checkpoint_seconds
         self._epoch = 0  # the last that was dealt with
         self._snapshot: Snapshot | None = None  # the latest
         self._held_for_saving = False  # All ranks wait at the end of `_epoch`.
         self._ending: Ending | None = None  # of a trial at its horizon, whose code may still have things to do
-        self._saved_at = time.monotonic()
-        self._interrupted_at = math.inf
         self._has_told_pausing = False
-        self._ticks_since_loss = 0
 
     def start(self) -> None:
         self._checkpoints.restore()
@@ -114,9 +92,9 @@ class OwnSession:
         listener.last_heard = time.monotonic()
         self._release()
         while True:
-            standings = self._tick()
+            standings = self._tick(listener)
             first = standings[0]
-            failed = self._agreed_failure(standings)
+            failed = self._watch.agreed_failure(standings)
             if first.epoch and (failed or self._is_ready(first.epoch, standings)):
                 if failed and first.epoch.number > until + _LAST_WORDS:
                     raise TrialFailed(failed)
@@ -181,7 +159,7 @@ class OwnSession:
         return Listener(run, collector, self._services, horizon, first_recorded, self._begin, self._checkpoints.peek)
 
     def _begin(self, began: Began) -> Resume:
-        self._can_save = began.can_save
+        self._watch.can_save = began.can_save
         resume = self._checkpoints.take_resume() if began.can_save else Resume()
         if resume.epoch:
             self._ledger.start_from(resume.epoch)
@@ -202,63 +180,13 @@ class OwnSession:
         if listener and listener.held_at is not None and listener.held_at <= self._epoch:
             listener.release()
 
-    # Looking at the ranks.
+    def _tick(self, listener: Listener) -> list[Standing]:
+        if self._context.rank:
+            listener.collector.epochs.clear()
+        self._release()
+        return self._watch.tick(listener, has_news=bool(listener.collector.epochs))
 
-    def _tick(self, is_enough: Callable[[Listener], bool] | None = None) -> list[_Standing]:
-        """Waits a little for news, unless there are enough."""
-        listener = self._listener
-        assert listener is not None
-        is_alone = self._context.size == 1
-        failed = None
-        try:
-            if self._context.rank:
-                listener.collector.epochs.clear()
-            if is_enough is None:
-                self._release()
-            has_news = is_enough(listener) if is_enough else bool(listener.collector.epochs)
-            if listener.ended and not has_news and not is_alone:
-                time.sleep(_GROUP_TICK_SECONDS)
-            elif not has_news:
-                listener.listen(_TICK_SECONDS if is_alone else _GROUP_TICK_SECONDS)
-        except Exception as error:
-            failed = describe_failure(self.name, error)
-        self._services.beat()
-        return self._context.gather(self._standing(listener, failed))
-
-    def _standing(self, listener: Listener, failed: Failed | None) -> _Standing:
-        now = time.monotonic()
-        if self._services.stop.is_set():
-            self._interrupted_at = min(self._interrupted_at, now)
-        else:
-            self._interrupted_at = math.inf
-        if listener.ended:
-            failed = failed or listener.ended.failed
-        epochs = listener.collector.epochs
-        if self._context.rank == 0 and now - listener.last_heard > self._command.timeout:
-            failed = failed or self._hang(listener)
-        return _Standing(
-            epoch=replace(epochs[0], files={}) if epochs else None,
-            held_at=listener.held_at,
-            has_ended=listener.ended is not None,
-            has_saved=listener.files is not None,
-            can_save=self._can_save,
-            failed=failed,
-            is_interrupted=self._interrupted_at < math.inf,
-            is_overdue=now >= self._interrupted_at + (_FINISHING_SECONDS if self._can_save else 0),
-            is_save_due=now >= self._saved_at + self._settings.checkpoint_seconds,
-        )
-
-    def _agreed_failure(self, standings: list[_Standing]) -> Failed | None:
-        """A rank's own error comes before those that it causes in its peers, though it may be heard of later."""
-        failures = [standing.failed for standing in standings if standing.failed]
-        failed = min(failures, key=lambda failed: failed.lost_peer, default=None)
-        if failed and failed.lost_peer and len(failures) < len(standings):
-            self._ticks_since_loss += 1
-            if self._ticks_since_loss < _TICKS_FOR_PEERS:
-                return None
-        return failed
-
-    def _is_ready(self, epoch: Epoch, standings: list[_Standing]) -> bool:
+    def _is_ready(self, epoch: Epoch, standings: list[Standing]) -> bool:
         """A loop that is saved needs every rank at the end of the epoch."""
         if not (epoch.is_held and standings[0].can_save):
             return True
@@ -266,7 +194,7 @@ class OwnSession:
 
     # What an epoch brings about.
 
-    def _deal_with(self, epoch: Epoch, standings: list[_Standing], until: float) -> Waiting | Closed | None:
+    def _deal_with(self, epoch: Epoch, standings: list[Standing], until: float) -> Waiting | Closed | None:
         """`until` is infinite once the code has failed, whose last epochs are only recorded."""
         listener = self._listener
         assert listener is not None
@@ -333,7 +261,7 @@ class OwnSession:
         elif epoch.files:
             self._checkpoints.keep(self._checkpoints.snapshot(epoch.number, epoch.files, False), is_best, is_last=True)
         if is_due:
-            self._saved_at = time.monotonic()
+            self._watch.save_due_at = time.monotonic() + self._settings.checkpoint_seconds
 
     def _snapshot_now(self) -> Snapshot:
         listener = self._listener
@@ -342,13 +270,13 @@ class OwnSession:
             listener.ask_to_save()
             listener.last_heard = time.monotonic()
             while True:
-                standings = self._tick(lambda own: own.files is not None)
+                standings = self._watch.tick(listener, has_news=listener.files is not None)
                 if all(standing.has_saved for standing in standings):
                     break
-                if failed := self._agreed_failure(standings):
+                if failed := self._watch.agreed_failure(standings):
                     raise TrialFailed(failed)
                 if any(standing.has_ended for standing in standings):
-                    raise TrialFailed(self._failure("it ended while it was being saved.", listener))
+                    raise TrialFailed(self._watch.failure("it ended while it was being saved.", listener))
             self._snapshot = self._checkpoints.snapshot(self._epoch, listener.files or {})
         return self._snapshot
 
@@ -362,31 +290,13 @@ class OwnSession:
         )
         return self.close(self._ending)
 
-    # Endings.
-
     def _early_ending(self) -> Ending:
         listener = self._listener
         assert listener is not None
         if not self._ledger.last_recorded:
-            raise TrialFailed(self._context.gather(self._unreported(listener))[0])
+            raise TrialFailed(self._context.gather(self._watch.unreported(listener))[0])
         horizon = self._settings.epochs
         return Ending("finished", f"the code ended by itself after {self._epoch} of {horizon} epochs.")
-
-    def _unreported(self, listener: Listener) -> Failed:
-        if names := listener.collector.names:
-            problem = UnreportedMetric.among(self._metric, "the code", names)
-            return replace(self._failure(f"{problem} {listener.run.missed()}", listener), bad_input=True)
-        return self._failure(f"it ended without giving {self._metric}. {listener.run.missed()}", listener)
-
-    def _hang(self, listener: Listener) -> Failed:
-        hint = "" if self._metric in listener.collector.names else f" {listener.run.missed()}"
-        problem = f"hung: it reported nothing in {self._command.timeout:g} s. If that is normal, raise search.timeout."
-        return self._failure(problem + hint, listener)
-
-    def _failure(self, detail: str, listener: Listener) -> Failed:
-        whereabouts = listener.run.whereabouts()
-        traceback = f"{detail}\n{whereabouts}" if whereabouts else None
-        return Failed(trial=self.name, detail=detail, traceback=traceback, is_own=True)
 
     def _report_logged(self) -> None:
         if logged := self._services.log.take(self.name):
