@@ -23,6 +23,7 @@ from support.own_code import only_trial, search_function, search_script, values,
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 RATES = {"lr": {"grid": [0.1, 0.003, 0.03]}}
+ONE_RATE = {"lr": {"grid": [0.1]}}
 PROMOTE = {"scheduler": "promote"}
 
 # Lightning is imported only by the tests that run, as that takes seconds.
@@ -313,7 +314,7 @@ def test_a_search_pauses_exactly_and_its_winner_loads(project, plain):
 
 def test_a_script_pauses_exactly(project, plain):
     script = PLAIN + TRAIN + "\nimport latebloom as lb\n\ntrain(lb.current_trial())\n"
-    result = search_script(project, script, RATES, 4, search=PROMOTE, flags="")
+    result = search_script(project, script, RATES, 4, search={**PROMOTE, "timeout": 60}, flags="")
     assert was_resumed(result) and result._state.pausing == "checkpoint"
     for trial in result.trials:
         expected, _ = straight(plain, lambda trial=trial: plain.Net(trial.params["lr"]), max_epochs=4)
@@ -330,8 +331,7 @@ def test_the_older_package_pauses_exactly(project, new_callback):
 
 def test_a_longer_horizon_gives_the_longer_schedule(project):
     for epochs in (3, 6):
-        result = search_function(project, PLAIN + TRAIN, {"lr": 0.1}, epochs, task_args={"schedule": "cosine"},
-                                 search={"trials": 1})
+        result = search_function(project, PLAIN + TRAIN, ONE_RATE, epochs, task_args={"schedule": "cosine"})
     # An epoch's scheduler has stepped by the time of its validation.
     assert values(result.best, "lr")[3:] == pytest.approx([0.05 * (1 + np.cos(np.pi * n / 6)) for n in (4, 5, 6)])
 
@@ -341,7 +341,7 @@ def test_a_longer_trainer_is_stopped_at_the_horizon_and_goes_on_if_that_is_raise
     expected, _ = straight(plain, lambda: plain.Net(0.1), **options)
     options = {"max_epochs": None, **options}
     for epochs in (2, 4):
-        result = search_function(project, PLAIN + TRAIN, {"lr": {"grid": [0.1]}}, epochs, task_args=options)
+        result = search_function(project, PLAIN + TRAIN, ONE_RATE, epochs, task_args=options)
         assert values(result.best) == expected[:epochs]
         assert any("is stopped before its schedule ends" in warning for warning in result.warnings)
 
@@ -349,7 +349,7 @@ def test_a_longer_trainer_is_stopped_at_the_horizon_and_goes_on_if_that_is_raise
 @pytest.mark.parametrize("horizons", [[5], [3, 5]], ids=str)
 def test_a_shorter_trainer_ends_early(project, plain, horizons):
     for epochs in horizons:
-        result = search_function(project, PLAIN + TRAIN, {"lr": {"grid": [0.1]}}, epochs, task_args={"max_epochs": 3})
+        result = search_function(project, PLAIN + TRAIN, ONE_RATE, epochs, task_args={"max_epochs": 3})
     assert values(result.best) == straight(plain, lambda: plain.Net(0.1), max_epochs=3)[0]
     assert result.best.reason == "finished" and any("Set loop.epochs to 3" in each for each in result.warnings)
 
@@ -402,10 +402,17 @@ def test_other_state_that_torch_would_not_load_draws_a_warning(project, plain, n
     assert "weights_only=False" in search.warnings["weights_only"]
 
 
-def test_a_second_fit_is_refused(project, plain, new_callback):
-    fit = fitting(plain, new_callback, lambda: plain.Net(0.05), max_epochs=1)
-    with pytest.raises(lb.InputError, match="a second fit"):
-        PausingSearch(project).run(lambda: (fit(), fit()), 4)
+def test_a_second_fit_is_refused(project):
+    twice = PLAIN + TRAIN + "
+once = train
+
+def train(trial):
+    once(trial, max_epochs=1)
+    once(trial)
+"
+    with suppress(SearchError, lb.InputError):
+        search_function(project, twice, ONE_RATE, 4)
+    assert "a second fit" in only_trial(project).detail
 
 
 @pytest.mark.parametrize("options", [{"devices": 2}, {"strategy": "ddp_spawn"}, {"strategy": "ddp_fork"}], ids=str)
@@ -416,7 +423,7 @@ def test_a_trainer_may_not_launch_processes(project, plain, new_callback, option
 
 def test_a_metric_that_is_not_logged_is_named(project):
     with pytest.raises((SearchError, lb.InputError)):
-        search_function(project, PLAIN + TRAIN, {"lr": {"grid": [0.1]}}, 2, metric="val_loss")
+        search_function(project, PLAIN + TRAIN, ONE_RATE, 2, metric="val_loss")
     assert "val/loss" in only_trial(project).detail
 
 

@@ -2,13 +2,11 @@
 
 from functools import cached_property, partial
 from typing import Any, Self
-from weakref import WeakSet
 
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from latebloom.errors import InputError
 from latebloom.integrations.framework_trial import FrameworkTrial
 from latebloom.integrations.fresh_schedules import FreshSchedules
 from latebloom.integrations.lightning.checkpoint import Checkpointer, loaders_of, obstacle_to_saving
@@ -16,10 +14,8 @@ from latebloom.integrations.lightning.loops import forget_restart, load_validati
 from latebloom.integrations.lightning.packages import imported_packages, package_of
 from latebloom.integrations.lightning.placement import adapt_trainers, check_ranks, move_checkpoints
 from latebloom.integrations.lightning.validation_plan import planned_validations, validates_within_epochs
-from latebloom.worker.own_code.link import Channel, numbers_in
+from latebloom.worker.own_code.link import numbers_in
 from latebloom.worker.own_code.trial import current_channel
-
-_fitted: WeakSet[Channel] = WeakSet()  # the trials that have begun their curve, under any callback
 
 
 class LatebloomCallback(Callback):
@@ -150,12 +146,6 @@ class _Curve:
                     checkpoint["callbacks"][name] = self._trial.moved(state)
 
     def on_fit_start(self, trainer: Any) -> None:
-        if self._trial.channel in _fitted:
-            raise InputError(
-                "a second fit was given a LatebloomCallback, and a trial has one curve. Give it to one Trainer that "
-                "fits once, or leave loop.epochs out of the sweep, so that the last value counts."
-            )
-        _fitted.add(self._trial.channel)
         if not self._is_passed_on:
             return
         if trainer.num_sanity_val_steps:
