@@ -17,7 +17,7 @@ NET = """
 import lightning as L
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, WeightedRandomSampler
 
 X = torch.randn(16, 3, generator=torch.Generator().manual_seed(0))
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -33,10 +33,10 @@ class Net(L.LightningModule):
     def loss(self, x):
         return (self.layers(x) - x.sum(1, keepdim=True)).square().mean()
 
-    def training_step(self, x):
+    def training_step(self, batches):
         assert self.trainer.world_size == 2
         torch.rand(1 + self.global_rank)  # The ranks' random streams part ways.
-        return self.loss(x)
+        return self.loss(torch.cat(batches))
 
     def validation_step(self, x):
         self.log("val/loss", self.loss(x), sync_dist=True)
@@ -45,7 +45,8 @@ class Net(L.LightningModule):
         self.curve.append(self.trainer.callback_metrics["val/loss"].item())
 
     def train_dataloader(self):
-        return DataLoader(X, 4, shuffle=True)
+        weighted = WeightedRandomSampler(range(1, 17), 16, generator=torch.Generator().manual_seed(1))
+        return [DataLoader(X, 4, shuffle=True), DataLoader(X, 4, sampler=weighted)]
 
     def val_dataloader(self):
         return DataLoader(X + 1, 8)

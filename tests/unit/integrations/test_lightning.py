@@ -71,7 +71,7 @@ class Net(L.LightningModule):
         if self.hparams.data == "stream":
             return DataLoader(Stream(), 4)
         generator = torch.Generator().manual_seed(1) if self.hparams.data == "generators" else None
-        return DataLoader(X, 4, shuffle=True, generator=generator)
+        return DataLoader(X, 4, shuffle=True, generator=generator, num_workers=int(self.hparams.data == "worker"))
 
     def val_dataloader(self):
         if self.hparams.data == "generators":
@@ -192,6 +192,7 @@ class PausingSearch:
         self.values = []
         self.warnings = {}
         self.starts = 0
+        self.can_save = False
         self._folder = folder
         self._metric = metric
         self._resume = link.Resume()
@@ -212,6 +213,8 @@ class PausingSearch:
         match message:
             case link.Reported(metrics) if self._metric in metrics:
                 self.values.append(metrics[self._metric])
+            case link.Began(can_save=can_save):
+                self.can_save = can_save
             case link.Warned(topic, text):
                 self.warnings[topic] = text
             case link.Saved(files):
@@ -220,7 +223,7 @@ class PausingSearch:
     def recv(self):
         match self._last:
             case link.EpochEnded():
-                return link.SAVE
+                return link.SAVE if self.can_save else link.GO
             case link.Saved():
                 return link.GO if len(self.values) == self._horizon else link.LEAVE
         return self._resume
@@ -246,6 +249,7 @@ CASES = {
     "own generators": ({"data": "generators"}, {"max_epochs": 6, "check_val_every_n_epoch": 2}),
     "drawn validation data": ({"data": "drawn", "schedule": "cosine"}, {"max_epochs": 3}),
     "no sanity check": ({"data": "drawn", "schedule": "cosine"}, {"max_epochs": 3, "num_sanity_val_steps": 0}),
+    "a loader's worker": ({"data": "worker"}, {"max_epochs": 3}),
     "no length": ({"data": "stream", "schedule": "cosine"}, {"max_epochs": 3}),
     "twice an epoch": ({"schedule": "plateau"}, {"max_epochs": 4, "val_check_interval": 0.5}),
     "across epochs": ({}, BY_STEPS),
@@ -336,6 +340,15 @@ def test_a_longer_horizon_gives_the_longer_schedule(project):
     assert values(result.best, "lr")[3:] == pytest.approx([0.05 * (1 + np.cos(np.pi * n / 6)) for n in (4, 5, 6)])
 
 
+def test_the_longer_schedule_outlasts_another_pause_in_the_same_epoch(project, plain, new_callback):
+    search = PausingSearch(project)
+    for horizon in (5, 8):
+        options = {**BY_STEPS, "max_steps": horizon, "val_check_interval": 1}
+        trainer = search.run(fitting(plain, new_callback, lambda: plain.Net(0.05), **options), horizon)
+    _, module = straight(plain, lambda: plain.Net(0.05), **options)
+    assert len(search.values) == 8 and trainer.callback_metrics["lr"] == module.trainer.callback_metrics["lr"]
+
+
 @pytest.mark.parametrize("options", [{"max_epochs": 5, "min_epochs": 5}, BY_STEPS], ids=["epochs", "steps"])
 def test_a_longer_trainer_is_stopped_at_the_horizon_and_goes_on_if_that_is_raised(project, plain, options):
     expected, _ = straight(plain, lambda: plain.Net(0.1), **options)
@@ -402,16 +415,30 @@ def test_other_state_that_torch_would_not_load_draws_a_warning(project, plain, n
     assert "weights_only=False" in search.warnings["weights_only"]
 
 
-def test_a_second_fit_is_refused(project):
-    twice = PLAIN + TRAIN + "
+def test_what_cannot_be_saved_draws_a_warning(project, plain, new_callback):
+    for options, topic in [
+        ({"plugins": [plain.L.plugins.AsyncCheckpointIO()]}, "cannot_save"),
+        ({"reload_dataloaders_every_n_epochs": 1}, "inexact/reload_dataloaders_every_n_epochs"),
+        ({"val_check_interval": {"hours": 1}}, "inexact/a time as val_check_interval"),
+    ]:
+        search = PausingSearch(project)
+        search.run(fitting(plain, new_callback, lambda: plain.Net(0.05), max_epochs=1, **options), 1)
+        assert list(search.warnings) == [topic] and search.can_save == (topic != "cannot_save")
+
+
+TWICE = """
 once = train
+
 
 def train(trial):
     once(trial, max_epochs=1)
     once(trial)
-"
+"""
+
+
+def test_a_second_fit_is_refused(project):
     with suppress(SearchError, lb.InputError):
-        search_function(project, twice, ONE_RATE, 4)
+        search_function(project, PLAIN + TRAIN + TWICE, ONE_RATE, 4)
     assert "a second fit" in only_trial(project).detail
 
 

@@ -175,9 +175,9 @@ class _Curve:
         if self._is_restoring:
             self._is_restoring = False
             self.checkpointer.restore_epoch_start(trainer)
-            return
-        if (metrics := self._take_metrics(trainer)) is not None:
+        elif (metrics := self._take_metrics(trainer)) is not None:
             self._trial.end_evaluation(metrics, partial(self.checkpointer.between_epochs, trainer))
+        # Also after a resume, since the state that was loaded may have the schedules of an older horizon.
         if self._trial.can_save and trainer.global_step and validates_within_epochs(trainer):
             self.checkpointer.keep_epoch_start(trainer)
 

@@ -118,7 +118,10 @@ def _generators(trainer: Any) -> list[torch.Generator]:
     owners = []
     for loader in loaders_of(trainer):
         samplers = [getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)]
-        owners += [loader, *samplers, *(getattr(each, "sampler", None) for each in samplers)]
+        samplers += [getattr(each, "sampler", None) for each in samplers]
+        # On several ranks Lightning wraps a sampler, and has no public way back to it.
+        samplers += [getattr(getattr(each, "dataset", None), "_sampler", None) for each in samplers]
+        owners += [loader, *samplers]
     return [owner.generator for owner in owners if isinstance(getattr(owner, "generator", None), torch.Generator)]
 
 
