@@ -21,7 +21,8 @@ def signature(detail: str, traceback: str | None) -> tuple[str, ...]:
     frames = [line for line in (traceback or "").splitlines() if line.startswith("  File ")]
     if not frames:
         return (re.sub(r"\d[\d.e+-]*", "0", detail),)
-    return frames[-1], detail.partition(":")[0]
+    place = frames[-1].rpartition("/")[2]  # Each node of a cluster has the code in another folder.
+    return place, detail.partition(":")[0]
 
 
 class FailureTally:

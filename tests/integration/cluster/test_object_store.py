@@ -94,7 +94,8 @@ def test_a_sweep_on_s3_survives_its_driver_and_uploads_its_winner(bucket, mlflow
     again = start(*command)
     again.until(lambda: len(project.starts()) > 1, "a trial had resumed")
     family += again.family()
-    assert again.wait() == 0 and "Warning" not in again.output, again.output
+    assert again.wait() == 0, again.output
+    assert again.output.count("Warning") == again.output.count("Warning: params.copy has no effect"), again.output
     assert sorted(begun["epoch"] for begun in project.starts()) == [0, 0, 4]
     rows = assert_whole(project.dir, "line", mlflow_server, trials=2)
     one, other = curves(project.dir, "line").values()

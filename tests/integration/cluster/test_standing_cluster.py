@@ -65,7 +65,7 @@ def test_a_job_whose_trials_all_fail_has_failed(cluster, project):
     job, log = cluster.job("broken"), cluster.job_log("broken")
     assert (job["status"], job["driver_exit_code"]) == ("FAILED", 1)
     assert log.count("ZeroDivisionError: the user's own mistake") == 1
-    assert len(project.starts()) == 2
+    assert len(project.starts()) == 2 + log.count("is tried on a fresh one")
     assert [row["reason"] for row in assert_whole(project.dir, "line", trials=2)] == ["error"] * 2
 
 

@@ -8,6 +8,7 @@ from torch import nn
 import latebloom as lb
 from latebloom.errors import SearchError
 from latebloom.search import controller
+from latebloom.search.failures import signature
 from latebloom.storage.status import TrialStatus
 from latebloom.training.events import Ending
 from latebloom.worker.protocol import Closed, Failed, Heartbeat, Ready, WorkerDied
@@ -222,3 +223,10 @@ def test_a_rerun_that_diverges_counts_against_its_finalist_and_the_verdict_says_
     search_locally(tmp_path, sweep_of(GOOD_AND_BAD, epochs=2, search=CONFIRM), intercept=diverging)
     result = lb.load("s", tmp_path)
     assert result.best.name == "t0002" and "t0001 diverged on 1 of 3 seeds" in result.verdict
+
+
+def test_an_error_is_the_same_wherever_a_node_keeps_the_code():
+    def on(folder, line):
+        return signature("KeyError: 'x'", f'Traceback:\n  File "/{folder}/task.py", line {line}, in losses\n')
+
+    assert on("one", 4) == on("other", 4) != on("one", 5)
