@@ -53,7 +53,9 @@ def explain(model: type[BaseModel], error: ValidationError, under: str = "") -> 
     elif kind == "value_error":
         problem = str(found["ctx"]["error"])
     elif kind in ("model_type", "dict_type"):
-        problem = f"needs keys under it, got {found['input']!r:.80}. " + nearest("", _keys(model, path) or ["any"])
+        keys = _keys(model, path)
+        remedy = nearest("", keys) if keys else "Write each as key: value, with a plain space after the colon."
+        problem = f"needs keys under it, got {found['input']!r:.80}. {remedy}"
     else:
         problem = f"{found['msg'].removeprefix('Input ')}, got {found['input']!r:.80}."
     return SettingError(".".join(str(part) for part in (under, *path) if part != ""), problem)
