@@ -115,7 +115,7 @@ def loaders_of(trainer: Any) -> list[Any]:
 
 
 def _generators(trainer: Any) -> list[torch.Generator]:
-    owners = []
+    owners: list[Any] = []
     for loader in loaders_of(trainer):
         samplers = [getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)]
         samplers += [getattr(each, "sampler", None) for each in samplers]

@@ -38,7 +38,7 @@ def adapt_trainers(package: Any, trial_of: Callable[[Any], FrameworkTrial | None
 def check_ranks(trainer: Any, ranks: int) -> None:
     package = package_of(trainer)
     strategy = trainer.strategy
-    environment = getattr(strategy, "cluster_environment", None)
+    environment: Any = getattr(strategy, "cluster_environment", None)
     processes = trainer.num_devices * trainer.num_nodes
     if strategy.launcher is not None:
         spawns = not hasattr(strategy.launcher, "cluster_environment")  # Only then can it adopt running processes.
