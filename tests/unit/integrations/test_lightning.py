@@ -270,6 +270,7 @@ def test_a_pause_after_every_evaluation_changes_no_bit(project, plain, new_callb
     trainer = search.run(fitting(plain, new_callback, build, **options), len(expected))
     assert search.values == expected and search.starts == len(expected) > 2
     torch.testing.assert_close(trainer.lightning_module.state_dict(), module.state_dict(), rtol=0, atol=0)
+    assert trainer.fit_loop.epoch_progress == module.trainer.fit_loop.epoch_progress
     assert set(search.warnings) == ({"within_epochs"} if "val_check_interval" in options else set())
 
 

@@ -4,7 +4,10 @@ from typing import Any
 
 
 def unbegin_epoch(checkpoint: dict[str, Any]) -> None:
-    """The first hook after an epoch's plateau scheduler is the next epoch's, which by then counts as begun."""
+    """The first hook after an epoch's plateau scheduler is the next epoch's, which by then counts as begun.
+
+    A resume would count it again, and Lightning would misread where any later checkpoint of the trial was taken.
+    """
     for progress in checkpoint["loops"]["fit_loop"]["epoch_progress"].values():
         progress["ready"] = progress["started"]
 
