@@ -9,8 +9,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from latebloom.errors import InputError
-from latebloom.integrations.framework_trial import STATE, FrameworkTrial
-from latebloom.integrations.fresh_schedules import FreshSchedules
+from latebloom.integrations.framework_trial import FrameworkTrial
 from latebloom.integrations.transformers import checkpoint
 from latebloom.integrations.transformers.data_position import DataPosition
 from latebloom.worker.own_code.link import Files, numbers_in
@@ -38,8 +37,6 @@ class LatebloomCallback(TrainerCallback):
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._trial:
             _move_output(args, self._trial)
-        if self._curve:
-            self._curve.note_schedule(kwargs["lr_scheduler"])
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trial = self._trial
@@ -63,7 +60,7 @@ class LatebloomCallback(TrainerCallback):
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._curve and self._curve.is_training:
-            self._curve.on_evaluate(numbers_in(kwargs["metrics"]), control)
+            self._curve.on_evaluate(_numbers(kwargs["metrics"]), control)
         else:
             self._report_apart(kwargs["metrics"])
 
@@ -78,7 +75,7 @@ class LatebloomCallback(TrainerCallback):
             # This is the summary. By `on_train_end`, the best model may have replaced the last.
             self._curve.on_train_end()
         else:
-            self._curve.on_log(numbers_in(logs))
+            self._curve.on_log(_numbers(logs))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._curve and self._curve.is_training:  # A subclass has logged no summary.
@@ -86,7 +83,7 @@ class LatebloomCallback(TrainerCallback):
 
     def _report_apart(self, metrics: Any) -> None:
         if self._trial:
-            self._trial.report_apart(numbers_in(metrics))
+            self._trial.report_apart(_numbers(metrics))
 
 
 class _Curve:
@@ -100,12 +97,12 @@ class _Curve:
         self._trial = trial
         self._trainer: Any = None
         self._position: DataPosition | None = None
-        self._schedules: FreshSchedules | None = None
+        self._own_files: Files = {}  # of the checkpoint, until they are loaded
         self._metrics: dict[str, float] = {}  # since the last evaluation was ended
+        self._planned: int | None = None
         self._has_evaluated = False
-        self._is_restoring = False
-        self._must_be_stopped = False
-        self._epochs_begun = 0
+        self._has_skipped_eval_on_start = False
+        self._has_begun_epoch = False
 
     @property
     def is_training(self) -> bool:
@@ -113,15 +110,18 @@ class _Curve:
 
     @cached_property
     def resume_from(self) -> str | None:
-        files = self._trial.checkpoint()
-        files.pop(STATE, None)
-        return str(self._trial.unpack(files)) if files else None
-
-    def note_schedule(self, scheduler: Any) -> None:
-        """For one that the user has built. The Trainer builds its own later."""
-        self._schedules = FreshSchedules([scheduler])
+        trial = self._trial
+        files = trial.checkpoint()
+        if not trial.state.get("is_exact"):  # Training again from the start gives the right curve.
+            trial.state = {}
+            return None
+        self._own_files = checkpoint.take_own_files(files, trial)
+        return str(trial.unpack(files))
 
     def on_train_begin(self, trainer: Any, path: Any) -> None:
+        if self._trainer:
+            self._begin_again(trainer)
+            return
         trial = self._trial
         args = trainer.args
         is_passed_on = bool(trial.state) and str(path) == self.resume_from
@@ -134,50 +134,60 @@ class _Curve:
         trial.begin(trainer.model, is_passed_on, checkpoint.obstacle_to_saving(trainer))
         self._trainer = trainer
         self._position = DataPosition(trainer, trial, self._end_evaluation)
-        planned = planned_evaluations(args, trainer.state)
-        trial.check_length(planned, "build num_train_epochs or max_steps from trial.horizon")
-        self._must_be_stopped = planned is None or planned > trial.setup.horizon
-        if args.dataloader_persistent_workers:
-            trial.warn_inexact("dataloader_persistent_workers", "Their random streams cannot be saved. Turn it off.")
-        if args.ignore_data_skip and args.eval_strategy == "steps":
-            trial.warn_inexact("ignore_data_skip", "Turn it off.")
+        self._planned = _planned_evaluations(args, trainer.state)
+        trial.check_length(self._planned, "build num_train_epochs or max_steps from trial.horizon")
         if is_passed_on:
+            self._has_skipped_eval_on_start = args.eval_on_start
             args.eval_on_start = False  # Early stopping would count it.
-            self._is_restoring = True
-            if self._schedules and trial.has_new_horizon:
-                self._schedules.catch_up()
-            checkpoint.restore(trainer, trial)
+            checkpoint.restore(trainer, trial, self._own_files)
+        self._own_files = {}
 
     def on_epoch_begin(self) -> None:
         assert self._position is not None
-        trial = self._trial
+        if self._has_skipped_eval_on_start:  # The arguments may serve the worker's next trial too.
+            self._trainer.args.eval_on_start = True
+        if self._has_begun_epoch:
+            self._position.end_epoch()
+        self._has_begun_epoch = True
         self._end_evaluation()
         self._position.start_epoch()
-        if self._is_restoring:
-            self._is_restoring = False
-            trial.restore_random(trial.state["random"], self._trainer.args.device)
-        self._epochs_begun += 1
-        if self._epochs_begun == 2 and self._trainer.state.num_train_epochs == sys.maxsize:
-            trial.warn_inexact("a second pass over a dataset that has no length", "Let it repeat without end.")
 
     def on_log(self, logs: dict[str, float]) -> None:
-        if self._epochs_begun:  # and so not for `eval_on_start`
+        if self._has_begun_epoch:  # and so not for `eval_on_start`
             self._metrics |= logs
 
     def on_evaluate(self, metrics: dict[str, float], control: Any) -> None:
         trial = self._trial
+        state = self._trainer.state
         # A callback may score other data in between, under a prefix of its own.
-        if not self._epochs_begun or not any(
-            name.startswith("eval_") or name == trial.setup.metric for name in metrics
-        ):
+        is_of_curve = any(name.startswith("eval_") or name == trial.setup.metric for name in metrics)
+        if not (self._has_begun_epoch and is_of_curve):
             return
         self._metrics |= metrics
         self._has_evaluated = True
-        if self._must_be_stopped and trial.evaluations + 1 >= trial.setup.horizon:
-            control.should_training_stop = True
+        if trial.evaluations + 1 < trial.setup.horizon or state.global_step >= state.max_steps:
+            return
+        control.should_training_stop = True
+        if self._planned is None or self._planned <= trial.setup.horizon:  # `check_length` could not foresee it.
+            trial.channel.warn(
+                "horizon",
+                f"The Trainer has evaluated {trial.setup.horizon} times by step {state.global_step} of "
+                f"{state.max_steps}. Each evaluation counts as an epoch, so it is stopped there. Raise loop.epochs.",
+            )
 
     def on_train_end(self) -> None:
         self._trial.end_training(self._take_metrics(), self._files)
+
+    def _begin_again(self, trainer: Any) -> None:
+        """`auto_find_batch_size` starts over when memory runs out, which is harmless while the curve is empty."""
+        if trainer is not self._trainer or not self.is_training or self._trial.evaluations:
+            raise InputError(
+                "training began a second time, and a trial has one curve. Give LatebloomCallback to one call of "
+                "train, and turn auto_find_batch_size off if that started it again."
+            )
+        self._metrics = {}
+        self._has_evaluated = False
+        self._has_begun_epoch = False
 
     def _end_evaluation(self) -> None:
         if (metrics := self._take_metrics()) is not None:
@@ -188,20 +198,34 @@ class _Curve:
             return None
         self._has_evaluated = False
         metrics, self._metrics = self._metrics, {}
-        metrics.pop("epoch", None)  # The search has a column of that name.
         return metrics
 
     def _files(self) -> Files:
         assert self._position is not None
-        return checkpoint.save(self._trainer, self._trial, self._position.state_dict())
+        obstacle = self._position.obstacle_to_resuming()
+        if obstacle:
+            cause, remedy = obstacle
+            self._trial.channel.warn(
+                "cannot_resume",
+                f"With {cause}, a checkpoint would change the curve, so a paused trial trains again from its start. "
+                + remedy,
+            )
+        state = {"position": self._position.state_dict(), "is_exact": obstacle is None}
+        return checkpoint.save(self._trainer, self._trial, state)
 
 
-def planned_evaluations(args: Any, state: Any) -> int | None:
+def _numbers(metrics: Any) -> dict[str, float]:
+    numbers = numbers_in(metrics)
+    numbers.pop("epoch", None)  # The search has a column of that name.
+    return numbers
+
+
+def _planned_evaluations(args: Any, state: Any) -> int | None:
     """None if it cannot be told in advance."""
     if args.eval_strategy == "steps":
         delayed = max(math.ceil(args.eval_delay / state.eval_steps) - 1, 0)
         return max(math.ceil(state.max_steps / state.eval_steps) - delayed, 0)
-    if state.num_train_epochs == sys.maxsize:
+    if state.num_train_epochs == sys.maxsize:  # The dataset has no length.
         return None
     return max(state.num_train_epochs - max(math.ceil(args.eval_delay) - 1, 0), 0)
 
