@@ -21,7 +21,7 @@ from latebloom.config.command import Command
 from latebloom.storage.state import COMMAND_TAG
 from latebloom.worker.own_code import script_hooks
 from latebloom.worker.own_code.launcher import Launcher
-from latebloom.worker.own_code.link import Began, EpochEnded, LoopLeft, Saved, Setup
+from latebloom.worker.own_code.link import Began, EpochEnded, LoopLeft, Peeked, Saved, Setup
 from latebloom.worker.own_code.ranks import host_store, rank_variables
 from latebloom.worker.own_code.run import Ended
 from latebloom.worker.own_code.script_files import (
@@ -222,7 +222,7 @@ class CommandRun:
             try:
                 while (has_ended or len(messages) < _MOST_MESSAGES) and connection.poll():
                     messages.append(connection.recv())
-                    if isinstance(messages[-1], Began | EpochEnded | Saved):
+                    if isinstance(messages[-1], Peeked | Began | EpochEnded | Saved):
                         self._waiting = connection
             except (EOFError, OSError):
                 self._connections.remove(connection)
