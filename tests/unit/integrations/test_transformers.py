@@ -1,5 +1,6 @@
 """The callback for Transformers' Trainer, against a plain Trainer that runs straight through."""
 
+import gc
 import math
 import random
 import tempfile
@@ -30,13 +31,13 @@ from support.own_code import log_of, own_sweep, search_script, values
 
 pytestmark = pytest.mark.slow
 
-TOKENS = torch.randint(1, 12, (28, 4), generator=torch.Generator().manual_seed(0))
+TOKENS = torch.randint(1, 12, (18, 4), generator=torch.Generator().manual_seed(0))
 ROWS = [{"input_ids": row, "labels": int(row[0] > 5)} for row in TOKENS]
-TRAIN, VAL = ROWS[:20], ROWS[20:]  # five batches an epoch
+TRAIN, VAL = ROWS[:10], ROWS[10:]  # three batches an epoch
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-STEPS = {"eval_strategy": "steps", "eval_steps": 2, "max_steps": 12}
+STEPS = {"eval_strategy": "steps", "eval_steps": 2, "max_steps": 8}  # pauses within an epoch, and at its end
 BEST = {"metric_for_best_model": "loss", "load_best_model_at_end": True}
-HORIZON = 6
+HORIZON = 4
 RATES = {"learning_rate": {"grid": [0.03, 0.01]}}
 
 
@@ -165,6 +166,14 @@ def tune(trial):
     afterwards(trainer)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """Each `train` collects garbage, which with all these imports would take most of the time."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     monkeypatch.setattr(planner, "make_scheduler", lambda name, epochs, *_: TakingTurns(epochs))
@@ -206,9 +215,10 @@ def search_and_compare(folder, metric="eval_loss", params=RATES, epochs=HORIZON,
 
 
 EXACT = {
-    "epochs with warm-up": {"warmup_steps": 8, "lr_scheduler_type": "cosine"},
+    "epochs with warm-up": {"warmup_steps": 5, "lr_scheduler_type": "cosine"},
     "steps": STEPS,
-    "steps with accumulation": STEPS | {"gradient_accumulation_steps": 2, "max_steps": 11},
+    "steps with accumulation": STEPS
+    | {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 2, "max_steps": 7},
     "plateau": STEPS
     | {
         "lr_scheduler_type": "reduce_lr_on_plateau",
@@ -221,6 +231,7 @@ EXACT = {
     "global shuffling": STEPS | {"accelerator_config": {"use_seedable_sampler": False}},
     "a loader of its own": STEPS | {"kind": PlainLoader},
     "an endless stream": STEPS | {"parts": lambda: {"train_dataset": Stream(1000)}},
+    "schedule-free": STEPS | {"optim": "schedule_free_adamw", "lr_scheduler_type": "constant"},
     "loader workers": STEPS | {"dataloader_num_workers": 1},
     "renamed weights": {"model": renaming_bert},
 }
@@ -244,24 +255,24 @@ def test_several_datasets_make_one_evaluation(project):
 @pytest.mark.parametrize("restores", [False, True])
 def test_early_stopping_keeps_its_patience_and_its_best_model(project, restores):
     def parts():
-        return {"callbacks": [EarlyStoppingCallback(3, early_stopping_threshold=10)]}
+        return {"callbacks": [EarlyStoppingCallback(2, early_stopping_threshold=10)]}
 
     settings = BEST | {"save_strategy": "epoch", "restore_callback_states_from_checkpoint": restores}
     result = search_and_compare(project, parts=parts, **settings)
-    assert [(trial.epochs, trial.reason) for trial in result.trials] == [(4, "finished")] * 2
-    assert resumes() == 6
+    assert [(trial.epochs, trial.reason) for trial in result.trials] == [(3, "finished")] * 2
+    assert resumes() == 4
 
 
 def test_scores_before_and_after_training_are_not_in_the_curve(project):
     def parts():
-        return {"callbacks": [EarlyStoppingCallback(4, early_stopping_threshold=10)]}
+        return {"callbacks": [EarlyStoppingCallback(2, early_stopping_threshold=10)]}
 
     def afterwards(trainer):
         trainer.evaluate(TRAIN)
         trainer.predict(TRAIN)
 
     settings = {"eval_on_start": True, "metric_for_best_model": "loss"}
-    for name, own, length in (("stopped", parts, 5), ("whole", dict, 6)):
+    for name, own, length in (("stopped", parts, 3), ("whole", dict, 4)):
         (project / name).mkdir()
         result = search(project / name, params=RATES, afterwards=afterwards, parts=own, **settings)
         plain = straight(project, parts=own, **settings | result.best.params)
@@ -274,6 +285,7 @@ def test_scores_before_and_after_training_are_not_in_the_curve(project):
     [
         ("resume_from was not passed on", {"passes_on": False}),
         ("ignore_data_skip", STEPS | {"ignore_data_skip": True}),
+        ("persistent_workers", STEPS | {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}),
         ("SeededMasking", {"parts": lambda: {"data_collator": SeededMasking()}}),
         ("length is not known", STEPS | {"parts": lambda: {"train_dataset": Stream(12)}}),
     ],
@@ -292,13 +304,13 @@ def test_a_longer_horizon_gives_the_longer_schedule(project, settings, share):
     longer = search(project, 4).best
     assert longer.epochs == 4 and resumes() == 1
     rates = logged(last_trainer(longer), "learning_rate")
-    assert rates[10:] == pytest.approx([0.03 * share(step / 20) for step in range(10, 20)])
+    assert rates[6:] == pytest.approx([0.03 * share(step / 12) for step in range(6, 12)])
 
 
 def test_a_longer_horizon_keeps_the_optimizer_and_the_data(project):
-    settings = STEPS | {"lr_scheduler_type": "constant_with_warmup", "warmup_steps": 8}
-    search(project, 3, **settings | {"max_steps": 6})
-    longer = search(project, 6, **settings).best
+    settings = STEPS | {"lr_scheduler_type": "constant_with_warmup", "warmup_steps": 5}
+    search(project, 2, **settings | {"max_steps": 4})
+    longer = search(project, 4, **settings).best
     assert resumes() == 1 and values(longer, "eval_loss") == logged(straight(project, **settings))
 
 
@@ -323,7 +335,7 @@ def test_without_a_horizon_the_last_score_counts(project):
 
 
 @pytest.mark.parametrize(
-    ("length", "reason", "words"), [(8, "max_epochs", "before its schedule ends"), (3, "finished", "ends early")]
+    ("length", "reason", "words"), [(5, "max_epochs", "before its schedule ends"), (2, "finished", "ends early")]
 )
 def test_a_trainer_of_another_length_keeps_its_own_schedule(project, length, reason, words):
     result = search_and_compare(project, horizon=length)
@@ -335,7 +347,7 @@ def test_trials_that_share_an_output_dir_each_get_their_own(project):
     result = search_and_compare(project, output_dir="shared", save_strategy="epoch", **BEST)
     assert warned(result, "All trials would write to shared")
     for trial in result.trials:
-        assert (project / "runs/s/trials" / trial.name / "files/shared/checkpoint-30").is_dir()
+        assert (project / "runs/s/trials" / trial.name / "files/shared/checkpoint-12").is_dir()
 
 
 def test_trials_in_one_worker_leave_each_other_alone(project):
@@ -357,7 +369,7 @@ def test_outside_a_search_it_does_nothing(project):
     trainer = build("out", 2, [callback], save_strategy="epoch")
     trainer.train(resume_from_checkpoint=callback.resume_from)
     assert logged(trainer) == logged(straight(project, horizon=2))
-    assert sorted(path.name for path in Path("out").iterdir()) == ["checkpoint-10", "checkpoint-5"]
+    assert sorted(path.name for path in Path("out").iterdir()) == ["checkpoint-3", "checkpoint-6"]
 
 
 SCRIPT = """
@@ -374,7 +386,7 @@ model = BertForSequenceClassification(
     BertConfig(vocab_size=12, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
 )
 args = TrainingArguments(
-    learning_rate=0.03, lr_scheduler_type="constant", num_train_epochs=int(sys.argv[1]), eval_strategy="epoch", seed=0
+    learning_rate=float(sys.argv[1]), num_train_epochs=3, eval_strategy="epoch", seed=0
 )
 callback = LatebloomCallback()
 trainer = Trainer(model, args, train_dataset=rows, eval_dataset=rows, callbacks=[callback])
@@ -384,10 +396,9 @@ trainer.train(resume_from_checkpoint=callback.resume_from)
 
 
 def test_a_script_resumes_in_a_new_process(project, monkeypatch):
-    for epochs in (1, 3):
-        result = search_script(project, SCRIPT, epochs=epochs, arguments=["{epochs}"], metric="eval_loss")
+    result = search_script(project, SCRIPT, {"lr": {"grid": [0.03, 0.01]}}, 3, ["{params.lr}"], metric="eval_loss")
     assert "resumes: True" in log_of(project) and not (project / "trainer_output/checkpoint-9").exists()
-    monkeypatch.setattr("sys.argv", ["script.py", "3"])
+    monkeypatch.setattr("sys.argv", ["script.py", str(result.best.params["lr"])])
     plain = {}
     exec(SCRIPT.replace("callbacks=[callback]", ""), plain)
     assert values(result.best, "eval_loss") == logged(plain["trainer"])
