@@ -23,7 +23,7 @@ from latebloom.integrations.transformers import LatebloomCallback
 from latebloom.search.run import RunOptions
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-RATES = [1e-5, 3e-5, 1e-4, 3e-4]
+RATES = [3e-4, 2e-4, 1e-4, 5e-5, 3e-5, 2e-5, 1e-5, 5e-6]  # The best come first, and so wait for rivals.
 HORIZON = 4
 EVAL_STEPS = 2  # An epoch has three steps, so pauses fall within epochs.
 SUBJECTS = ["the film", "this book", "our meal", "the hotel", "that concert"]
