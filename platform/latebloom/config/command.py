@@ -37,7 +37,6 @@ class Command:
 
     def line(self, params: Mapping[Any, Any], facts: Mapping[str, Any], for_hydra: bool = False) -> list[str]:
         """`facts` has `seed`, `epochs`, `name`, `folder` and `json_file`."""
-        placed = {name for argument in self.arguments for name in _placeholders(argument)}
 
         def fill(found: re.Match[str]) -> str:
             name = found[1]
@@ -49,7 +48,7 @@ class Command:
                 return _as_text(_look_up(params, name))
             return json.dumps(self.values(params)) if name == "json" else str(facts[name])
 
-        flags = list(self._flags(params, placed, for_hydra))
+        flags = list(self.flags_for(params, for_hydra))
         line = []
         for argument in self.arguments:
             line += flags if argument == FLAGS else [_PLACEHOLDER.sub(fill, argument)]
@@ -58,7 +57,8 @@ class Command:
             raise InputError("a value holds the character NUL, which no program can take as an argument. Remove it.")
         return line
 
-    def _flags(self, params: Mapping[Any, Any], placed: set[str], for_hydra: bool) -> Iterator[str]:
+    def flags_for(self, params: Mapping[Any, Any], for_hydra: bool = False) -> Iterator[str]:
+        placed = {name for argument in self.arguments for name in _placeholders(argument)}
         is_whole = "{str}" in self.flags["value"]
         for key, value in self.values(params).items() if is_whole else flattened(params).items():
             name = f"params.{key_text(key)}"
@@ -66,7 +66,7 @@ class Command:
                 continue
             template = self.flags.get(key_text(value) if isinstance(value, bool) else "value", self.flags["value"])
             in_hydra = for_hydra and not template.startswith("-")
-            texts = {"key": key_text(key), "str": str(value), "value": (_as_hydra if in_hydra else _as_text)(value)}
+            texts = {"key": key_text(key), "str": str(value), "value": (as_hydra if in_hydra else _as_text)(value)}
             for word in template.split():
                 if word == "{items}":
                     yield from map(_as_text, value if isinstance(value, list) else [value])
@@ -203,12 +203,12 @@ def _as_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False) if isinstance(value, list | Mapping) else str(value)
 
 
-def _as_hydra(value: Any) -> str:
+def as_hydra(value: Any) -> str:
     """In the grammar of Hydra's overrides, where a comma or a bracket in bare text has a meaning."""
     if isinstance(value, list):
-        return f"[{','.join(map(_as_hydra, value))}]"
+        return f"[{','.join(map(as_hydra, value))}]"
     if isinstance(value, Mapping):
-        return "{" + ",".join(f"{key_text(key)}:{_as_hydra(inner)}" for key, inner in value.items()) + "}"
+        return "{" + ",".join(f"{key_text(key)}:{as_hydra(inner)}" for key, inner in value.items()) + "}"
     if not isinstance(value, str) or _BARE_IN_HYDRA.fullmatch(value):
         return key_text(value)
     return "'" + re.sub(r"(\\*)('|\Z)", lambda found: 2 * found[1] + ("\\'" if found[2] else ""), value) + "'"

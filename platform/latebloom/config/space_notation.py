@@ -163,7 +163,11 @@ def _read_group(node: Mapping[Any, Any], under: str, found: dict[str, Dimension]
         is_repeated = key in found
         read = _read_node(value, key, found)
         if not isinstance(inner, dict) or leaf in inner or is_repeated:
-            raise SettingError(key, "is set twice, once with a dotted key. Keep one of the two.")
+            raise SettingError(
+                key,
+                "is set twice, once with a dotted key. Keep one of the two. For a Hydra group, search another name "
+                'and pass it in the command, as in "optim={params.optim_group}".',
+            )
         inner[leaf] = read
     return group
 

@@ -219,9 +219,11 @@ class Sweep(Checked):
 
     @property
     def inferred_direction(self) -> str | None:
-        """A sentence for the user, if `mode` came from the metric's name."""
-        if self._mode_was_given or self.mode == "min":
+        """A sentence for the user, if `mode` was left out and the metric is not plainly a loss."""
+        if self._mode_was_given or known_mode(self.metric) == "min":
             return None
+        if self.mode == "min":
+            return f"{self.metric} is minimised, as no mode is set. Set mode: max if higher is better."
         return f"{self.metric} is maximised, as its name implies. Set mode: min if lower is better."
 
     @cached_property

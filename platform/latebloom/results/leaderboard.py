@@ -6,6 +6,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from latebloom.config.direction import known_mode
 from latebloom.results.confirmation import Finalist, Interval
 from latebloom.results.formatting import count_of, count_trials, make_table
 from latebloom.results.selection import Selection, reproduce_command
@@ -76,6 +77,8 @@ def _comparison(finalist: Finalist, is_leader: bool) -> str:
 
 def _facts(state: SweepState, winner: TrialState | None) -> list[str]:
     lines = [text for text in (state.detail, state.findings) if text]
+    if state.sign > 0 and known_mode(state.metric) is None:
+        lines.append(f"Lower {state.metric} counts as better (mode: min).")
     baselines = {
         key.split("/")[1]: value for key, value in (state.baselines or {}).items() if key.endswith(f"/{state.metric}")
     }
@@ -103,6 +106,11 @@ def _own_code_facts(state: SweepState, winner: TrialState) -> list[str]:
         lines.append(f"It ran as: {winner.command_line:.2000}")
     if command := reproduce_command(state, winner):
         lines.append(f"To repeat it: {command}")
+    if state.has_raised_horizon(winner):
+        lines.append(
+            f"{winner.name} began under loop.epochs={winner.loop['epochs']}. If its schedule follows the horizon, "
+            "a repeat gives other values."
+        )
     return lines
 
 

@@ -14,6 +14,7 @@ from latebloom.config.document import Document
 from latebloom.config.loop_settings import LoopSettings
 from latebloom.config.validation import check
 from latebloom.errors import InputError, SettingError, nearest
+from latebloom.results.warnings import other_weights_warning
 from latebloom.storage.checkpoints import read_manifest
 from latebloom.storage.state import SweepState, TrialState
 from latebloom.storage.store import Store
@@ -74,6 +75,8 @@ def load_model(
     state: SweepState, trial: TrialState, name: str, task: Any, reference: TaskRef | None
 ) -> torch.nn.Module:
     checkpoint = find_checkpoint(state, trial, name)
+    if name == "best" and (text := other_weights_warning(trial)):
+        warnings.warn(text, stacklevel=3)
     if state.pausing:
         return _load_own_model(state, trial, checkpoint, task, reference)
     _, saved = load_checkpoint(checkpoint, weights_only=True)

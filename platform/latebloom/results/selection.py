@@ -34,7 +34,8 @@ def select_winner(state: SweepState) -> Selection:
 def _verdict(state: SweepState, ranking: list[TrialState], finalists: list[Finalist]) -> str:
     winner, *others = ranking
     verb = "wins" if state.status == "finished" else "leads"
-    on_one_seed = f"{winner.name} {verb} with {state.metric} {winner.best_value:.5g} at epoch {winner.best_epoch}"
+    when = "" if state.sweep.get("one_result") else f" at epoch {winner.best_epoch}"
+    on_one_seed = f"{winner.name} {verb} with {state.metric} {winner.best_value:.5g}{when}"
     if not finalists:
         equal = [trial.name for trial in others if trial.usable and trial.best_value == winner.best_value]
         if equal:
@@ -83,7 +84,7 @@ def _listed(names: list[str]) -> str:
 
 def reproduce_command(state: SweepState, trial: TrialState) -> str | None:
     """The command that trains this configuration alone; None for a sweep that was built in code."""
-    given = state.environment.arguments
+    given = [argument for argument in state.environment.arguments or () if not argument.startswith("name=")]
     if not given:
         return None
     values = overrides_for(state.sweep, trial.point)

@@ -8,6 +8,7 @@ from typing import Any
 from latebloom.config.direction import direction_warning
 from latebloom.config.space import Choice, Dimension
 from latebloom.config.space_notation import read_space
+from latebloom.results.formatting import count_of
 from latebloom.samplers.base import TPE_STARTUP
 from latebloom.storage.state import SweepState, TrialState
 from latebloom.storage.status import TrialStatus
@@ -36,7 +37,7 @@ def standing_warnings(state: SweepState) -> dict[str, str]:
 
 def verdict_warnings(state: SweepState, winner: TrialState) -> list[str]:
     standing = standing_warnings(state)
-    closing = [_unguided_tpe(state), _errors(state)]
+    closing = [_unguided_tpe(state), _errors(state), _all_end_early(state), other_weights_warning(winner)]
     if winner.test is None:
         closing.append(state.warnings.get(f"test/{winner.name}"))
     edges = [text for key, text in _edge_warnings(state, winner) if f"useless/{key}" not in standing]
@@ -62,6 +63,26 @@ def random_tpe_warning(trials: int) -> str:
     return (
         f"TPE draws at random until {TPE_STARTUP} trials have a result, so with these {trials} trials it is random "
         "search. Raise search.trials to 30 or more, well above the number that run at once."
+    )
+
+
+def other_weights_warning(trial: TrialState) -> str | None:
+    """A best is held in memory for a while, and is lost with its worker until that epoch is trained again."""
+    saved = trial.checkpoints.get(trial.best_checkpoint or "")
+    if saved is None or trial.best is None or saved.step == trial.best.step:
+        return None
+    remedy = "" if trial.status.is_finished else " They are stored when the search goes on."
+    return (
+        f"{trial.name}'s checkpoint is of epoch {saved.epoch}, and its best value of epoch {trial.best.epoch}, whose "
+        f"weights are not stored.{remedy}"
+    )
+
+
+def short_curve_warning(metric: str, given: int, horizon: int, is_pattern: bool) -> str:
+    bars = " A line that is redrawn, such as a progress bar, gives just one." if is_pattern else ""
+    return (
+        f"The code ends after {count_of(given, 'value')} of {metric}, and loop.epochs is {horizon}. Each value counts "
+        f"as an epoch, so set loop.epochs to their number.{bars}"
     )
 
 
@@ -95,6 +116,16 @@ def _errors(state: SweepState) -> str | None:
         f"{len(failed)} of {len(trials)} trials ended in an error and could not win, such as {first.name}: "
         f"{first.detail.strip()[:200].rstrip('.')}. To train them again, run with --accept-edits{budget}."
     )
+
+
+def _all_end_early(state: SweepState) -> str | None:
+    ended = [trial for trial in state.searched_trials if trial.status.is_finished and trial.usable]
+    lengths = {trial.epochs for trial in ended if trial.status is not TrialStatus.PRUNED}
+    is_own_end = all(trial.reason in ("finished", "pruned") for trial in ended)
+    if not state.pausing or not is_own_end or len(lengths) != 1 or len(ended) < 2:
+        return None
+    is_pattern = state.metric in state.sweep.get("metrics", {})
+    return short_curve_warning(state.metric, lengths.pop(), state.sweep["loop"]["epochs"], is_pattern)
 
 
 def _wrong_direction(state: SweepState) -> str | None:

@@ -317,7 +317,7 @@ class Promote(Scheduler):
             leader_ranks = [rung.ahead_of(leader.number) / len(rung) for leader in leaders if leader.level > level]
             learnt = (_LEAN.trusted + _MARGIN * sum(leader_ranks)) / (1 + len(leader_ranks))
             fraction = max(policy.wary + (policy.trusted - policy.wary) * trust, min(learnt, policy.wary))
-            fractions.append(fraction**self._doublings)
+            fractions.append(1.0 if rung.is_tied else fraction**self._doublings)
         return fractions
 
     def _policy(self, budget: RemainingBudget, epochs_left: float, trusts: list[float]) -> _Policy:

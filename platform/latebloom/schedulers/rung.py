@@ -89,6 +89,7 @@ class Rung:
         self._agreeing = 0  # the pairs that both put in the same order
         self._improved = 0
         self._worsened = 0
+        self._scores: set[tuple[float, float]] = set()  # the first two that differ, as forecast and training metric
 
     def __len__(self) -> int:
         return len(self.values)
@@ -102,6 +103,8 @@ class Rung:
         self._by_forecast.add(number, expected, train)
         if math.isinf(value):
             return
+        if len(self._scores) < 2:
+            self._scores.add((expected, train))
         if before is not None and math.isfinite(before):
             self._by_change.add(number, value - before, expected)
             self._improved += value < before
@@ -148,6 +151,11 @@ class Rung:
     def progress(self) -> float:
         """From 1, if every trial has improved since its previous rung, to -1."""
         return (self._improved - self._worsened) / (self._improved + self._worsened + _BENEFIT_OF_DOUBT)
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether nothing tells its trials apart, as when they are scored before any training."""
+        return len(self._scores) == 1 < len(self)
 
     @property
     def front(self) -> int | None:

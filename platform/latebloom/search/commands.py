@@ -44,6 +44,7 @@ class OpeningCommands:
             curve=tuple((each.epoch, each.metrics[state.metric]) for each in own_past),
             seconds_trained=sum(each.seconds for each in own_past),
             timeout=self._sweep.search.timeout,
+            has_raised_horizon=state.has_raised_horizon(trial),
         )
 
     def on_trial_ended(self, trial: str) -> None:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from latebloom.config.sweep import Sweep
 from latebloom.errors import InputError, SearchError
-from latebloom.results.warnings import unread_warning
+from latebloom.results.warnings import short_curve_warning, unread_warning
 from latebloom.storage.events import CheckpointSaved, Evaluated, ParamsRead, Pausing, PausingFound, WarningRaised
 from latebloom.worker.protocol import Advance, Close, Closed, Command, Failed, Open, Ready, Waiting, WorkerDied
 from latebloom.worker.python_state import PythonState
@@ -136,12 +136,21 @@ class _FirstEpochs:
                 self._unread = message.unread
             case Closed():
                 self._has_ended = True
+                if message.ending and message.ending.reason == "finished":
+                    self._warn_of_short_curve()
             case Failed() if message.bad_input:
                 raise InputError(message.traceback or message.detail)
             case Failed():
                 raise SearchError(f"the middle configuration failed.\n{message.traceback or message.detail}")
             case WorkerDied():
                 raise SearchError(message.detail)
+
+    def _warn_of_short_curve(self) -> None:
+        sweep = self._sweep
+        given = self._evaluations[-1].epoch
+        self.found.warnings["short"] = short_curve_warning(
+            sweep.metric, given, sweep.epochs, sweep.metric in sweep.metrics
+        )
 
 
 def needs_ray_train(sweep: Sweep, sources: dict[str, str]) -> bool:

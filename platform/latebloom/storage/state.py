@@ -106,8 +106,9 @@ class TrialState:
 
     @property
     def command_line(self) -> str | None:
-        """Of a trial that is a command."""
-        return next((logged.tags[COMMAND_TAG] for logged in self.logged if COMMAND_TAG in logged.tags), None)
+        """Of a trial that is a command: the latest, as it may hold the horizon."""
+        lines = [logged.tags[COMMAND_TAG] for logged in self.logged if COMMAND_TAG in logged.tags]
+        return lines[-1] if lines else None
 
     @property
     def best_checkpoint(self) -> str | None:
@@ -235,6 +236,9 @@ class SweepState:
 
     def trial_folder(self, trial: str) -> Store:
         return self.folder / f"trials/{trial}"
+
+    def has_raised_horizon(self, trial: TrialState) -> bool:
+        return trial.loop.get("epochs", math.inf) < self.sweep["loop"]["epochs"]
 
     def checkpoint_path(self, trial: TrialState, name: str | None) -> str | None:
         if name is None:

@@ -27,6 +27,10 @@ class LineSplitter:
     def __init__(self) -> None:
         self._unfinished = ""
 
+    @property
+    def unfinished(self) -> str:
+        return _as_shown(self._unfinished)
+
     def feed(self, text: str) -> list[str]:
         *lines, unfinished = (self._unfinished + text).split("\n")
         self._unfinished = unfinished[unfinished.rfind("\r", 0, -1) + 1 :][-_LONGEST_LINE:]

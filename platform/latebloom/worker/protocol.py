@@ -43,6 +43,7 @@ class Open:
     curve: tuple[tuple[int, float], ...] = ()  # the metric in the record, by epoch
     seconds_trained: float = 0.0
     timeout: float = math.inf
+    has_raised_horizon: bool = False  # since the trial was sampled
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import hashlib
 import importlib.util
 import json
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,6 +15,8 @@ from types import ModuleType
 
 _MAX_SOURCE_BYTES = 1_000_000
 _MOST_OUTSIDE = 200  # files beyond the task's folder, which may belong to a checkout of some large library
+_RUNS_FILES = re.compile(r"\b(exec|run_path|spec_from_file_location)\(")
+_PYTHON_FILE = re.compile(r"[\w./-]+\.py")
 _INSTALLED = tuple(sysconfig.get_paths()[name] for name in ("purelib", "platlib", "stdlib"))
 
 
@@ -45,7 +48,7 @@ def read_source(path: Path) -> str | None:
 
 
 def collect_sources(files: Iterable[Path], root: Path, as_script: bool = False) -> dict[str, str]:
-    """These files and the user's modules that their import statements lead to, by path from `root`.
+    """These files and the user's modules that they import or `exec`, by path from `root`.
 
     Reading the statements also finds the modules that were loaded before the task, or that it loads only later.
     """
@@ -99,8 +102,12 @@ def _imported_files(text: str, path: Path, root: Path, is_script: bool) -> Itera
     except (SyntaxError, ValueError):
         return
     tree.body = [statement for statement in tree.body if is_script or not _runs_only_as_script(statement)]
+    runs_files = _RUNS_FILES.search(text)
     for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
+        if runs_files and isinstance(node, ast.Constant) and _PYTHON_FILE.fullmatch(str(node.value)):
+            places = (os.path.normpath(folder / str(node.value)) for folder in (path.parent, root))
+            yield from map(Path, filter(os.path.isfile, places))
+        elif isinstance(node, ast.Import):
             for alias in node.names:
                 yield from module_files(alias.name, root)
         elif isinstance(node, ast.ImportFrom):

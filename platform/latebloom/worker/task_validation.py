@@ -19,6 +19,7 @@ from latebloom.config.validation import check
 from latebloom.errors import InputError, SettingError
 from latebloom.worker.mlflow_capture import capture_mlflow
 from latebloom.worker.own_code.script_files import check_program, script_sources
+from latebloom.worker.own_code.script_switches import check_switches
 from latebloom.worker.recorded_code import loaded_text, users_modules
 from latebloom.worker.sources import collect_sources, module_files
 from latebloom.worker.task_loading import TaskRef
@@ -61,7 +62,9 @@ def validate_task(
         if demands:
             demands.check(is_task=False)
         check_program(reference.command, Path(reference.root))
-        return script_sources(reference.command, Path(reference.root))
+        sources = script_sources(reference.command, Path(reference.root))
+        check_switches(reference.command, sources, examples)
+        return sources
     before = set(sys.modules)
     with capture_mlflow():
         code = reference.code()

@@ -13,7 +13,7 @@ from latebloom.config.sweep_file import one_configuration, read_sweep
         ({"metric": "val/auroc"}, [], "max", True),
         ({"metric": "val/auroc"}, ["search.trials=2"], "max", True),
         ({"metric": "val/auroc"}, ["metric=val/loss"], "min", False),
-        ({"metric": "val/auroc"}, ["metric=val/mine"], "min", False),
+        ({"metric": "val/auroc"}, ["metric=val/mine"], "min", True),
         ({"metric": "val/auroc"}, ["mode=min"], "min", False),
         ({"metric": "val/loss"}, ["metric=val/dice"], "max", True),
         ({"metric": "val/auroc", "mode": "min"}, ["search.trials=2"], "min", False),

@@ -63,6 +63,18 @@ def test_late_bloomers_that_validate_worst_early_on_are_found(workers):
     assert pruned.regret < full.regret
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_rung_at_which_all_trials_tie_cuts_none(restarts, workers):
+    def make(horizon):
+        scheduler = Promote(horizon)
+        scheduler.restarts = restarts
+        return scheduler
+
+    values = np.where(EPOCHS > 1, draws(40)[0] + 1 / EPOCHS, 5.0)[:, :8]
+    assert replay(table(values), make, None, workers, repeats=5, trials=40).regret == 0
+
+
 def test_disagreement_with_training_is_reported():
     assert "Training and validation disagreed" in kept(memorising(), budget=8).findings()
     assert "Most trials got worse" in kept(memorising(with_train=False), budget=8).findings()

@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import latebloom as lb
 from latebloom.errors import SearchError
+from latebloom.results.formatting import make_console
+from latebloom.results.leaderboard import print_leaderboard
 from support.file_searches import search_with_sources
 from support.own_code import log_of, only_trial, own_sweep, search_function, values, was_resumed
 from support.searches import kill_driver, search_locally
@@ -57,7 +59,7 @@ def gan(trial):
     for_generator = torch.optim.Adam(generator.parameters(), trial.params.lr)
     for_critic = torch.optim.RMSprop(critic.parameters(), trial.params.lr)
     loader = DataLoader(TensorDataset(X), 8, shuffle=True)
-    for _ in trial.epochs(generator=generator, critic=critic, for_generator=for_generator, for_critic=for_critic):
+    for _ in trial.epochs(generator=generator, critic=critic, optimizers=[for_generator, for_critic]):
         for (real,) in loader:
             fake = generator(torch.randn(8, 2))
             for_critic.zero_grad()
@@ -250,7 +252,7 @@ def test_except_exception_does_not_keep_a_pruned_trial_and_its_clean_up_runs(pro
         ("return {'val/loss': torch.tensor(2.0), 'note': 'text'}", None, {1: 2}),
         ("trial.report(1); trial.report(2)", None, {1: 2}),
         ("return trial.horizon", 5, {5: 5}),
-        ("list(trial.epochs()); trial.report(7)", 3, {3: 7}),
+        ("[*trial.epochs()]; trial.report(7)", 3, {3: 7}),
         ("[trial.report(n) for n in trial.epochs() if n % 2 == 0]; return 0", 4, {2: 2, 4: 4}),
         ("trial.report(3); trial.report({'other': 1}); trial.report(2); return 'a model'", 5, {1: 3, 2: 2}),
     ],
@@ -301,7 +303,7 @@ def test_the_stopping_rules_hold(project, curve, loop, reason, epochs):
         ("trial.report({'val_loss': 1})", 'It reports val_loss. Did you mean "val_loss"?'),
         ("trial.report({'val/loss': [1, 2]})", "val/loss must be a single number"),
         ("trial.report(1); trial.epochs()", "before trial.epochs"),
-        ("list(trial.epochs()); trial.epochs()", "a second time"),
+        ("[*trial.epochs()]; trial.epochs()", "a second time"),
         ("trial.epochs(step=0)", "cannot restore step, a int"),
         ("trial.params.lr", "hp.lr, which params does not set"),
         ("for n in trial.epochs(): trial.report(n)\n    1 / 0", "ZeroDivisionError"),
@@ -342,6 +344,62 @@ def test_state_that_is_left_out_and_a_parameter_that_is_not_read_draw_warnings(p
     warnings = search_function(project, code, {"rate": {"grid": [1, 2]}}, 2, task_args={"width": 2}).warnings
     assert any("trial.epochs(..., optimizer=optimizer)" in warning for warning in warnings)
     assert any("params.rate is searched, but" in warning for warning in warnings)
+
+
+@pytest.mark.parametrize(
+    ("body", "carried"),
+    [
+        (["a += 1"], "a"),
+        (["if epoch < a: a, b = epoch, 0", "else: b += 1"], "a, b"),
+        (["if epoch % 2: a = epoch", "b = a"], "a"),
+        (["for _ in range(2): a = a + 1"], "a"),
+        (["a = 0", "for _ in range(2): a += 1"], None),
+        (["for b in range(2): a = b", "print(a, b)"], None),
+        (["if epoch: a = 1", "else: a = 2", "b = [a for a in [a]]"], None),
+        (["b = a + epoch"], None),
+        (["b = time.time() - begun", "begun = time.time()"], None),
+    ],
+)
+def test_a_plain_variable_that_outlasts_an_epoch_draws_a_warning(project, body, carried):
+    lines = ["a = b = 0", "begun = time.time()", "for epoch in trial.epochs(kept={}):"]
+    lines += [f"    {line}" for line in [*body, "trial.report(epoch)"]]
+    code = "\n    ".join(["import time\ndef train(trial):", *lines])
+    warnings = [text.partition(" from")[0] for text in search_function(project, code, epochs=2).warnings]
+    assert warnings == ([f"The loop carries {carried}"] if carried else [])
+
+
+def test_epochs_that_are_collected_ahead_are_refused(project):
+    with pytest.raises(lb.InputError, match="cannot be made a list"):
+        search_function(project, "def train(t):\n  for n in list(t.epochs(kept={})): t.report(n)", epochs=2)
+
+
+def test_a_file_that_the_code_executes_counts_as_its_source(project):
+    code = "def train(trial):\n    exec(open('more.py').read(), found := {})\n    return found['x']"
+    (project / "more.py").write_text("x = 1")
+    search_function(project, code)
+    (project / "more.py").write_text("x = 2")
+    with pytest.raises(lb.InputError, match=r"more\.py changed"):
+        search_function(project, code)
+
+
+def test_a_trial_that_began_under_a_shorter_horizon_says_so(project, capsys):
+    code = "def train(trial):\n    for n in range(trial.horizon): trial.report(n / trial.horizon)"
+    search_function(project, code, epochs=2)
+    result = search_function(project, code, epochs=4)
+    assert any("loop.epochs was raised in between" in warning for warning in result.warnings)
+    print_leaderboard(make_console(), result._state, result._selection, 1)
+    assert "t0001 began under loop.epochs=2" in capsys.readouterr().out
+
+
+def test_a_checkpoint_that_is_older_than_the_best_value_is_not_passed_off_as_it(project):
+    def lose_the_last_save(run, messages):
+        return [message for message in messages if getattr(message, "name", "") != "step_3"]
+
+    search_locally(project, own_sweep(cosine, {"lr": {"grid": [0.1]}}, 3), intercept=lose_the_last_save)
+    result = lb.load("s", project)
+    assert any("checkpoint is of epoch 2, and its best value of epoch 3" in warning for warning in result.warnings)
+    with pytest.warns(UserWarning, match="checkpoint is of epoch 2"):
+        result.best.load_model(task=nn.Linear(3, 1))
 
 
 @pytest.mark.parametrize(("seeding", "is_warned_of"), [("pass", False), ("random.seed(0)", True)])

@@ -11,8 +11,10 @@ import pytest
 import latebloom as lb
 from latebloom.config.command import read_command
 from latebloom.errors import SearchError
+from latebloom.search.dry_run import validated
 from latebloom.storage.trial_logs import MOST_PRINTED_BYTES
-from latebloom.worker.own_code.script_files import first_imports
+from latebloom.worker.own_code.metric_patterns import MetricPattern, NoNumber
+from latebloom.worker.own_code.script_files import first_imports, script_sources
 from support.commands import wait_for
 from support.file_searches import search_with_sources
 from support.own_code import log_of, only_trial, own_sweep, search_script, values, was_resumed
@@ -91,7 +93,7 @@ def test_a_script_that_gives_more_or_fewer_values_than_epochs(project):
         ("print('loss 1\\nloss 1'); 1 / 0", "ZeroDivisionError", 'script.py", line 1'),
         ("import os; os.kill(os.getpid(), 9)", "signal 9", "It printed nothing"),
         ("print('cost 1')", r"No line of its output matched 'loss (\S+)'", "cost 1"),
-        ("print('loss 0.5,')", 'caught "0.5,", which is no number', "loss 0.5,"),
+        ("print('loss 0,5')", 'caught "0,5", which is no number', "loss 0,5"),
         ("import time; print('waiting'); time.sleep(100)", "hung: it reported nothing in 1 s", "waiting"),
         ("input()", "EOFError", "EOFError"),
     ],
@@ -310,14 +312,13 @@ def test_mlflow_calls_give_the_metrics_and_go_to_the_trial(project):
 
 @pytest.mark.slow
 def test_a_hydra_app_gets_each_value_with_its_type(project):
-    (project / "conf").mkdir()
-    (project / "conf/config.yaml").write_text("net: {sizes: [1], name: x}\nrate: 0")
+    (project / "own").mkdir()
+    (project / "own/config.yaml").write_text("net: {sizes: [1], name: x}\nrate: 0")
     code = """
-    import json, logging
-    import hydra
+    import json, hydra, logging
     from omegaconf import OmegaConf
 
-    @hydra.main(config_path="conf", config_name="config", version_base=None)
+    @hydra.main(config_path="own", config_name="config", version_base=None)
     def main(config):
         open("seen.jsonl", "a").write(json.dumps(OmegaConf.to_container(config)) + "\\n")
         logging.getLogger(__name__).info("loss %s", config.rate)
@@ -329,4 +330,71 @@ def test_a_hydra_app_gets_each_value_with_its_type(project):
     result = search_script(project, code, params, flags="{key}={value}", metrics=LOSS)
     seen = [json.loads(line) for line in (project / "seen.jsonl").read_text().splitlines()]
     assert seen == [{"net": {"sizes": [2, 3], "name": name}, "rate": 1e-5} for name in names]
-    assert result.best.best_value == 1e-5 and "conf/config.yaml" in result._state.task.sources
+    assert result.best.best_value == 1e-5 and "own/config.yaml" in result._state.task.sources
+    assert (project / "runs/s/trials/t0002/files/script.log").exists() and not (project / "outputs").exists()
+
+
+def test_the_files_that_a_command_uses_are_its_sources(project):
+    files = {
+        "run.sh": "# not notes.py\npython train.py --config='given.yaml'",
+        "train.py": "exec(open('more.py').read())\nopen('read.yaml')\nopen('out.yaml', 'w')  # 'notes.yaml'",
+        **dict.fromkeys(["more.py", "given.yaml", "read.yaml", "out.yaml", "notes.py", "notes.yaml"], ""),
+    }
+    for name, text in files.items():
+        (project / name).write_text(text)
+    assert set(script_sources(read_command(["sh", "run.sh"], "", {}, {}), project)) == set(list(files)[:5])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "line", "value"),
+    [
+        (r"loss ([\d.]+)", "loss 1.2e-01", 0.12),
+        (r"loss ([\d.]+),", "loss 3e-05, lr 1", 3e-5),
+        (r"loss (\d+)", "loss 0.35", 0.35),
+        (r"(?:val|dev) loss ([\d.]+) \(all\)", "val loss -0.5 (all)", -0.5),
+        (r"(?:val loss ([\d.]+)) \(all\)", "train loss -0.5 (all)", None),
+        (r"\((?P<loss>[\d.]+)\)", "(inf)", float("inf")),
+        (r"loss ([\d.]+)", "loss info", None),
+        (r"loss (\S+)", "loss 3.2810, lr 1", 3.281),
+        (r"acc (\S+)", "acc 9.5%.", 9.5),
+    ],
+)
+def test_a_pattern_reads_the_whole_number_that_it_points_at(pattern, line, value):
+    assert MetricPattern(pattern).read(line) == value
+
+
+@pytest.mark.parametrize("text", ["1,234.5", "0,35", "5ms", "tensor(0.5)", "..."])
+def test_what_may_be_another_number_is_not_guessed(text):
+    with pytest.raises(NoNumber):
+        MetricPattern(r"loss (\S+)").read(f"loss {text}")
+
+
+@pytest.mark.parametrize(
+    ("declared", "remedy"),
+    [("type=bool", {"false": "--{key}="}), ("action='store_true'", {"true": "--{key}", "false": ""})],
+)
+def test_a_flag_that_argparse_would_misread_is_refused_with_a_remedy_that_works(project, declared, remedy):
+    code = f"""
+    import argparse
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--norm", {declared})
+    print("loss", int(parser.parse_args().norm))
+    """
+    (project / "script.py").write_text(textwrap.dedent(code))
+    params = {"norm": {"grid": [True, False]}}
+    with pytest.raises(lb.InputError, match="--norm") as refusal:
+        validated(own_sweep(["python", "script.py"], params, metrics=LOSS))
+    assert json.dumps(remedy).replace('"true"', "true").replace('"false"', "false") in str(refusal.value)
+    validated(own_sweep(["python", "script.py"], params, metrics=LOSS, flags=remedy))
+    trials = search_script(project, code, params, metrics=LOSS, flags=remedy).trials
+    assert [(trial.params["norm"], trial.best_value) for trial in trials] == [(False, 0), (True, 1)]
+
+
+def test_a_metric_in_a_progress_bar_is_named_as_the_cause(project):
+    code = "for n in range(4): print(f'\\rloss {n}', end='')"
+    result = search_script(project, code, {"x": {"grid": [1, 2]}}, 4, metrics=LOSS)
+    assert any("after 1 value of val/loss, and loop.epochs is 4" in warning for warning in result.warnings)
+    with pytest.raises(SearchError):
+        search_script(project, f"{code}\nimport time; time.sleep(60)", name="t", metrics=LOSS, search={"timeout": 1})
+    (trial,) = lb.load("t", project / "runs").trials
+    assert "a line that has not ended" in trial.detail

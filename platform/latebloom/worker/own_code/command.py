@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import pty
+import re
 import shlex
 import signal
 import socket
@@ -17,7 +18,7 @@ from typing import Any
 
 import torch
 
-from latebloom.config.command import Command
+from latebloom.config.command import Command, as_hydra
 from latebloom.storage.state import COMMAND_TAG
 from latebloom.worker.own_code import script_hooks
 from latebloom.worker.own_code.launcher import Launcher
@@ -53,6 +54,7 @@ class CommandProgram(OwnProgram):
         self._command = reference.command
         self._root = Path(os.path.abspath(reference.root))
         self._is_hydra = uses_hydra(reference.sources or {})
+        self._is_hydra_app = any("hydra.main" in text for text in (reference.sources or {}).values())
         self.patterns = set(self._command.patterns)
         self._store: Any = None
         imports = first_imports(self._command, self._root)
@@ -68,7 +70,7 @@ class CommandProgram(OwnProgram):
         run = CommandRun(setup, self._command, self.services)
         try:
             line = self._line(setup, run.scratch)
-            if not command.curve:
+            if not command.curve or command.has_raised_horizon:
                 self.services.log.add_tag(COMMAND_TAG, shlex.join(line))
             request = {
                 "line": with_our_python(line),
@@ -94,7 +96,12 @@ class CommandProgram(OwnProgram):
                 json_file = Path(setup.folder, json_file.name)
             json_file.write_text(json.dumps(setup.config), encoding="utf-8")
         facts = {"seed": setup.seed, "epochs": setup.horizon, "name": setup.name, "folder": setup.folder}
-        return self._command.line(setup.params, {**facts, "json_file": json_file}, self._is_hydra)
+        line = self._command.line(setup.params, {**facts, "json_file": json_file}, self._is_hydra)
+        ends_in_override = "=" in line[-1] and not line[-1].startswith("-")
+        if self._is_hydra_app and ends_in_override and not any("hydra.run.dir" in argument for argument in line):
+            # Hydra names its own folder by the second, so trials that start together would share one.
+            line.append(f"hydra.run.dir={as_hydra(setup.folder)}")
+        return line
 
     def _warn_of_edits(self) -> None:
         recorded = self.reference.sources or {}
@@ -178,12 +185,14 @@ class CommandRun:
                 self._waiting.send(message)
 
     def whereabouts(self) -> str | None:
-        lines = self._output.last_lines
+        lines = [*self._output.last_lines, *self._output.unfinished_lines]
         return "\n".join(["Its last lines of output:", *lines]) if lines else "It printed nothing."
 
     def missed(self) -> str:
         metric = self._setup.metric
         if pattern := self._command.patterns.get(metric):
+            if any(re.search(pattern, line) for line in self._output.unfinished_lines):
+                return f"Its {metric} stands in a line that has not ended, such as a progress bar. Print it on its own."
             return self._output.misread or f"No line of its output matched '{pattern}'. Correct metrics in the sweep."
         return (
             f"Give the sweep a pattern for its output, as in metrics: {{{metric}: 'loss (\\S+)'}}, or have it call "

@@ -72,7 +72,8 @@ class Ledger:
     def ending(self, epoch: int) -> Ending | None:
         """Why the trial ends after this epoch, if it does."""
         horizon = self._settings.epochs
-        at_horizon = Ending("max_epochs", f"trained all {horizon} epochs.") if epoch >= horizon else None
+        detail = f"trained all {horizon} epochs." if "epochs" in self._command.loop else "ran to its end."
+        at_horizon = Ending("max_epochs", detail) if epoch >= horizon else None
         if epoch != self.last_recorded or not epoch:
             return at_horizon
         if not math.isfinite(self.recorded[epoch]):

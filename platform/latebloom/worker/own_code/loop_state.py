@@ -31,6 +31,20 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
+def spread(objects: Mapping[str, Any]) -> dict[str, Any]:
+    """A list or a dict of things that have a state dict, such as optimizers, as `name_0`, `name_1` or `name_key`."""
+    found: dict[str, Any] = {}
+    for name, thing in objects.items():
+        members: Mapping[Any, Any] = thing if isinstance(thing, dict) else {}
+        if isinstance(thing, list | tuple):
+            members = dict(enumerate(thing))
+        if members and all(hasattr(member, "state_dict") for member in members.values()):
+            found |= {f"{name}_{key}": member for key, member in members.items()}
+        else:
+            found[name] = thing
+    return found
+
+
 def model_among(objects: Mapping[str, Any]) -> nn.Module | None:
     """What `model.pt` holds: the module called `model`, or the only one, or else all of them by name."""
     modules = {name: unwrapped(each) for name, each in objects.items() if isinstance(each, nn.Module)}

@@ -10,7 +10,7 @@ from torch import nn
 from latebloom.errors import InputError
 from latebloom.training import rng
 from latebloom.worker.own_code.link import Paused, Setup
-from latebloom.worker.own_code.loop_state import model_among
+from latebloom.worker.own_code.loop_state import model_among, spread
 from latebloom.worker.own_code.trial import Trial, as_current
 from latebloom.worker.process_state import ProcessState
 
@@ -19,7 +19,7 @@ class _TrialThatStops(Trial):
     model: nn.Module | None = None
 
     def epochs(self, **state: Any) -> Iterator[int]:
-        self.model = model_among(state)
+        self.model = model_among(spread(state))
         raise Paused
 
 

@@ -11,12 +11,16 @@ from pathlib import Path
 
 from latebloom.config.command import Command
 from latebloom.errors import SettingError, nearest
-from latebloom.worker.sources import collect_sources, module_files
+from latebloom.worker.sources import collect_sources, module_files, read_source
 
 _OUR_PYTHON = ("python", "python3", sys.executable)
 _CODE_SUFFIXES = (".py", ".sh", ".bash", ".r", ".jl", ".js", ".lua", ".pl", ".rb")
 _SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml", ".gin")
 _HYDRA_FOLDERS = ("conf", "config", "configs")
+_HYDRA_IMPORT = re.compile(r"^[ \t]*(import|from) [^#\n]*\bhydra(\b|_)", re.MULTILINE)
+_HYDRA_PATH = re.compile(r"""config_path\s*=\s*["']([\w./-]*\w)/?["']""")
+_QUOTED_SETTINGS = re.compile(r"""["']([\w./-]+\.(?:yaml|yml|toml|gin))["']""")
+_WRITING = re.compile(r"""save|dump|write|["'][wa]b?["']""")
 _LONGEST_SOURCE = 1_000_000
 _MOST_SETTINGS_FILES = 200
 # These start no thread and open no device while they load, so a fork of the process is as good as a new one.
@@ -65,17 +69,21 @@ def check_program(command: Command, root: Path) -> None:
 
 
 def script_sources(command: Command, root: Path) -> dict[str, str]:
-    """The text of the scripts and settings that the command names, and of the user's modules that they import."""
-    named = [root / argument.rpartition("=")[2] for argument in command.arguments if "\0" not in argument]
-    files = [path for path in named if path.suffix.lower() in _CODE_SUFFIXES + _SETTINGS_SUFFIXES]
+    """The text of the scripts and settings that the command names, and of the user's files that they use."""
+    words = list(command.arguments)
+    for shell_script in _named_files(words, root, (".sh", ".bash")):
+        lines = (read_source(shell_script) or "").splitlines()
+        words += [word for line in lines for word in re.findall(r"[\w./-]+", line.partition("#")[0])]
+    files = _named_files(words, root, _CODE_SUFFIXES + _SETTINGS_SUFFIXES)
     sources: dict[str, str] = {}
     for script in [*_main_files(command.arguments, root), *(path for path in files if path.suffix == ".py")]:
         is_module = "-m" in command.arguments[:3]
         base = root if is_module else script.parent  # where Python looks for its imports
         found = collect_sources([script], base, as_script=True)
         sources |= {_key(base / name, root): text for name, text in found.items()}
+        files += [folder / name for name in _settings_read_by(found) for folder in (root, script.parent)]
         if uses_hydra(found):
-            files += _hydra_files(script.parent, root)
+            files += _hydra_files(found, script.parent, root)
     for path in files:
         with suppress(OSError, ValueError):
             if path.suffix != ".py" and path.stat().st_size <= _LONGEST_SOURCE:
@@ -84,7 +92,7 @@ def script_sources(command: Command, root: Path) -> dict[str, str]:
 
 
 def uses_hydra(sources: Mapping[str, str]) -> bool:
-    return any(re.search(r"^\s*(import|from) hydra\b", text, re.MULTILINE) for text in sources.values())
+    return any(_HYDRA_IMPORT.search(text) for text in sources.values())
 
 
 def first_imports(command: Command, root: Path) -> list[str]:
@@ -115,8 +123,21 @@ def _main_files(line: Sequence[str], root: Path) -> list[Path]:
     return [root / arguments[0]]
 
 
-def _hydra_files(*folders: Path) -> list[Path]:
-    found = {path for folder in folders for name in _HYDRA_FOLDERS for path in (folder / name).rglob("*.yaml")}
+def _named_files(words: Sequence[str], root: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    named = [root / word.rpartition("=")[2] for word in words if "\0" not in word]
+    return [path for path in named if path.suffix.lower() in suffixes]
+
+
+def _settings_read_by(sources: Mapping[str, str]) -> list[str]:
+    lines = [line.partition("#")[0] for text in sources.values() for line in text.splitlines()]
+    names = [name for line in lines for name in _QUOTED_SETTINGS.findall(line)]
+    written = {name for line in lines if _WRITING.search(line) for name in _QUOTED_SETTINGS.findall(line)}
+    return [name for name in names if name not in written][:_MOST_SETTINGS_FILES]
+
+
+def _hydra_files(sources: Mapping[str, str], *folders: Path) -> list[Path]:
+    names = [*_HYDRA_FOLDERS, *(name for text in sources.values() for name in _HYDRA_PATH.findall(text))]
+    found = {path for folder in folders for name in names for path in (folder / name).rglob("*.yaml")}
     found.update(path for folder in folders for path in folder.glob("config.yaml"))
     return sorted(found)[:_MOST_SETTINGS_FILES]
 

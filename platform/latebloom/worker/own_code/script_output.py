@@ -2,11 +2,11 @@
 
 import codecs
 import os
-import re
 from collections import deque
 from collections.abc import Mapping
 
 from latebloom.worker.own_code.link import Reported, Warned
+from latebloom.worker.own_code.metric_patterns import MetricPattern, NoNumber
 from latebloom.worker.printed import LineSplitter, PrintedLines
 
 _LAST_LINES = 20
@@ -19,7 +19,7 @@ class ScriptOutput:
         """It closes the descriptors."""
         self.last_lines: deque[str] = deque(maxlen=_LAST_LINES)
         self.misread: str | None = None  # says what a pattern has caught in place of a number
-        self._patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
+        self._patterns = {name: MetricPattern(pattern) for name, pattern in patterns.items()}
         self._printed = printed
         self._streams = {
             descriptor: (codecs.getincrementaldecoder("utf-8")("replace"), LineSplitter()) for descriptor in descriptors
@@ -30,6 +30,11 @@ class ScriptOutput:
     @property
     def descriptors(self) -> list[int]:
         return list(self._streams)
+
+    @property
+    def unfinished_lines(self) -> list[str]:
+        lines = (splitter.unfinished[:_KEPT_OF_LINE] for _, splitter in self._streams.values())
+        return [line for line in lines if line.strip()]
 
     def read(self, most_chunks: int = 1) -> list[Reported | Warned]:
         """Whatever has been written by now, without waiting."""
@@ -70,15 +75,13 @@ class ScriptOutput:
         messages: list[Reported | Warned] = []
         metrics = {}
         for name, pattern in self._patterns.items():
-            match = pattern.search(line)
-            if match is None:
-                continue
             try:
-                metrics[name] = float(match[1])
-            except (TypeError, ValueError):
+                if (value := pattern.read(line)) is not None:
+                    metrics[name] = value
+            except NoNumber as caught:
                 if self.misread is None:
                     self.misread = (
-                        f'The pattern for {name} caught "{match[1]!s:.40}", which is no number, in the line '
+                        f'The pattern for {name} caught "{caught!s:.40}", which is no number, in the line '
                         f'"{line:.200}". Such lines are passed over. Make the parentheses hold just the number.'
                     )
                     messages.append(Warned(f"misread/{name}", self.misread))

@@ -247,13 +247,17 @@ class OwnSession:
 
     def _compare_with_record(self, epoch: int, value: float) -> None:
         recorded = self._ledger.recorded.get(epoch, value)
-        if not math.isclose(value, recorded, rel_tol=1e-3):
-            self._services.warn(
-                "unrepeatable",
-                f"{self.name} was trained again, and gave {self._metric} {value:.5g} at epoch {epoch}, where it first "
-                f"gave {recorded:.5g}. Such a curve joins two runs. Seed all that is random with trial.seed, or with "
-                "{seed} in a command.",
-            )
+        if math.isclose(value, recorded, rel_tol=1e-3):
+            return
+        if self._command.has_raised_horizon:
+            remedy = "loop.epochs was raised in between. If that changes its schedule, start another sweep."
+        else:
+            remedy = "Seed all that is random with trial.seed, or with {seed} in a command."
+        self._services.warn(
+            "unrepeatable",
+            f"{self.name} was trained again, and gave {self._metric} {value:.5g} at epoch {epoch}, where it first "
+            f"gave {recorded:.5g}. Such a curve joins two runs. {remedy}",
+        )
 
     def _save(self, epoch: Epoch, is_best: bool, is_due: bool) -> None:
         if self._held_for_saving and (is_best or is_due):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from latebloom.config.params import Plain
 from latebloom.errors import InputError
 from latebloom.worker.own_code.link import Channel, LoopLeft, Setup, as_number
+from latebloom.worker.own_code.loop_source import carried_numbers
 from latebloom.worker.own_code.script_hooks import script_channel, seed_once
 
 if TYPE_CHECKING:
@@ -67,13 +68,18 @@ class Trial:
                 f"{self._setup.metric} was reported before trial.epochs, where it would count as epoch 1. "
                 "Report it inside the loop only."
             )
-        from latebloom.worker.own_code.loop_state import LoopState
-        from latebloom.worker.own_code.unsaved import unsaved_warning
+        from latebloom.worker.own_code.loop_state import LoopState, spread
+        from latebloom.worker.own_code.unsaved import counters_warning, unsaved_warning
 
         self._has_looped = True
+        caller = sys._getframe(1)
+        counters = carried_numbers(caller)
+        state = spread(state)
         loop_state = LoopState(state, self.device)
-        if state and (text := unsaved_warning(sys._getframe(1).f_locals, state)):
+        if state and (text := unsaved_warning(caller.f_locals, state)):
             channel.warn("unsaved", text)
+        if state and counters:
+            channel.warn("counters", counters_warning(counters))
         return self._remaining_epochs(channel, loop_state)
 
     def report(self, metrics: Mapping[str, Any] | float) -> None:

@@ -39,6 +39,14 @@ def unsaved_warning(variables: Mapping[str, Any], given: Mapping[str, Any]) -> s
     return f"A pause would reset {', '.join(names)}. Pass all that changes in the loop: trial.epochs(..., {keywords})."
 
 
+def counters_warning(names: list[str]) -> str:
+    entries = ", ".join(f'"{name}": ...' for name in names)
+    return (
+        f"The loop carries {', '.join(names)} from epoch to epoch, which a pause would reset. "
+        f"Keep that in a dict, and pass it: trial.epochs(..., counts=counts) with counts = {{{entries}}}."
+    )
+
+
 def _has_state(thing: Any, unsaved_weights: set[int]) -> bool:
     if isinstance(thing, torch.amp.GradScaler):
         return thing.is_enabled()
