@@ -1,6 +1,7 @@
 """What the callbacks for Lightning and Transformers share: a trial whose epochs are a framework's evaluations."""
 
 import os
+import re
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,6 +16,7 @@ from latebloom.training import rng
 from latebloom.training.checkpoints import deserialize
 from latebloom.worker.own_code.link import Channel, Files, LoopLeft, Paused, Resume
 from latebloom.worker.own_code.script_hooks import script_channel
+from latebloom.worker.own_code.shared_weights import refuse_inherited
 
 STATE = "latebloom.pt"  # in a checkpoint: what the framework leaves out of its own files
 
@@ -32,6 +34,7 @@ class FrameworkTrial:
         self.can_save = False
         self.is_training = False
         self.has_trained = False
+        self.reporter = "the Trainer"
         self._argument = argument
         self._was_asked = False
         self._has_same_ranks = True
@@ -68,6 +71,7 @@ class FrameworkTrial:
 
     def begin(self, model: nn.Module, is_passed_on: bool, obstacle: str | None) -> None:
         """`is_passed_on`: the framework has loaded what was unpacked. `obstacle`: a setting that rules out saving."""
+        refuse_inherited(model)
         is_unused = not self._was_asked or (self._unpacked is not None and not is_passed_on)
         self.can_save = not is_unused and obstacle is None
         if is_unused:
@@ -126,12 +130,14 @@ class FrameworkTrial:
     def own_folder(self, path: str | os.PathLike[str], setting: str) -> str:
         """In place of a folder that all trials would write to."""
         resolved = Path(path).resolve()
-        if resolved.is_relative_to(self.folder) or self.setup.name in os.fspath(path):
+        is_named_for_trial = re.search(rf"(?<![^\W_]){re.escape(self.setup.name)}(?![^\W_])", os.fspath(path))
+        if resolved.is_relative_to(self.folder) or is_named_for_trial:
             return os.fspath(path)
         self.channel.warn(
             f"shared_folder/{setting}",
             f"All trials would write to {path}, so each uses {resolved.name} in its own folder instead. "
-            f"To choose the place, make {setting} a path under trial.folder.",
+            f"Code that reads {path} by name misses them, or finds older files. Make {setting} a path under "
+            "trial.folder, or {folder} in a command.",
         )
         return str(self.folder / resolved.name)
 
@@ -152,7 +158,7 @@ class FrameworkTrial:
         self.channel.warn(
             "horizon",
             f"The Trainer is set to evaluate {planned} times, and loop.epochs is {horizon}. Each evaluation counts as "
-            f"an epoch, so a trial {outcome}. Set loop.epochs to {planned}, or {remedy}.",
+            f"an epoch, so a trial {outcome}. {remedy}",
         )
 
     def check_seed(self, seed: int, remedy: str) -> None:
@@ -175,7 +181,7 @@ class FrameworkTrial:
 
     def _report_evaluation(self, metrics: dict[str, float]) -> None:
         if self.setup.metric not in metrics:
-            raise UnreportedMetric.among(self.setup.metric, "the Trainer", metrics)
+            raise UnreportedMetric.among(self.setup.metric, self.reporter, metrics)
         self.evaluations += 1
         # An evaluation that is repeated on the way back to a pause is only a sign of life.
         self.channel.report(metrics if self.evaluations > self._recorded else {})

@@ -82,7 +82,7 @@ def short_curve_warning(metric: str, given: int, horizon: int, is_pattern: bool)
     bars = " A line that is redrawn, such as a progress bar, gives just one." if is_pattern else ""
     return (
         f"The code ends after {count_of(given, 'value')} of {metric}, and loop.epochs is {horizon}. Each value counts "
-        f"as an epoch, so set loop.epochs to their number.{bars}"
+        f"as an epoch, so unless it is meant to stop early, set loop.epochs to their number.{bars}"
     )
 
 

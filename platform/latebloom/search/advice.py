@@ -25,7 +25,8 @@ def pausing_note(sweep: Sweep, pausing: Pausing) -> str:
         return (
             "Pausing: by restart, as the code saves no state. A trial goes on in place while it ranks well, and starts "
             "again from the beginning if it is promoted later or its worker is lost. To resume from checkpoints, loop "
-            f"over {trial}.epochs(model=model, optimizer=optimizer), or add LatebloomCallback to your Trainer."
+            f"over {trial}.epochs(model=model, optimizer=optimizer), or give your Trainer a LatebloomCallback and its "
+            "resume_from."
         )
     remedy = f"give {sweep.metric} after each epoch"
     if sweep.has_one_result:

@@ -72,12 +72,13 @@ class _FirstEpochs:
         if paused[0] != straight[0]:
             self.found.warnings["unrepeatable"] = (
                 f"Two runs of one trial gave {metric} {straight[0]!r} and {paused[0]!r}, so it is not known whether a "
-                "pause changes it. Seed your own generators with trial.seed."
+                "pause changes it. Build the model anew for each trial, and seed your own generators with trial.seed."
             )
         elif repr(paused) != repr(straight):
             self.found.warnings["pause"] = (
                 f"A pause changes the trial: its next {metric} was {paused[-1]!r}, against {straight[-1]!r} without "
-                "one. Pass trial.epochs all that changes from epoch to epoch, with your own counters in a dict."
+                "one. Pass trial.epochs all that changes from epoch to epoch, with your own counters in a dict. With a "
+                "Trainer, put that in its checkpoint."
             )
         else:
             self.found.survives_a_pause = True
@@ -87,7 +88,7 @@ class _FirstEpochs:
         middle = sweep.space.middle()
         self._has_ended = False
         opening = Open(
-            trial="check",
+            trial="t0000",
             **sweep.configuration(middle),
             goal=sweep.goal,
             folder=os.path.join(self._folder, name),

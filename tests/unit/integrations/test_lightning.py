@@ -427,6 +427,48 @@ def test_what_cannot_be_saved_draws_a_warning(project, plain, new_callback):
         assert list(search.warnings) == [topic] and search.can_save == (topic != "cannot_save")
 
 
+def test_a_pruned_network_is_not_resumed_without_its_masks(project, plain, new_callback):
+    def others():
+        return [plain.L.callbacks.ModelPruning("l1_unstructured", amount=0.2)]
+
+    search = PausingSearch(project)
+    search.run(fitting(plain, new_callback, lambda: plain.Net(0.05), others, max_epochs=3), 3)
+    assert search.values == straight(plain, lambda: plain.Net(0.05), *others(), max_epochs=3)[0]
+    assert "ModelPruning" in search.warnings["cannot_save"]
+
+
+def test_the_epoch_that_weight_averaging_adds_has_a_remedy_that_works(project, plain, new_callback):
+    def others():
+        return [plain.L.callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2)]
+
+    def build():
+        return plain.Net(0.05, "cosine")
+
+    cut = PausingSearch(project)
+    cut.run(fitting(plain, new_callback, build, others, max_epochs=5), 5)
+    assert "max_epochs to trial.horizon - 1" in cut.warnings["horizon"]
+    search = PausingSearch(project)
+    search.run(fitting(plain, new_callback, build, others, max_epochs=4), 5)
+    assert search.values == straight(plain, build, *others(), max_epochs=4)[0]
+
+
+def test_a_module_that_another_trial_has_trained_is_refused(project, plain, new_callback):
+    shared = plain.Net(0.05)
+    train = fitting(plain, new_callback, lambda: shared, max_epochs=1)
+    PausingSearch(project).run(train, 1)
+    with pytest.raises(lb.InputError, match="an earlier trial has trained"):
+        PausingSearch(project).run(train, 1)
+
+
+@pytest.mark.parametrize("folder", ["checkpoints", "check", "at0000"])
+def test_check_leaves_the_users_own_checkpoints_alone(project, capsys, folder):
+    saving = f"trainer_with(callback, L.callbacks.ModelCheckpoint({folder!r}), "
+    (project / "loop.py").write_text(PLAIN + TRAIN.replace("trainer_with(callback, ", saving))
+    (project / "sweep.yaml").write_text("task: loop.py:train\nparams: {lr: 0.1}\nloop: {epochs: 2}")
+    check("sweep.yaml")
+    assert "All trials would write to" in capsys.readouterr().out and not (project / folder).exists()
+
+
 TWICE = """
 once = train
 

@@ -277,7 +277,7 @@ def test_scores_before_and_after_training_are_not_in_the_curve(project):
         result = search(project / name, params=RATES, afterwards=afterwards, parts=own, **settings)
         plain = straight(project, parts=own, **settings | result.best.params)
         assert values(result.best, "eval_loss") == logged(plain)[1:] and result.best.epochs == length
-        assert not warned(result)
+        assert warned(result) == warned(result, "ends after 3 values")
 
 
 @pytest.mark.parametrize(

@@ -368,6 +368,36 @@ def test_a_plain_variable_that_outlasts_an_epoch_draws_a_warning(project, body, 
     assert warnings == ([f"The loop carries {carried}"] if carried else [])
 
 
+@pytest.mark.parametrize(
+    ("model", "reasons"),
+    [
+        ("SHARED", ["max_epochs", "error"]),
+        ("nn.Sequential(SHARED, nn.Linear(1, 1))", ["max_epochs", "error"]),
+        ("nn.Sequential(SHARED.requires_grad_(False), nn.Linear(1, 1))", ["max_epochs"] * 2),
+        ("SHARED.load_state_dict(START) and SHARED", ["max_epochs"] * 2),
+    ],
+)
+def test_no_trial_inherits_the_training_of_another(project, model, reasons):
+    code = f"""
+    import copy, torch
+    from torch import nn
+
+    SHARED = nn.Linear(1, 1)
+    START = copy.deepcopy(SHARED.state_dict())
+
+    def train(trial):
+        model = {model}
+        optimizer = torch.optim.SGD(model.parameters(), trial.params.lr)
+        for _ in trial.epochs(model=model, optimizer=optimizer):
+            model(torch.ones(1)).backward()
+            optimizer.step()
+            trial.report(model(torch.ones(1)))
+    """
+    trials = search_function(project, code, {"lr": {"grid": [0.1, 0.01]}}, 2).trials
+    assert [trial.reason for trial in trials] == reasons
+    assert all("an earlier trial has trained" in trial.detail for trial in trials if trial.reason == "error")
+
+
 def test_epochs_that_are_collected_ahead_are_refused(project):
     with pytest.raises(lb.InputError, match="cannot be made a list"):
         search_function(project, "def train(t):\n  for n in list(t.epochs(kept={})): t.report(n)", epochs=2)

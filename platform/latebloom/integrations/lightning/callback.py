@@ -201,7 +201,13 @@ class _Curve:
         trial.remove_unpacked()
         trial.begin(trainer.lightning_module, self._is_passed_on, obstacle_to_saving(trainer))
         planned = planned_validations(trainer)
-        trial.check_length(planned, "build the Trainer's length from trial.horizon")
+        remedy = f"Set loop.epochs to {planned}, or build the Trainer's length from trial.horizon."
+        averaging = package_of(trainer).callbacks.StochasticWeightAveraging
+        if planned == trial.setup.horizon + 1 and any(isinstance(each, averaging) for each in trainer.callbacks):
+            remedy = "StochasticWeightAveraging adds an epoch for BatchNorm, so set max_epochs to trial.horizon - 1."
+        trial.check_length(planned, remedy)
+        if not trainer.enable_validation:
+            trial.reporter = "the Trainer, which has no validation,"
         self._must_be_stopped = planned is None or planned > trial.setup.horizon
 
     def _take_metrics(self, trainer: Any) -> dict[str, float] | None:

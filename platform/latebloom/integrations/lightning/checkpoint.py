@@ -107,6 +107,8 @@ def obstacle_to_saving(trainer: Any) -> str | None:
         return f"under {type(strategy).__name__}"
     if not isinstance(strategy.checkpoint_io, package.plugins.TorchCheckpointIO):
         return f"through {type(strategy.checkpoint_io).__name__}"
+    if any(isinstance(callback, package.callbacks.ModelPruning) for callback in trainer.callbacks):
+        return "the masks of ModelPruning"
     return None
 
 

@@ -135,7 +135,8 @@ class _Curve:
         self._trainer = trainer
         self._position = DataPosition(trainer, trial, self._end_evaluation)
         self._planned = _planned_evaluations(args, trainer.state)
-        trial.check_length(self._planned, "build num_train_epochs or max_steps from trial.horizon")
+        remedy = f"Set loop.epochs to {self._planned}, or build num_train_epochs or max_steps from trial.horizon."
+        trial.check_length(self._planned, remedy)
         if is_passed_on:
             self._has_skipped_eval_on_start = args.eval_on_start
             args.eval_on_start = False  # Early stopping would count it.

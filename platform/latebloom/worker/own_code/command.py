@@ -196,7 +196,8 @@ class CommandRun:
             return self._output.misread or f"No line of its output matched '{pattern}'. Correct metrics in the sweep."
         return (
             f"Give the sweep a pattern for its output, as in metrics: {{{metric}: 'loss (\\S+)'}}, or have it call "
-            "wandb.log, mlflow.log_metric or lb.current_trial().report with that name."
+            "wandb.log, mlflow.log_metric or lb.current_trial().report with that name. A Trainer needs a "
+            "LatebloomCallback among its callbacks."
         )
 
     def stop(self, is_leaving: bool) -> bool:

@@ -98,7 +98,10 @@ class FunctionRun:
         return "It was here:\n" + "".join(traceback.format_list(own[-8:])) if own else None
 
     def missed(self) -> str:
-        return f'Call trial.report({{"{self._setup.metric}": value}}) after each epoch, or return the value.'
+        return (
+            f'Call trial.report({{"{self._setup.metric}": value}}) after each epoch, or return the value. '
+            "With a Trainer, build a LatebloomCallback in the function, and put it among the callbacks."
+        )
 
     def stop(self, is_leaving: bool) -> bool:
         self._reads.close()

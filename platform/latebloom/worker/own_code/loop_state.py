@@ -62,7 +62,7 @@ class LoopState:
         self.objects = {name: thing for name, thing in objects.items() if thing is not None}
         self.model = model_among(self.objects)
         self._device = device
-        self._modules = {name: unwrapped(each) for name, each in self.objects.items() if isinstance(each, nn.Module)}
+        self.modules = {name: unwrapped(each) for name, each in self.objects.items() if isinstance(each, nn.Module)}
         self._scored: dict[str, Tensor] | None = None
 
     @property
@@ -81,7 +81,7 @@ class LoopState:
     def files(self) -> Files:
         state: dict[str, Any] = {
             "objects": {name: _state_of(name, thing) for name, thing in self._others().items()},
-            "modules": {name: switches_of(module) for name, module in self._modules.items()},
+            "modules": {name: switches_of(module) for name, module in self.modules.items()},
             "groups": self._group_names(),
         }
         files: Files = {"state.pt": state, "random.pt": rng.Snapshot.take(self._device).state_dict()}
@@ -95,7 +95,7 @@ class LoopState:
     def load(self, resume: Resume, horizon: int) -> None:
         state = deserialize(resume.files["state.pt"])
         others = self._others()
-        if unlike := (others.keys() ^ state["objects"].keys()) | (self._modules.keys() ^ state["modules"].keys()):
+        if unlike := (others.keys() ^ state["objects"].keys()) | (self.modules.keys() ^ state["modules"].keys()):
             raise InputError(
                 f'the checkpoint does not fit: trial.epochs was given "{min(unlike)}" only then, or only now. '
                 "Undo that edit, or start another sweep."
@@ -109,7 +109,7 @@ class LoopState:
         for name, thing in others.items():
             if name not in rebuilt:
                 _restore(thing, _with_arrays(state["objects"][name]))
-        for name, module in self._modules.items():
+        for name, module in self.modules.items():
             set_switches(module, state["modules"][name])
         if rebuilt:
             step_again(rebuilt, state["objects"], [options for _, options in as_built])
@@ -123,14 +123,14 @@ class LoopState:
 
     def _others(self) -> dict[str, Any]:
         """All that `model.pt` does not hold."""
-        if "model" in self._modules:
-            return {name: self._modules.get(name, each) for name, each in self.objects.items() if name != "model"}
-        return {name: thing for name, thing in self.objects.items() if name not in self._modules}
+        if "model" in self.modules:
+            return {name: self.modules.get(name, each) for name, each in self.objects.items() if name != "model"}
+        return {name: thing for name, thing in self.objects.items() if name not in self.modules}
 
     def _named_parameters(self) -> dict[str, nn.Parameter]:
         return {
             f"{prefix}.{name}": weight
-            for prefix, module in self._modules.items()
+            for prefix, module in self.modules.items()
             for name, weight in module.named_parameters()
         }
 

@@ -69,6 +69,7 @@ class Trial:
                 "Report it inside the loop only."
             )
         from latebloom.worker.own_code.loop_state import LoopState, spread
+        from latebloom.worker.own_code.shared_weights import refuse_inherited
         from latebloom.worker.own_code.unsaved import counters_warning, unsaved_warning
 
         self._has_looped = True
@@ -76,6 +77,8 @@ class Trial:
         counters = carried_numbers(caller)
         state = spread(state)
         loop_state = LoopState(state, self.device)
+        for module in loop_state.modules.values():
+            refuse_inherited(module)
         if state and (text := unsaved_warning(caller.f_locals, state)):
             channel.warn("unsaved", text)
         if state and counters:
