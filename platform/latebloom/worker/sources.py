@@ -104,9 +104,8 @@ def _imported_files(text: str, path: Path, root: Path, is_script: bool) -> Itera
     tree.body = [statement for statement in tree.body if is_script or not _runs_only_as_script(statement)]
     runs_files = _RUNS_FILES.search(text)
     for node in ast.walk(tree):
-        if runs_files and isinstance(node, ast.Constant) and _PYTHON_FILE.fullmatch(str(node.value)):
-            places = (os.path.normpath(folder / str(node.value)) for folder in (path.parent, root))
-            yield from map(Path, filter(os.path.isfile, places))
+        if runs_files and isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield from _files_named(node.value, path.parent, root)
         elif isinstance(node, ast.Import):
             for alias in node.names:
                 yield from module_files(alias.name, root)
@@ -119,6 +118,11 @@ def _imported_files(text: str, path: Path, root: Path, is_script: bool) -> Itera
                     package = path.parents[node.level - 1]
                     yield from filter(Path.is_file, [package / "__init__.py"])
                     yield from _files_below(package, name.split("."))
+
+
+def _files_named(text: str, *folders: Path) -> list[Path]:
+    places = [os.path.normpath(folder / text) for folder in folders] if _PYTHON_FILE.fullmatch(text) else []
+    return [Path(place) for place in places if os.path.isfile(place)]
 
 
 def _runs_only_as_script(statement: ast.stmt) -> bool:
