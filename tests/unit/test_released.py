@@ -42,7 +42,8 @@ OLD_HOMES = {
 
 
 def changes(released, now):
-    """Empty if each released parameter keeps its place, kind and default, and each new one is optional."""
+    """Empty if each released parameter keeps its place, its kind and any default, and each new one is optional."""
+    now = [entry[:2] if entry[:2] in released else entry for entry in now]  # A required one may become optional.
     in_order = [entry for entry in released if entry[1].startswith("POSITIONAL")]
     found = [f"{entry[0]} has changed or gone" for entry in released if entry not in now]
     found += [f"{entry[0]} is new and required" for entry in now if entry not in released and len(entry) == 2]
@@ -61,6 +62,7 @@ def test_the_public_names_signatures_flags_and_keys_stay():
 def test_the_comparison_of_signatures_notices_each_kind_of_break():
     first, second = ["a", "POSITIONAL_OR_KEYWORD"], ["b", "POSITIONAL_OR_KEYWORD", "1"]
     assert not changes([first, second], [first, second, ["c", "KEYWORD_ONLY", "None"]])
+    assert not changes([first], [[*first, "None"]]) and changes([second], [second[:2]])
     for now in ([first], [second, first], [first, [*second[:2], "2"]], [first, second, ["c", "KEYWORD_ONLY"]]):
         assert changes([first, second], now)
 

@@ -76,9 +76,13 @@ class TaskRef:
         if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
             raise SettingError("task", f"{self.qualname} is async or yields. Use a plain function with trial.report.")
         try:
-            inspect.signature(function).bind_partial(None)
+            bound = inspect.signature(function).bind_partial(None)
         except TypeError:
             raise SettingError("task", f"{self.qualname} takes no trial. Write def {self.qualname}(trial):") from None
+        if taken := next((name for name in bound.arguments if name in self.args), None):
+            raise SettingError(
+                "task", f"{self.qualname} takes no trial before {taken}. Write def {self.qualname}(trial, {taken}):"
+            )
 
     def _check_arguments(self, found: Any, *positional: Any) -> None:
         signature = inspect.signature(found)

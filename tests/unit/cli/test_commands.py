@@ -46,14 +46,15 @@ def test_status_as_json_ranks_the_trials(tmp_path):
     ("task", "said"),
     [
         ("import nowhere_to_be_found", "sweep.yaml:2: task: task.py does not import: ModuleNotFoundError"),
-        ("def Troubled(notes):\n    open('ran', 'w')", "sweep.yaml:2: task: Troubled is not a subclass of lb.Task"),
+        ("def Troubled(notes):\n    open('ran', 'w')", "sweep.yaml:2: task: Troubled takes no trial before notes"),
+        ("class Troubled: ...", "sweep.yaml:2: task: Troubled is not a subclass of lb.Task"),
         (
             "from latebloom.trainables.grokking import Grokking\nclass Troubled(Grokking):\n"
             "    def __init__(self, notes): ...",
             'sweep.yaml:4: params.dropuot: unknown key. Did you mean "dropout"?',
         ),
     ],
-    ids=["import", "not a task", "misspelt parameter"],
+    ids=["import", "no trial", "not a task", "misspelt parameter"],
 )
 def test_a_bad_task_is_refused_before_anything_starts(tmp_path, task, said):
     write_sweep(tmp_path, "dropuot: 0.1")

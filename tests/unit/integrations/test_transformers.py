@@ -1,6 +1,7 @@
 """The callback for Transformers' Trainer, against a plain Trainer that runs straight through."""
 
 import gc
+import gc
 import math
 import random
 import tempfile
@@ -290,8 +291,11 @@ def test_scores_before_and_after_training_are_not_in_the_curve(project):
         ("length is not known", STEPS | {"parts": lambda: {"train_dataset": Stream(12)}}),
     ],
 )
-def test_a_trial_that_cannot_resume_exactly_trains_again(project, cause, settings):
+def test_a_trial_that_cannot_resume_exactly_trains_again(project, monkeypatch, cause, settings):
+    # torch waits this long for each persistent worker of a loader that the garbage collector frees.
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.1)
     result = search_and_compare(project, **settings)
+    gc.collect()
     assert warned(result, cause) and len(CALLS) > 2
 
 
