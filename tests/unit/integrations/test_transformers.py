@@ -1,7 +1,6 @@
 """The callback for Transformers' Trainer, against a plain Trainer that runs straight through."""
 
 import gc
-import gc
 import math
 import random
 import tempfile
