@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parameter import is_lazy
 
 from latebloom.errors import UnreportedMetric
 from latebloom.training import rng
 from latebloom.training.checkpoints import deserialize
 from latebloom.worker.own_code.link import Channel, Files, LoopLeft, Paused, Resume
+from latebloom.worker.own_code.loop_state import parameter_count
 from latebloom.worker.own_code.script_hooks import script_channel
 from latebloom.worker.own_code.shared_weights import refuse_inherited
 
@@ -85,8 +85,7 @@ class FrameworkTrial:
             self.channel.warn(
                 "cannot_save", f"The callback cannot save {obstacle}, so a paused trial trains again from its start."
             )
-        parameters = sum(weight.numel() for weight in model.parameters() if not is_lazy(weight))
-        self._recorded = self.channel.begin(parameters, self.can_save).epoch
+        self._recorded = self.channel.begin(parameter_count(model), self.can_save).epoch
         self.evaluations = self.state.get("evaluations", 0)
         self.is_training = True
 

@@ -3,20 +3,14 @@
 import copy
 from collections.abc import Iterable
 
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
-
-from latebloom.worker.own_code.loop_state import step_again
+from latebloom.worker.own_code.loop_state import schedulers_among, step_again
 
 
 class FreshSchedules:
     """Make it before the framework loads a checkpoint, which gives the schedulers their old horizon again."""
 
     def __init__(self, schedulers: Iterable[object]) -> None:
-        self._schedulers = {
-            str(index): each
-            for index, each in enumerate(schedulers)
-            if isinstance(each, LRScheduler) and not isinstance(each, ReduceLROnPlateau)
-        }
+        self._schedulers = schedulers_among({str(index): each for index, each in enumerate(schedulers)})
         self._states = {name: copy.deepcopy(each.state_dict()) for name, each in self._schedulers.items()}
         self._groups = [copy.copy(group) for each in self._schedulers.values() for group in each.optimizer.param_groups]
 

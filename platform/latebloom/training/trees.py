@@ -25,6 +25,15 @@ def each(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return tree
 
 
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Through plain dicts, lists and tuples only, so that a subclass such as a state dict stays as it is."""
+    if type(tree) is dict:
+        return {key: map_leaves(function, value) for key, value in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(map_leaves(function, value) for value in tree)
+    return function(tree)
+
+
 def _rebuilt(sequence: Any, items: list[Any]) -> Any:
     """A list, tuple or named tuple of the same type, with other items."""
     if hasattr(sequence, "_fields"):

@@ -12,6 +12,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from latebloom.integrations.framework_trial import STATE, FrameworkTrial
 from latebloom.integrations.lightning.loops import unbegin_epoch
 from latebloom.integrations.lightning.packages import package_of
+from latebloom.training import trees
 from latebloom.training.checkpoint_writer import serialize
 from latebloom.worker.own_code.link import Files
 from latebloom.worker.own_code.loop_state import set_switches, switches_of
@@ -89,7 +90,7 @@ class Checkpointer:
     def _loadable(self, checkpoint: dict[str, Any]) -> bytes:
         """`fit` refuses to load objects such as trial.params, which it has no use for, or a rate from NumPy."""
         needed = {key: value for key, value in checkpoint.items() if key not in _HYPERPARAMETERS}
-        content = bytes(serialize(_with_plain_numbers(needed)))
+        content = bytes(serialize(trees.map_leaves(_plain_number, needed)))
         if classes := _classes_in(content):
             self._trial.channel.warn(
                 "weights_only",
@@ -132,14 +133,8 @@ def _classes_in(content: bytes) -> list[str]:
     return torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(content))
 
 
-def _with_plain_numbers(state: Any) -> Any:
-    if isinstance(state, np.float64 | np.integer | np.bool_):
-        return state.item()
-    if type(state) is dict:
-        return {key: _with_plain_numbers(value) for key, value in state.items()}
-    if type(state) in (list, tuple):
-        return type(state)(map(_with_plain_numbers, state))
-    return state
+def _plain_number(leaf: Any) -> Any:
+    return leaf.item() if isinstance(leaf, np.float64 | np.integer | np.bool_) else leaf
 
 
 def _for_resuming(files: Files) -> Files:

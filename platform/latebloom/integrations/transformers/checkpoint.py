@@ -1,6 +1,5 @@
 """A Trainer's state after an evaluation: its own checkpoint folder, and what that leaves out."""
 
-import io
 import os
 import tempfile
 from collections.abc import Iterator
@@ -8,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 from transformers.optimization import GreedyLR
@@ -18,6 +16,7 @@ from transformers.trainer_callback import ExportableState
 from latebloom.integrations.framework_trial import STATE, FrameworkTrial
 from latebloom.integrations.fresh_schedules import FreshSchedules
 from latebloom.training.checkpoint_writer import serialize
+from latebloom.training.checkpoints import deserialize
 from latebloom.worker.own_code.link import Files
 from latebloom.worker.own_code.loop_state import set_switches, switches_of
 
@@ -66,7 +65,7 @@ def restore(trainer: Any, trial: FrameworkTrial, own_files: Files) -> None:
     """Call it once the Trainer has loaded its files."""
     state = trial.state
     if _RENAMED_WEIGHTS in own_files:
-        trainer.model.load_state_dict(_loaded(own_files[_RENAMED_WEIGHTS]), strict=False)
+        trainer.model.load_state_dict(deserialize(own_files[_RENAMED_WEIGHTS]), strict=False)
     set_switches(trainer.model, state["switches"])
     best = trial.moved(state["best_checkpoint"])
     trainer.state.best_model_checkpoint = best if best and os.path.isdir(best) else None
@@ -76,8 +75,8 @@ def restore(trainer: Any, trial: FrameworkTrial, own_files: Files) -> None:
     if OPTIMIZER_NAME in own_files:
         scheduler = trainer.lr_scheduler
         schedules = FreshSchedules([] if isinstance(scheduler, GreedyLR) else [scheduler])
-        trainer.optimizer.load_state_dict(_loaded(own_files[OPTIMIZER_NAME]))
-        scheduler.load_state_dict(_loaded(own_files[SCHEDULER_NAME]))
+        trainer.optimizer.load_state_dict(deserialize(own_files[OPTIMIZER_NAME]))
+        scheduler.load_state_dict(deserialize(own_files[SCHEDULER_NAME]))
         schedules.catch_up()
 
 
@@ -108,10 +107,6 @@ def _restore_callbacks(trainer: Any) -> None:
         for callback, state in zip(reversed(alike), reversed(states), strict=False):
             for attribute, value in state.get("attributes", {}).items():
                 setattr(callback, attribute, value)
-
-
-def _loaded(content: bytes) -> Any:
-    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
 
 
 @contextmanager

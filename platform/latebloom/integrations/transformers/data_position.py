@@ -5,20 +5,17 @@ workers would come out differently.
 """
 
 import math
-import random
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import numpy as np
-import torch
 from transformers.trainer_utils import has_length
 
 from latebloom.integrations.framework_trial import FrameworkTrial
 from latebloom.training import rng
+from latebloom.worker.own_code.loop_state import GENERATORS
 
 _BATCHES_PER_SIGN_OF_LIFE = 100
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 class DataPosition:
@@ -68,7 +65,7 @@ class DataPosition:
         if args.world_size > 1 and not args.accelerator_config.use_seedable_sampler:
             return "use_seedable_sampler=False", "Turn it on."
         for owner in (self._trainer.data_collator, self._trainer.train_dataset):
-            if any(isinstance(value, _GENERATORS) for value in getattr(owner, "__dict__", {}).values()):
+            if any(isinstance(value, GENERATORS) for value in getattr(owner, "__dict__", {}).values()):
                 return f"a random generator in {type(owner).__name__}", "Give it no seed or generator of its own."
         return None
 

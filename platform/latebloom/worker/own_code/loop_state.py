@@ -31,6 +31,10 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
+def parameter_count(model: nn.Module) -> int:
+    return sum(weight.numel() for weight in model.parameters() if not is_lazy(weight))
+
+
 def spread(objects: Mapping[str, Any]) -> dict[str, Any]:
     """A list or a dict of things that have a state dict, such as optimizers, as `name_0`, `name_1` or `name_key`."""
     found: dict[str, Any] = {}
@@ -67,9 +71,7 @@ class LoopState:
 
     @property
     def parameters(self) -> int | None:
-        if self.model is None:
-            return None
-        return sum(weight.numel() for weight in self.model.parameters() if not is_lazy(weight))
+        return None if self.model is None else parameter_count(self.model)
 
     def note_scored_weights(self) -> None:
         """The code may change them before the epoch ends, as when it swaps an average out again."""
@@ -103,7 +105,7 @@ class LoopState:
         if self.model is not None:
             load_tensors(self.model, state.get("changed_model") or deserialize(resume.files["model.pt"]))
         # Built for the new horizon, a scheduler would be given the old one again with its state.
-        rebuilt = {} if resume.horizon == horizon else _schedulers(others)
+        rebuilt = {} if resume.horizon == horizon else schedulers_among(others)
         as_built = [(group, copy.copy(group)) for each in rebuilt.values() for group in each.optimizer.param_groups]
         self._regroup(state["groups"])
         for name, thing in others.items():
@@ -194,7 +196,7 @@ def _state_of(name: str, thing: Any) -> Any:
         state = thing.getstate()
     else:
         state = thing.state_dict() if hasattr(thing, "state_dict") else thing
-    return trees.frozen(_without_arrays(state), name)
+    return trees.frozen(trees.map_leaves(_without_array, state), name)
 
 
 def _restore(thing: Any, state: Any) -> None:
@@ -228,15 +230,11 @@ def _beside(present: Any, saved: Any) -> Any:
     return present
 
 
-def _without_arrays(state: Any) -> Any:
+def _without_array(leaf: Any) -> Any:
     """torch loads no NumPy array without unpickling code."""
-    if isinstance(state, np.ndarray) and state.dtype.kind in "biufc":
-        return {_ARRAY: torch.from_numpy(state.copy())}
-    if type(state) is dict:
-        return {key: _without_arrays(value) for key, value in state.items()}
-    if type(state) in (list, tuple):
-        return type(state)(map(_without_arrays, state))
-    return state
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+        return {_ARRAY: torch.from_numpy(leaf.copy())}
+    return leaf
 
 
 def _with_arrays(state: Any) -> Any:
@@ -247,7 +245,8 @@ def _with_arrays(state: Any) -> Any:
     return state
 
 
-def _schedulers(objects: Mapping[str, Any]) -> dict[str, LRScheduler]:
+def schedulers_among(objects: Mapping[str, Any]) -> dict[str, LRScheduler]:
+    """Those that follow the count of their steps, and so can be stepped again."""
     return {
         name: thing
         for name, thing in objects.items()

@@ -34,9 +34,12 @@ class Standing:
 
 
 class RankWatch:
-    def __init__(self, command: Open, services: WorkerServices, context: DistributedContext) -> None:
+    def __init__(
+        self, command: Open, services: WorkerServices, context: DistributedContext, checkpoint_seconds: float
+    ) -> None:
         self.can_save = False
-        self.save_due_at = math.inf
+        self.saved_at = time.monotonic()
+        self._checkpoint_seconds = checkpoint_seconds
         self._command = command
         self._metric = str(command.goal.metric)
         self._services = services
@@ -100,7 +103,7 @@ class RankWatch:
             failed=failed,
             is_interrupted=self._interrupted_at < math.inf,
             is_overdue=now >= self._interrupted_at + (_FINISHING_SECONDS if self.can_save else 0),
-            is_save_due=now >= self.save_due_at,
+            is_save_due=now >= self.saved_at + self._checkpoint_seconds,
         )
 
     def _hang(self, listener: Listener) -> Failed:

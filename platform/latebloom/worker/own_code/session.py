@@ -67,8 +67,7 @@ class OwnSession:
         self._checkpoints = OwnCheckpoints(self._services, self._context, command, facts)
         self._files = OwnFiles(Store(str(command.folder)), self._context.rank)
         self._listener: Listener | None = None  # once the code is launched
-        self._watch = RankWatch(command, self._services, self._context)
-        self._watch.save_due_at = time.monotonic() + self._settings.checkpoint_seconds
+        self._watch = RankWatch(command, self._services, self._context, self._settings.checkpoint_seconds)
         self._epoch = 0  # the last that was dealt with
         self._snapshot: Snapshot | None = None  # the latest
         self._held_for_saving = False  # All ranks wait at the end of `_epoch`.
@@ -265,7 +264,7 @@ class OwnSession:
         elif epoch.files:
             self._checkpoints.keep(self._checkpoints.snapshot(epoch.number, epoch.files, False), is_best, is_last=True)
         if is_due:
-            self._watch.save_due_at = time.monotonic() + self._settings.checkpoint_seconds
+            self._watch.saved_at = time.monotonic()
 
     def _snapshot_now(self) -> Snapshot:
         listener = self._listener

@@ -15,9 +15,10 @@ def refuse_inherited(model: nn.Module) -> None:
     """Call it as a trial begins. Frozen parts may be shared, and so may those that are set back to where they began."""
     for part in model.modules():
         own = [weight for weight in part.parameters(recurse=False) if type(weight) is nn.Parameter]
+        if not any(weight.requires_grad for weight in own):
+            continue
         sample = [weight.detach().flatten()[:_SAMPLE].tolist() for weight in own if _is_dense(weight)]
-        is_trained = any(weight.requires_grad for weight in own)
-        if is_trained and _first_seen.setdefault(part, sample) != sample:
+        if _first_seen.setdefault(part, sample) != sample:
             raise InputError(
                 "the model has weights that an earlier trial has trained, so this one would go on from there. Build it "
                 "inside the function, or take copy.deepcopy of a pretrained one."
