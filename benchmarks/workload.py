@@ -82,7 +82,7 @@ def plain_loop(config: Mapping[str, Any], epochs: int, rank: int = 0, size: int 
         yield _epoch(bare, model, optimizer, epoch, rank, size)
 
 
-def train(trial: lb.Trial) -> None:
+def train(trial: "lb.Trial") -> None:  # quoted, as `--against` may import this with a release that lacks it
     """The same training as a function."""
     model = network()
     hp = trial.params
