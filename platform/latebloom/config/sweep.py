@@ -73,6 +73,7 @@ class Search(Checked):
     factor: Annotated[Number, Field(gt=1)] | None = None
     seed: Annotated[Whole, Field(lt=2**32)] = 0
     first: list[dict[Any, Any]] = Field(default_factory=list)
+    learn_from: list[str] = Field(default_factory=list)
     confirm: Confirm | None = None
     concurrency: Count | None = None
     retries: Whole = 3

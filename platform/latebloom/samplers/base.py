@@ -17,7 +17,9 @@ class TrialHistory:
     point: Point
     epochs: list[int] = field(default_factory=list)
     values: list[float] = field(default_factory=list)
-    failed: bool = False  # diverged, or ended by an error
+    failed: bool = False  # diverged, skipped, or ended by an error
+    others: tuple[float, ...] = ()  # the objectives after the first, at its best epoch, with lower as better
+    violation: float = 0.0  # how far it is from meeting the constraints; 0 once an evaluation has met them
     best: Best = field(default_factory=Best, init=False)
 
     def __post_init__(self) -> None:

@@ -78,6 +78,10 @@ class Scheduler(ABC):
     def choose(self, budget: RemainingBudget) -> Job | NewTrial | None:
         """Give a free worker a new or a paused trial, or None. With None and nothing running, the search ends."""
 
+    def resume(self, trial: str, epoch: int) -> Job:
+        """The trial goes on from `epoch` for a reason of the caller's, although `review` has paused or pruned it."""
+        return Job(trial, min(max(2 * epoch, 1), self.epochs))
+
     def rivals_ahead(self, trial: str) -> float:
         """From 0, for a paused trial that goes on next, to about 1 for the least likely to."""
         return 0.0

@@ -226,6 +226,9 @@ class Promote(Scheduler):
             return None if idle else NewTrial(self._stops[0])
         return self._continue(state)
 
+    def resume(self, trial: str, epoch: int) -> Job:
+        return self._continue(self._trial(trial))
+
     def rivals_ahead(self, trial: str) -> float:
         state = self._by_name.get(trial)
         if state is None or not state.paused or state.number in self._between_rungs:

@@ -130,7 +130,7 @@ class TrialSampled(TrialEvent):
     point: dict[str, Any]  # the searched values, by dotted key
     params: dict[Any, Any]
     loop: dict[str, Any]
-    origin: Literal["sampler", "first", "confirm", "tune"]
+    origin: Literal["sampler", "first", "added", "confirm", "tune"]
     rerun_of: str | None  # the finalist that this trains again on a fresh seed
 
 
