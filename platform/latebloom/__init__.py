@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from latebloom.config.params import Params as Params
     from latebloom.config.sweep import Sweep as Sweep
     from latebloom.errors import InputError as InputError
+    from latebloom.errors import Skip as Skip
     from latebloom.integrations.tune.mlflow_callback import MLflowCallback as MLflowCallback
     from latebloom.integrations.tune.trainable import trainable as trainable
     from latebloom.results.result import load as load
@@ -53,6 +54,7 @@ _HOMES = {
     "Mean": "training.means",
     "Params": "config.params",
     "Progress": "training.callbacks.progress",
+    "Skip": "errors",
     "Statistics": "training.callbacks.statistics",
     "Step": "training.events",
     "Stop": "training.callbacks.base",

@@ -35,6 +35,14 @@ class Interrupted(KeyboardInterrupt):
         self.signal = signal
 
 
+class Skip(Exception):
+    """Raise it for a configuration that is impossible. It is no error, cannot win, and is not counted as a trial."""
+
+
+class RuledOut(Exception):
+    """The model is outside the constraint on `parameters`, so it is not trained."""
+
+
 def encodable(text: str, encoding: str = "utf-8") -> str:
     """With an escape for what cannot be written, such as the stand-ins for a file name's bytes that are not UTF-8."""
     return text.encode(encoding, "backslashreplace").decode(encoding)

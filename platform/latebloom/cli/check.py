@@ -1,11 +1,13 @@
 """The command that validates a sweep, and tries it briefly."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from latebloom.cli.options import Overrides, SweepFile, Verbose
 from latebloom.errors import InputError, SearchError, SettingError
 
 if TYPE_CHECKING:
+    from latebloom.config.space import Point
     from latebloom.config.sweep import Sweep
     from latebloom.worker.task_loading import TaskRef
 
@@ -20,6 +22,7 @@ def check(sweep: SweepFile, overrides: Overrides = None, verbose: Verbose = Fals
     from latebloom.search.advice import opening_notes
     from latebloom.search.devices import devices_for_check
     from latebloom.search.dry_run import validated
+    from latebloom.search.trying import try_a_possible_point
     from latebloom.worker.mlflow_capture import capture_mlflow
     from latebloom.worker.task_loading import users_traceback
 
@@ -29,7 +32,8 @@ def check(sweep: SweepFile, overrides: Overrides = None, verbose: Verbose = Fals
         with devices_for_check(read.resources) as of_devices, capture_mlflow():
             reference = validated(read)
             is_task = reference.command is None and isinstance(reference.code(), type)
-            facts, warnings = (_try_task if is_task else _try_own_code)(read, reference)
+            attempt = partial(_try_task if is_task else _try_own_code, read, reference)
+            (facts, warnings), stand_in = try_a_possible_point(read, attempt)
     except SettingError as error:
         raise read.located(error) from None
     except (InputError, SearchError):
@@ -38,14 +42,16 @@ def check(sweep: SweepFile, overrides: Overrides = None, verbose: Verbose = Fals
         raise SearchError(f"the task failed on the middle configuration.\n{users_traceback(error)}") from None
     searched = ", ".join(dimension.key for dimension in read.space.dimensions) or "nothing"
     print(f"{read.name} is valid. It searches {searched}.")
+    if stand_in:
+        print(stand_in)
     for line in [*facts, *opening_notes(read), *(f"Warning: {warning}" for warning in [*warnings, *of_devices])]:
         print(line)
 
 
-def _try_task(sweep: "Sweep", reference: "TaskRef") -> tuple[list[str], list[str]]:
+def _try_task(sweep: "Sweep", reference: "TaskRef", point: "Point") -> tuple[list[str], list[str]]:
     from latebloom.search.dry_run import dry_run
 
-    tried = dry_run(sweep, reference)
+    tried = dry_run(sweep, reference, point)
     more = dict.fromkeys(tried.unfinished, "more than ")
     samples = ", ".join(f"{more.get(split, '')}{count:,} {split}" for split, count in tried.samples.items())
     reported = ", ".join(name for name in tried.metrics if name.startswith(("val/", "full_train/", "train/")))
@@ -68,13 +74,13 @@ def _try_task(sweep: "Sweep", reference: "TaskRef") -> tuple[list[str], list[str
     return facts, tried.warnings
 
 
-def _try_own_code(sweep: "Sweep", reference: "TaskRef") -> tuple[list[str], list[str]]:
+def _try_own_code(sweep: "Sweep", reference: "TaskRef", point: "Point") -> tuple[list[str], list[str]]:
     from latebloom.search.advice import pausing_note
     from latebloom.search.own_dry_run import needs_ray_train, own_dry_run
 
     if needs_ray_train(sweep, reference.sources or {}):
         return ["It was not run, as ray.train works only on Ray. `latebloom train` runs one trial there."], []
-    tried = own_dry_run(sweep, reference)
+    tried = own_dry_run(sweep, reference, point)
     first, last = tried.evaluations[0], tried.evaluations[-1]
     seconds = first.seconds + (sweep.epochs - first.epoch) * last.seconds / max(last.epoch - first.epoch, 1)
     facts = [
@@ -90,6 +96,7 @@ def _try_own_code(sweep: "Sweep", reference: "TaskRef") -> tuple[list[str], list
 
 
 def _total_cost(sweep: "Sweep", trial_seconds: float, can_prune: bool) -> list[str]:
+    from latebloom.config.averaging import describe_members
     from latebloom.search.points import trial_limit
 
     budget = sweep.search.budget
@@ -98,7 +105,13 @@ def _total_cost(sweep: "Sweep", trial_seconds: float, can_prune: bool) -> list[s
     count = trial_limit(sweep)
     pruned = ", and less with pruning" if can_prune and sweep.search.scheduler != "none" else ""
     trials = "1 whole trial comes" if count == 1 else f"{count:,} whole trials come"
-    return [f"{trials} to about {_duration(count * trial_seconds)} of one worker{pruned}."]
+    runs = max(len(sweep.members), 1)
+    each = f"Each trial is the mean of {describe_members(sweep.search.average_over)}. " if sweep.members else ""
+    lines = [f"{each}{trials} to about {_duration(count * runs * trial_seconds)} of one worker{pruned}."]
+    if confirm := sweep.search.confirm:
+        reruns = min(confirm.top, count) * confirm.seeds * runs
+        lines.append(f"The finalists' {reruns:,} reruns add about {_duration(reruns * trial_seconds)}.")
+    return lines
 
 
 def _duration(seconds: float) -> str:

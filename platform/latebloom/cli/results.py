@@ -75,11 +75,12 @@ def evaluate(
     from latebloom.results.selection import select_winner
 
     state = find_state(name, dir)
-    if trial is not None and trial not in state.trials:
+    if trial is not None and state.find(trial) is None:
         raise InputError(f'{name} has no trial "{trial}". {nearest(trial, list(state.trials)[:50])}')
-    chosen = state.trials[trial] if trial else select_winner(state).winner
+    chosen = state.find(trial) if trial else select_winner(state).winner
     if chosen is None:
         raise SearchError(f"{name} has no winner yet. Name a trial with --trial.")
+    chosen = chosen.model_run
     from latebloom.results.loading import score
     from latebloom.tracking.names import storable
 

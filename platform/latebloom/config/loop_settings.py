@@ -152,6 +152,22 @@ class Goal(Checked):
         """Multiplies a value so that lower is better."""
         return 1 if self.mode == "min" else -1
 
+    @property
+    def also_needs(self) -> list[str]:
+        """The other metrics that every evaluation must have."""
+        return []
+
+    def with_size(self, metrics: dict[str, float], parameters: int | None) -> dict[str, float]:
+        """With the model's size among them, if the goal asks about that."""
+        return metrics
+
+    def check_size(self, parameters: int) -> None:
+        """Raises `RuledOut` for a model that could never count."""
+
+    def counts(self, metrics: Mapping[str, float]) -> bool:
+        """Whether an evaluation may be the best."""
+        return True
+
     @model_validator(mode="before")
     @classmethod
     def _infer_mode(cls, given: Any) -> Any:

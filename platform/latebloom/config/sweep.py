@@ -11,11 +11,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError, model_validator
 
+from latebloom.config.averaging import averaged_values, check_averaging, member_points, with_values
 from latebloom.config.command import DEFAULT_FLAGS, Command, check_placeholders, read_command
 from latebloom.config.direction import known_mode
 from latebloom.config.document import Document
 from latebloom.config.lookalikes import check_lookalikes
-from latebloom.config.loop_settings import Goal, LoopSettings, check_own_loop
+from latebloom.config.loop_settings import LoopSettings, check_own_loop
+from latebloom.config.objectives import Criteria, Limits, Mode, check_objectives, leading_objective
 from latebloom.config.params import parameters
 from latebloom.config.plain_values import plain
 from latebloom.config.space import Choice, Dimension, Point, Range, Space
@@ -75,6 +77,7 @@ class Search(Checked):
     first: list[dict[Any, Any]] = Field(default_factory=list)
     learn_from: list[str] = Field(default_factory=list)
     confirm: Confirm | None = None
+    average_over: dict[Any, Any] = Field(default_factory=dict)
     concurrency: Count | None = None
     retries: Whole = 3
     timeout: Duration = 3600.0
@@ -129,6 +132,8 @@ class Sweep(Checked):
     metrics: dict[str, Any] = Field(default_factory=dict)
     metric: str = "val/loss"
     mode: Literal["min", "max"] = "min"
+    objectives: dict[str, Mode] = Field(default_factory=dict)
+    constraints: dict[str, Limits] = Field(default_factory=dict)
     params: dict[Any, Any] = Field(default_factory=dict)
     loop: dict[str, Any]
     search: Search = Search()
@@ -147,6 +152,8 @@ class Sweep(Checked):
             given["flags"] = ""
         # A heading with nothing under it, as commenting lines out leaves, is as good as none.
         given = {key: value for key, value in given.items() if value is not None or key not in type(self).model_fields}
+        if isinstance(given.get("objectives"), dict) and given["objectives"]:
+            given = _with_leading_objective(given)
         if isinstance(given.get("metrics"), dict) and len(given["metrics"]) == 1:
             given.setdefault("metric", next(iter(given["metrics"])))
         mode_was_given = "mode" in given
@@ -163,6 +170,7 @@ class Sweep(Checked):
             raise SettingError("metric", TEST_METRIC)
         if not self.metric:
             raise SettingError("metric", "is empty. Name one, such as val/loss.")
+        self._check_criteria()
         self._mode_was_given = mode_was_given
         self._warnings = check_lookalikes(self.params, self.loop, self.task_args)
         if self.metric.startswith(("test/", "test_")) and not self._must_be_a_task:
@@ -173,6 +181,7 @@ class Sweep(Checked):
         if isinstance(self.space.template["loop"].get("epochs"), Dimension):
             raise SettingError("loop.epochs", "is the horizon that all trials share. Give one number.")
         self._check_grid()
+        check_averaging(self.search.average_over, [dimension.key for dimension in self.space.dimensions])
         for point in self.probes():
             self._check_configuration(self.configuration(point))
 
@@ -199,6 +208,13 @@ class Sweep(Checked):
         elif self.resources.sharding != "none":
             raise SettingError("resources.sharding", ONLY_TASKS_ARE_SHARDED)
 
+    def _check_criteria(self) -> None:
+        check_objectives(self.objectives)
+        for section, names in (("objectives", self.objectives), ("constraints", self.constraints)):
+            for name in names:
+                if name.startswith("test/") and self._must_be_a_task:
+                    raise SettingError(f"{section}.{name}", TEST_METRIC)
+
     def _check_configuration(self, configuration: dict[str, Any]) -> None:
         loop = configuration["loop"]
         if self.resources.is_sharded and loop.get("save_frozen") is False:
@@ -217,7 +233,10 @@ class Sweep(Checked):
 
     @cached_property
     def script(self) -> Command | None:
-        return None if self.command is None else read_command(self.command, self.flags, self.metrics, self.params)
+        if self.command is None:
+            return None
+        averaged = {key.removeprefix("params."): None for key in averaged_values(self.search.average_over)}
+        return read_command(self.command, self.flags, self.metrics, averaged | self.params)
 
     @property
     def has_one_result(self) -> bool:
@@ -233,9 +252,14 @@ class Sweep(Checked):
         """By topic, what may not mean what its writer thinks."""
         return dict(self._warnings)
 
-    @property
-    def goal(self) -> Goal:
-        return Goal.model_construct(metric=self.metric, mode=self.mode)  # A script may give any name.
+    @cached_property
+    def goal(self) -> Criteria:
+        return Criteria.of(self.model_dump(include={"metric", "mode", "objectives", "constraints"}))
+
+    @cached_property
+    def members(self) -> list[Point]:
+        """The averaged values of each run of a configuration; none without `search.average_over`."""
+        return member_points(self.search.average_over)
 
     @property
     def inferred_direction(self) -> str | None:
@@ -272,7 +296,10 @@ class Sweep(Checked):
     def configuration(self, point: Point) -> dict[str, Any]:
         """`params` and `loop` for one trial. Trials share one seed, so that they differ by their values alone."""
         filled = self.space.configuration(self.space.as_listed(point))
-        return {"params": filled["params"], "loop": {"seed": self.search.seed, **filled["loop"]}}
+        configuration = {"params": filled["params"], "loop": {"seed": self.search.seed, **filled["loop"]}}
+        if not self.members:
+            return configuration
+        return with_values(configuration, {key: point.get(key, first) for key, first in self.members[0].items()})
 
     def probes(self) -> Iterator[Point]:
         """Points that between them hold every choice and each end of every range, for checking settings early.
@@ -281,7 +308,9 @@ class Sweep(Checked):
         """
         size = _size(self.space.template)
         fixed_values = itertools.chain([{}], self.first_points[:100], self._extremes(), self.first_points[100:])
-        return map(self.space.middle, itertools.islice(fixed_values, max(_MOST_PROBED_VALUES // size, 3)))
+        most = max(_MOST_PROBED_VALUES // size, 3)
+        members = (self.space.middle() | member for member in self.members[1:most])
+        return itertools.chain(map(self.space.middle, itertools.islice(fixed_values, most)), members)
 
     def _extremes(self) -> Iterator[Point]:
         for dimension in sorted(self.space.dimensions, key=lambda dimension: not dimension.key.startswith("loop.")):
@@ -349,9 +378,23 @@ class Sweep(Checked):
     def _keys(self) -> dict[str, Any]:
         """For building a sweep like this one. Unless `mode` was given, that one's follows its own metric."""
         keys = {**self.model_dump(exclude={"task"}), "task": self.task}
-        if not self._mode_was_given:
+        if self.objectives:
+            del keys["metric"]
+        if self.objectives or not self._mode_was_given:
             del keys["mode"]
         return keys
+
+
+def _with_leading_objective(given: dict[str, Any]) -> dict[str, Any]:
+    objectives = given["objectives"]
+    leading = leading_objective({key_text(name): mode for name, mode in objectives.items()})
+    if objectives.get(leading) not in ("min", "max"):
+        raise SettingError(f"objectives.{leading}", f"should be 'min' or 'max', got {objectives.get(leading)!r:.80}.")
+    implied = {"metric": leading, "mode": objectives[leading]}
+    for key, value in implied.items():
+        if given.get(key, value) != value:
+            raise SettingError(key, "objectives stands in place of metric and mode. Remove it, or the objectives.")
+    return given | implied
 
 
 def _size(node: Any) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 
+from latebloom.config.averaging import averaged_values
 from latebloom.config.document import Document, read_document
 from latebloom.config.space_notation import as_constant
 from latebloom.config.sweep import Sweep
@@ -50,6 +51,13 @@ def _build(document: Document, folder: Path, overrides: Sequence[str]) -> Sweep:
         sweep = Sweep(**{key_text(key): value for key, value in document.values.items()})
     except SettingError as error:
         raise document.locate(error) from None
+    for override in overrides:
+        key = override.partition("=")[0]
+        if key in averaged_values(sweep.search.average_over):
+            raise InputError(
+                f"override {override:.200}: {key} is averaged over, so this would have no effect. "
+                "Change search.average_over, or switch that off with search.average_over={}."
+            )
     sweep._document = document
     sweep._folder = folder
     return sweep
@@ -58,6 +66,7 @@ def _build(document: Document, folder: Path, overrides: Sequence[str]) -> Sweep:
 def one_configuration(sweep: Sweep) -> Sweep:
     """The sweep with each range at its middle, as a sweep of one trial."""
     search = {"trials": 1, "scheduler": "none", "retries": sweep.search.retries, "timeout": sweep.search.timeout}
+    search["average_over"] = sweep.search.average_over
     middle = sweep.configuration(sweep.space.middle())
     values = sweep.script.values(middle["params"]) if sweep.script else middle["params"]
     params = {key: as_constant(value) for key, value in values.items()}

@@ -207,7 +207,9 @@ def _sweep_trials(metrics: Path) -> tuple[dict[Any, dict[str, Any]], set[Any]]:
     with _opened(path) as table:
         if "trial" not in table.names:
             return {}, set()
-        names = [name for name in table.names if name in ("trial", "confirms") or name.startswith("params/")]
+        names = [
+            name for name in table.names if name in ("trial", "confirms", "member_of") or name.startswith("params/")
+        ]
         trials = _parameters(path, table, names, range(table.length))
     params = {row["trial"]: {key: row[key] for key in row if key.startswith("params/")} for row in trials}
-    return params, {row["trial"] for row in trials if row.get("confirms") is not None}
+    return params, {row["trial"] for row in trials if row.get("confirms") or row.get("member_of")}

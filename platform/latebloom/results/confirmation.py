@@ -4,7 +4,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from latebloom.results.ranking import finalists, rerun_name
 from latebloom.storage.state import SweepState
@@ -27,7 +27,13 @@ class Finalist:
     interval: Interval | None  # of its mean; None with fewer than two values
     behind: Interval | None  # how much worse than the leader, seed for seed
     tied: bool  # cannot be told from the leader
-    diverged: int = 0  # how many of the failed reruns diverged; the others ended in an error
+    diverged: int = 0  # how many of the failed reruns diverged
+    infeasible: int = 0  # how many broke a constraint or were skipped; the rest ended in an error
+
+    @property
+    def failures(self) -> int:
+        """Those that count against it."""
+        return self.diverged + self.infeasible
 
 
 def interval(values: Sequence[float], level: float = LEVEL) -> Interval:
@@ -84,14 +90,19 @@ def confirmed(state: SweepState) -> list[Finalist]:
     """Nothing until every rerun of every finalist has ended."""
     values: dict[str, list[float | None]] = {}
     diverged: dict[str, int] = {}
+    infeasible: dict[str, int] = {}
     searched: dict[str, float] = {}
     for finalist in finalists(state):
         name = finalist.name
         repeats = range(1, state.sweep["search"]["confirm"]["seeds"] + 1)
-        reruns = [rerun for repeat in repeats if (rerun := state.trials.get(rerun_name(name, repeat)))]
+        reruns = [rerun for repeat in repeats if (rerun := state.find(rerun_name(name, repeat)))]
         if len(reruns) < len(repeats) or not all(rerun.status.is_finished for rerun in reruns):
             return []
         values[name] = [rerun.best_value if rerun.usable else None for rerun in reruns]
         diverged[name] = sum(not rerun.usable and rerun.status is not TrialStatus.ERROR for rerun in reruns)
+        infeasible[name] = sum(rerun.is_infeasible or rerun.status is TrialStatus.RULED_OUT for rerun in reruns)
         searched[name] = finalist.best_value or 0.0
-    return compare(values, state.sign, diverged, searched) if values else []
+    return [
+        replace(each, diverged=each.diverged - infeasible[each.trial], infeasible=infeasible[each.trial])
+        for each in (compare(values, state.sign, diverged, searched) if values else [])
+    ]

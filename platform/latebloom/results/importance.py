@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from latebloom.config.space import Choice, Dimension, Range
-from latebloom.storage.state import TrialState
+from latebloom.storage.trial_state import TrialState
 
 FEWEST_TRIALS = 8
 _MOST_TRIALS = 2000  # A larger search is sampled evenly along its ranking.

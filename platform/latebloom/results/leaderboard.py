@@ -7,13 +7,18 @@ from rich.console import Console
 from rich.table import Table
 
 from latebloom.config.direction import known_mode
+from latebloom.config.objectives import PARAMETERS
 from latebloom.results.confirmation import Finalist, Interval
 from latebloom.results.formatting import count_of, count_trials, make_table
+from latebloom.results.front import values_at_best
+from latebloom.results.members import member_interval
 from latebloom.results.pretrained import pretrained_lines, pretrained_path
 from latebloom.results.selection import Selection, reproduce_command
-from latebloom.storage.state import SweepState, TrialState
+from latebloom.results.trade_offs import OnFront
+from latebloom.storage.state import SweepState
 from latebloom.storage.status import TrialStatus
 from latebloom.storage.tables import trial_row
+from latebloom.storage.trial_state import TrialState
 
 
 def print_leaderboard(
@@ -27,8 +32,16 @@ def print_leaderboard(
         console.print(f"and {len(selection.ranking) - top} more; `latebloom status --all` lists them.")
     if explain:
         for trial in listed:
-            if trial.detail and trial.status is not TrialStatus.COMPLETED:
+            if trial.is_infeasible:
+                broken = "; ".join(state.goal.broken(values_at_best(trial)))
+                console.print(f"{trial.name} infeasible: at epoch {trial.epochs}, {broken}.", style="dim")
+            elif trial.detail and trial.status is not TrialStatus.COMPLETED:
                 console.print(f"{trial.name} {trial.status_label}: {trial.detail}", style="dim")
+    if selection.front:
+        console.print()
+        console.print(make_table(*front_table(state, selection.front[: max(top, 20)])), soft_wrap=False)
+        if len(selection.front) > max(top, 20):
+            console.print("The front has more; `latebloom status --all` lists them.")
     if selection.finalists:
         console.print()
         console.print(_finalists_table(state, selection.finalists), soft_wrap=False)
@@ -42,12 +55,40 @@ def print_leaderboard(
 
 def _trials_table(state: SweepState, trials: list[TrialState]) -> Table:
     keys = list(dict.fromkeys(key for trial in trials for key in trial.point))
-    headings = ["#", "trial", state.metric, "at", "epochs", "state", *(key.removeprefix("params.") for key in keys)]
+    headings = ["#", "trial", state.metric, *further_headings(state), "at", "epochs", "state"]
     rows = []
     for place, trial in enumerate(trials, 1):
         values = [trial.point.get(key) for key in keys]
-        rows.append([place, trial.name, trial.best_value, trial.best_epoch, trial.epochs, trial.status_label, *values])
-    return make_table(headings, rows)
+        facts = [trial.best_value, *further_cells(state, trial), trial.best_epoch, trial.epochs, trial.status_label]
+        rows.append([place, trial.name, *facts, *values])
+    return make_table([*headings, *(key.removeprefix("params.") for key in keys)], rows)
+
+
+def further_headings(state: SweepState) -> list[str]:
+    """What a table of trials shows after the metric."""
+    return [*(["95% interval"] if state.averaged else []), *state.goal.also_needs]
+
+
+def further_cells(state: SweepState, trial: TrialState) -> list[Any]:
+    metrics = values_at_best(trial) if state.goal.also_needs else {}
+    interval = [_span(member_interval(state, trial))] if state.averaged else []
+    sizes = {PARAMETERS: trial.parameters} if trial.parameters else {}
+    return [*interval, *((metrics | sizes).get(name) for name in state.goal.also_needs)]
+
+
+def front_table(state: SweepState, front: list[OnFront]) -> tuple[list[str], list[list[Any]]]:
+    """Headings and rows."""
+    names = list(state.sweep["objectives"])
+    keys = list(dict.fromkeys(key for each in front for key in each.trial.point))
+    confirmed = [name for name in names if name != PARAMETERS and any(each.confirmed for each in front)]
+    rows = []
+    for each in front:
+        values = [int(each.values[name]) if name == PARAMETERS else each.values[name] for name in names]
+        spans = [_span(each.confirmed.get(name)) for name in confirmed]
+        point = [each.trial.point.get(key) for key in keys]
+        rows.append([each.trial.name, *values, *spans, each.trial.epochs, each.trial.status_label, *point])
+    headings = ["front", *names, *(f"{name} on fresh seeds" for name in confirmed), "epochs", "state"]
+    return [*headings, *(key.removeprefix("params.") for key in keys)], rows
 
 
 def _finalists_table(state: SweepState, finalists: list[Finalist]) -> Table:
@@ -71,7 +112,9 @@ def _comparison(finalist: Finalist, is_leader: bool) -> str:
         words.append("tie" if finalist.tied else "behind")
     if finalist.diverged:
         words.append(f"diverged on {count_of(finalist.diverged, 'seed')}")
-    if errors := finalist.values.count(None) - finalist.diverged:
+    if finalist.infeasible:
+        words.append(f"infeasible on {count_of(finalist.infeasible, 'seed')}")
+    if errors := finalist.values.count(None) - finalist.failures:
         words.append(f"an error on {count_of(errors, 'seed')}")
     return ", ".join(words)
 
@@ -91,7 +134,8 @@ def _facts(state: SweepState, winner: TrialState | None) -> list[str]:
     if better := [name for name, value in baselines.items() if state.sign * value < state.sign * winner.best_value]:
         lines.append(f"The baseline {' and '.join(better)} beats every trial.")
     if winner.test_metrics:
-        lines.append("Test split: " + ", ".join(f"{name} {value:.5g}" for name, value in winner.test_metrics.items()))
+        scores = ", ".join(f"{name} {value:.5g}" for name, value in winner.test_metrics.items())
+        lines.append(f"Test split{', the mean of its runs' if winner.members else ''}: {scores}")
     if path := state.checkpoint_path(winner, winner.best_checkpoint):
         lines.append(f"Checkpoint: {path}")
     if path := state.model_path(winner):
@@ -104,8 +148,8 @@ def _facts(state: SweepState, winner: TrialState | None) -> list[str]:
 
 def _own_code_facts(state: SweepState, winner: TrialState) -> list[str]:
     lines = [f"Parameters: {winner.params!r:.2000}"]
-    if state.sweep.get("command") and winner.command_line:
-        lines.append(f"It ran as: {winner.command_line:.2000}")
+    if state.sweep.get("command") and (line := winner.model_run.command_line):
+        lines.append(f"{winner.model_run.name if winner.members else 'It'} ran as: {line:.2000}")
     if command := reproduce_command(state, winner):
         lines.append(f"To repeat it: {command}")
     if state.has_raised_horizon(winner):
@@ -120,7 +164,17 @@ def as_data(state: SweepState, selection: Selection) -> dict[str, Any]:
     """For `status --json`."""
 
     def describe(trial: TrialState) -> dict[str, Any]:
-        return {**trial_row(state, trial), "params": trial.params, "test": trial.test.metrics if trial.test else None}
+        data = {**trial_row(state, trial), "params": trial.params, "test": trial.test.metrics if trial.test else None}
+        if trial.members:
+            interval = member_interval(state, trial)
+            data |= {"interval": interval and asdict(interval), "members": list(map(describe, trial.members))}
+        if state.goal.also_needs or state.goal.constraints:
+            data |= {"feasible": trial.best is not None, "metrics": values_at_best(trial)}
+        return data
+
+    def on_front(each: OnFront) -> dict[str, Any]:
+        confirmed = {name: asdict(interval) for name, interval in each.confirmed.items()}
+        return {**describe(each.trial), "objectives": each.values, "confirmed": confirmed}
 
     winner = selection.winner
     return {
@@ -135,6 +189,7 @@ def as_data(state: SweepState, selection: Selection) -> dict[str, Any]:
         "model": state.model_path(winner) if winner else None,
         "pretrained": pretrained_path(state, winner),
         "finalists": [asdict(finalist) for finalist in selection.finalists],
+        "front": list(map(on_front, selection.front)),
         "baselines": state.baselines or {},
         "trials": [describe(trial) for trial in [*selection.ranking, *state.reruns]],
     }

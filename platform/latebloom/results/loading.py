@@ -16,8 +16,9 @@ from latebloom.config.validation import check
 from latebloom.errors import InputError, SettingError, nearest
 from latebloom.results.warnings import other_weights_warning
 from latebloom.storage.checkpoints import read_manifest
-from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.state import SweepState
 from latebloom.storage.store import Store
+from latebloom.storage.trial_state import TrialState
 from latebloom.training import rng
 from latebloom.training.checkpoints import load_checkpoint
 from latebloom.training.learner import Learner

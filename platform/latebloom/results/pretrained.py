@@ -3,7 +3,8 @@
 import json
 
 from latebloom.storage.events import ModelExported
-from latebloom.storage.state import MODEL, SweepState, TrialState
+from latebloom.storage.state import MODEL, SweepState
+from latebloom.storage.trial_state import TrialState
 from latebloom.worker.model_folder import PRETRAINED
 
 

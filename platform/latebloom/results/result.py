@@ -5,10 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from latebloom.config.values import copied
 from latebloom.errors import SearchError
+from latebloom.results.confirmation import Interval
+from latebloom.results.front import values_at_best
+from latebloom.results.members import member_interval
 from latebloom.results.pretrained import pretrained_path
 from latebloom.results.selection import select_winner
-from latebloom.storage.state import SweepState, TrialState, read_state
+from latebloom.storage.state import SweepState, read_state
 from latebloom.storage.store import Store
+from latebloom.storage.trial_state import TrialState
 from latebloom.worker.task_loading import TaskRef
 
 if TYPE_CHECKING:
@@ -16,7 +20,11 @@ if TYPE_CHECKING:
 
 
 class Trial:
-    """One configuration and what became of it. `checkpoint` is the folder of its best one."""
+    """One configuration and what became of it. `checkpoint` is the folder of its best one.
+
+    `metrics` are those of its best epoch. Under `search.average_over` they are means over its `members`, `interval` is
+    that of `best_value`, and its checkpoint and model are those of its first member.
+    """
 
     def __init__(self, state: SweepState, trial: TrialState, reference: TaskRef | None) -> None:
         self._state = state
@@ -33,6 +41,15 @@ class Trial:
         self.best_epoch = trial.best_epoch
         self.checkpoint = state.checkpoint_path(trial, trial.best_checkpoint)
         self.test = trial.test_metrics
+        self.members = [Trial(state, member, reference) for member in trial.members]
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return values_at_best(self._trial) if self._trial.best else {}
+
+    @property
+    def interval(self) -> Interval | None:
+        return member_interval(self._state, self._trial)
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -51,7 +68,7 @@ class Trial:
         """
         from latebloom.results.loading import load_model
 
-        return load_model(self._state, self._trial, checkpoint, task, self._reference)
+        return load_model(self._state, self._trial.model_run, checkpoint, task, self._reference)
 
     def __repr__(self) -> str:
         return f"Trial({self.name}, {self._state.metric}={self.best_value}, {self.reason or self.state}, {self.params})"
@@ -60,6 +77,7 @@ class Trial:
 class Result:
     """`trials` are ranked, the winner first. `verdict` is a sentence, and `finalists` holds the intervals behind it.
 
+    With `objectives`, `front` lists the trials that no other beats in all of them.
     `pretrained` is the folder that `from_pretrained` opens, if the winner is a Transformers or peft model.
     """
 
@@ -70,6 +88,8 @@ class Result:
         self.path = str(state.folder)
         self.baselines = state.baselines or {}
         self.trials = [Trial(state, trial, reference) for trial in self._selection.ranking]
+        by_name = {trial.name: trial for trial in self.trials}
+        self.front = [by_name[each.trial.name] for each in self._selection.front]
         self.verdict = self._selection.verdict
         self.warnings = self._selection.warnings
         self.finalists = self._selection.finalists

@@ -1,14 +1,19 @@
 """Who won, how surely, and what should give the reader pause."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from latebloom.config.averaging import describe_members
 from latebloom.config.overrides import overrides_for
 from latebloom.results.confirmation import Finalist, confirmed
+from latebloom.results.front import values_at_best
+from latebloom.results.members import averaging_warnings, member_interval, tied_with_winner
 from latebloom.results.ranking import ranked
+from latebloom.results.trade_offs import OnFront, describe_front, front_verdict, front_warnings
 from latebloom.results.warnings import verdict_warnings
-from latebloom.storage.state import SweepState, TrialState
-from latebloom.storage.status import TrialStatus
+from latebloom.storage.state import SweepState
+from latebloom.storage.status import INFEASIBLE, TrialStatus
+from latebloom.storage.trial_state import TrialState
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,7 @@ class Selection:
     finalists: list[Finalist]  # empty until confirmation is complete
     verdict: str  # a sentence on who won, and how surely
     warnings: list[str]
+    front: list[OnFront] = field(default_factory=list)  # empty without several objectives
 
 
 def select_winner(state: SweepState) -> Selection:
@@ -25,10 +31,24 @@ def select_winner(state: SweepState) -> Selection:
     places = {finalist.trial: place for place, finalist in enumerate(finalists)}
     ranking = sorted(ranked(state), key=lambda trial: places.get(trial.name, len(places)))
     if not ranking or not ranking[0].usable:
-        return Selection(ranking, None, [], f"No trial has a usable {state.metric}.", [])
+        return Selection(ranking, None, [], why_infeasible(state) or f"No trial has a usable {state.metric}.", [])
     winner = ranking[0]
     verdict = " ".join([_verdict(state, ranking, finalists), *_failed_reruns(state, finalists)])
-    return Selection(ranking, winner, finalists, verdict, verdict_warnings(state, winner))
+    front = describe_front(state, has_reruns=bool(finalists))
+    if front:
+        verdict = f"{front_verdict(state, front)} By {state.metric} alone: {verdict}"
+    warnings = [*verdict_warnings(state, winner), *front_warnings(state, front), *averaging_warnings(state)]
+    return Selection(ranking, winner, finalists, verdict, warnings, front)
+
+
+def why_infeasible(state: SweepState) -> str | None:
+    """For a sweep without a winner, if the constraints are the cause."""
+    trials = [trial for trial in state.searched_trials if trial.status_label == INFEASIBLE]
+    if not trials:
+        return None
+    closest = min(trials, key=lambda trial: (not trial.evaluations, state.goal.violation(values_at_best(trial))))
+    why = "; ".join(state.goal.broken(values_at_best(closest))) if closest.evaluations else closest.detail.rstrip(".")
+    return f"No trial meets the constraints. In {closest.name}, {why}."
 
 
 def _verdict(state: SweepState, ranking: list[TrialState], finalists: list[Finalist]) -> str:
@@ -36,6 +56,8 @@ def _verdict(state: SweepState, ranking: list[TrialState], finalists: list[Final
     verb = "wins" if state.status == "finished" else "leads"
     when = "" if state.sweep.get("one_result") else f" at epoch {winner.best_epoch}"
     on_one_seed = f"{winner.name} {verb} with {state.metric} {winner.best_value:.5g}{when}"
+    if not finalists and winner.members:
+        return _averaged_verdict(state, ranking, verb, when)
     if not finalists:
         equal = [trial.name for trial in others if trial.usable and trial.best_value == winner.best_value]
         if equal:
@@ -53,10 +75,21 @@ def _verdict(state: SweepState, ranking: list[TrialState], finalists: list[Final
     if tied := [finalist.trial for finalist in finalists if finalist.tied]:
         return f"A tie: {winner.name} has the best mean, {score}, but cannot be told from {_listed(tied)}."
     rivals = finalists[1:]
-    if unknown := [rival.trial for rival in rivals if rival.behind is None and rival.diverged <= finalists[0].diverged]:
+    if unknown := [rival.trial for rival in rivals if rival.behind is None and rival.failures <= finalists[0].failures]:
         return f"{winner.name} {verb} with {score}, but too few reruns ended to compare it with {_listed(unknown)}."
     if rivals:
         return f"{winner.name} {verb} with {score}, ahead of every other finalist."
+    return f"{winner.name} {verb} with {score}."
+
+
+def _averaged_verdict(state: SweepState, ranking: list[TrialState], verb: str, when: str) -> str:
+    winner = ranking[0]
+    interval = member_interval(state, winner)
+    span = f" (95% interval {interval.low:.5g} to {interval.high:.5g})" if interval else ""
+    runs = describe_members(state.sweep["search"]["average_over"])
+    score = f"{state.metric} {winner.best_value:.5g}{span}{when}, the mean of {runs}"
+    if tied := tied_with_winner(state, ranking):
+        return f"A tie: {winner.name} has the best {score}, but cannot be told from {_listed(tied)}."
     return f"{winner.name} {verb} with {score}."
 
 
@@ -66,6 +99,9 @@ def _failed_reruns(state: SweepState, finalists: list[Finalist]) -> list[str]:
         if finalist.diverged:
             seeds = f"{finalist.diverged} of {len(finalist.values)} seeds"
             sentences.append(f"{finalist.trial} diverged on {seeds}, which counts against it.")
+        if finalist.infeasible:
+            seeds = f"{finalist.infeasible} of {len(finalist.values)} seeds"
+            sentences.append(f"{finalist.trial} broke a constraint or was skipped on {seeds}, which counts against it.")
     names = {finalist.trial for finalist in finalists}
     errors = [rerun for rerun in state.reruns if rerun.rerun_of in names and rerun.status is TrialStatus.ERROR]
     if errors:
@@ -87,5 +123,5 @@ def reproduce_command(state: SweepState, trial: TrialState) -> str | None:
     given = [argument for argument in state.environment.arguments or () if not argument.startswith("name=")]
     if not given:
         return None
-    values = overrides_for(state.sweep, trial.point)
+    values = overrides_for(state.sweep, state.whole(trial.name).point)
     return shlex.join(["latebloom", "train", *given, *values, f"name={state.name}-{trial.name}"])

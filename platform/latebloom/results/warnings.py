@@ -11,8 +11,9 @@ from latebloom.config.space_notation import read_space
 from latebloom.results.formatting import count_of
 from latebloom.results.pretrained import pretrained_warning
 from latebloom.samplers.base import TPE_STARTUP
-from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.state import SweepState
 from latebloom.storage.status import TrialStatus
+from latebloom.storage.trial_state import TrialState
 
 _EDGE = 0.05  # of a range, on its own scale
 _MOST_CURVES = 200
@@ -38,10 +39,9 @@ def standing_warnings(state: SweepState) -> dict[str, str]:
 
 def verdict_warnings(state: SweepState, winner: TrialState) -> list[str]:
     standing = standing_warnings(state)
-    closing = [_unguided_tpe(state), _errors(state), _all_end_early(state), other_weights_warning(winner)]
+    closing = [_unguided_tpe(state), _errors(state), _all_end_early(state), other_weights_warning(winner.model_run)]
     closing.append(pretrained_warning(state, winner))
-    if winner.test is None:
-        closing.append(state.warnings.get(f"test/{winner.name}"))
+    closing += [state.warnings.get(f"test/{run.name}") for run in winner.runs if run.test is None]
     edges = [text for key, text in _edge_warnings(state, winner) if f"useless/{key}" not in standing]
     return [*standing.values(), *filter(None, closing), *edges]
 
@@ -218,7 +218,7 @@ def _outcome(state: SweepState, trial: TrialState, index: int) -> str:
 
 
 def _edge_warnings(state: SweepState, winner: TrialState) -> Iterator[tuple[str, str]]:
-    if len(state.trials) == 1:
+    if len(state.averaged or state.trials) == 1:
         return
     for dimension in searched_dimensions(state):
         if dimension.key not in winner.point:

@@ -23,7 +23,10 @@ def sweep_sheet(folder: Store, loss: str) -> Sheet:
     trials = _table(folder, "trials.parquet")
     metrics = _table(folder, "metrics.parquet")
     facts = trials.records(_FACTS, range(trials.length))
-    is_usable = [t["confirms"] is None and t["reason"] not in FAILURES and bool(t["best_epoch"]) for t in facts]
+    means = trials.column("member_of") if "member_of" in trials.names else [None] * len(facts)
+    is_searched = [trial["confirms"] is None and mean is None for trial, mean in zip(facts, means, strict=True)]
+    has_result = [trial["reason"] not in FAILURES and bool(trial["best_epoch"]) for trial in facts]
+    is_usable = list(map(all, zip(is_searched, has_result, strict=True)))
     usable = list(compress(facts, is_usable))
     if not usable:
         raise InputError(f"the sweep in {folder} has no trial with a result. Run it first.")
@@ -44,7 +47,7 @@ def sweep_sheet(folder: Store, loss: str) -> Sheet:
         return cells
 
     sheet = Sheet(str(folder), header, len(usable), column, place=lambda row: f"trial {usable[row]['trial']}")
-    searched = sum(trial["confirms"] is None for trial in facts)
+    searched = sum(is_searched)
     if len(usable) < searched:
         sheet.notes.append(f"left out {searched - len(usable)} of {searched} trials: failed, or without a result.")
     if unfinished := sum(t["state"] != "ended" or t["reason"] in ("pruned", "interrupted") for t in usable):

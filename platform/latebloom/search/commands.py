@@ -1,7 +1,8 @@
 """The command with which a worker begins a job."""
 
 from latebloom.config.sweep import Sweep
-from latebloom.search.planner import Assignment, FinalTest
+from latebloom.search.closing import FinalTest
+from latebloom.search.planner import Assignment
 from latebloom.storage.state import MODEL, SweepState
 from latebloom.worker.protocol import Open, RunTest
 
@@ -22,6 +23,7 @@ class OpeningCommands:
         if isinstance(job, FinalTest):
             best = str(state.checkpoint_path(trial, trial.best_checkpoint))
             export_to = str(state.folder / MODEL) if self._sweep.tracking.model else None
+            export_to = export_to if trial is state.whole(trial.name).model_run else None
             return RunTest(trial=trial.name, params=params, loop=loop, checkpoint=best, export_to=export_to)
 
         scores_baselines = state.baselines is None and self._baselines_trial in (None, trial.name)
@@ -42,6 +44,8 @@ class OpeningCommands:
             watch=tuple(key for key in searched if not state.params_read.get(key)),
             last_recorded=(last.step, last.epoch) if last else None,
             curve=tuple((each.epoch, each.metrics[state.metric]) for each in own_past),
+            excluded_epochs=frozenset(trial.excluded_epochs),
+            parameters=trial.parameters,
             seconds_trained=sum(each.seconds for each in own_past),
             timeout=self._sweep.search.timeout,
             has_raised_horizon=state.has_raised_horizon(trial),

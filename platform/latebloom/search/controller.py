@@ -8,6 +8,7 @@ from collections.abc import Callable
 from latebloom.config.sweep import Sweep
 from latebloom.errors import SearchError
 from latebloom.schedulers.base import Job
+from latebloom.search.closing import FinalTest, Restore
 from latebloom.search.commands import OpeningCommands
 from latebloom.search.disk_bound import DiskBound
 from latebloom.search.display import Display
@@ -15,7 +16,7 @@ from latebloom.search.endings import Endings
 from latebloom.search.failures import storage_error
 from latebloom.search.pause_meter import Opening
 from latebloom.search.pause_watch import PauseWatch
-from latebloom.search.planner import FinalTest, Planner, Restore
+from latebloom.search.planner import Planner
 from latebloom.search.recorder import Recorder
 from latebloom.search.retraining import next_stop
 from latebloom.search.trial_output import TrialOutput

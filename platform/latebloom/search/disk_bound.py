@@ -7,6 +7,7 @@ from functools import partial
 from itertools import product
 
 from latebloom.config.sweep import Keep
+from latebloom.results.front import front
 from latebloom.results.ranking import ranked
 from latebloom.search.display import Display
 from latebloom.search.frozen_cleanup import FrozenCleanup
@@ -15,8 +16,9 @@ from latebloom.search.retention import finalist_count, remove_own_files, spare, 
 from latebloom.storage.events import CheckpointSaved, FilesMeasured
 from latebloom.storage.journal import Journal
 from latebloom.storage.outages import without_waiting
-from latebloom.storage.state import OWN_FILES, TrialState
+from latebloom.storage.state import OWN_FILES
 from latebloom.storage.status import TrialStatus
+from latebloom.storage.trial_state import TrialState
 
 _LOW_WATER = 0.95  # of the bound. Going below it spreads the cost of ordering many trials over many checkpoints.
 _UNLIKELY = 0.5  # the fraction of its rivals that are ahead of a paused trial
@@ -108,14 +110,15 @@ class DiskBound:
         self._planner.note_checkpoints(trial.name)
 
     def _cheapest_first(self, busy: set[str]) -> list[TrialState]:
-        """The trials that hold bytes and are not exempt, by what it costs to lose them."""
+        """The runs that hold bytes and are not exempt, by what it costs to lose them."""
         state = self._state
-        ranking = ranked(state, [state.trials[name] for name in state.disk_use.by_trial])
+        holders = state.disk_use.by_trial
+        ranking = ranked(state, list({(trial := state.whole(name)).name: trial for name in holders}.values()))
         usable = [trial for trial in ranking if trial.usable and not trial.rerun_of]
         count = finalist_count(state)
         # Those that were running when the search was stopped or killed are the first to go on.
         running = [trial for trial in ranking if trial.status.is_active or trial.status is TrialStatus.INTERRUPTED]
-        exempt = busy.union(trial.name for trial in [*usable[:count], *running])
+        exempt = busy.union(trial.name for trial in [*usable[:count], *running, *front(state)])
         # A leader that is still training may fail, which would leave the win to the best that has finished.
         understudies = [trial.name for trial in usable if trial.status.is_finished][:count]
 
@@ -129,4 +132,5 @@ class DiskBound:
             behind = self._planner.rivals_ahead(trial.name)
             return 1 if behind > _UNLIKELY else 3, -behind
 
-        return sorted((trial for trial in reversed(ranking) if trial.name not in exempt), key=worth)
+        order = sorted((trial for trial in reversed(ranking) if trial.name not in exempt), key=worth)
+        return [run for trial in order for run in trial.runs if run.name in holders and run.name not in busy]

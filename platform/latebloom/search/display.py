@@ -11,8 +11,9 @@ from latebloom.logs import is_verbose
 from latebloom.results.formatting import count_trials, format_value, make_console, make_table
 from latebloom.results.ranking import ranked
 from latebloom.search.failures import signature
-from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.state import SweepState
 from latebloom.storage.status import TrialStatus
+from latebloom.storage.trial_state import TrialState
 
 _LIVE_SECONDS = 0.5
 _LOG_SECONDS = 10.0
@@ -57,6 +58,9 @@ class Display:
     def trial_ended(self, trial: TrialState) -> None:
         if trial.status is TrialStatus.ERROR:
             self._trial_failed(trial)
+            return
+        if trial.status is TrialStatus.RULED_OUT:
+            self.note(f"{trial.name} is {trial.reason}: {trial.detail}")
             return
         best = f"best {self._state.metric} {format_value(trial.best_value)}" if trial.best else "no result"
         why = "" if trial.status is TrialStatus.COMPLETED else f": {trial.detail}"

@@ -12,6 +12,7 @@ from latebloom.config.params import watch_reads
 from latebloom.config.space import Dimension, Point
 from latebloom.config.sweep import Sweep
 from latebloom.config.validation import check
+from latebloom.errors import Skip
 from latebloom.results.warnings import remedy_for, unread_warning
 from latebloom.training.callbacks.base import Callback
 from latebloom.training.data.lengths import Sizes
@@ -90,9 +91,10 @@ def _another_value(dimension: Dimension, value: Any) -> Any:
     return dimension.distribution.at(0) if top == value else top
 
 
-def _without_effect(sweep: Sweep, task: Task, keys: list[str], outcome: str, warnings: dict[str, str]) -> list[str]:
+def _without_effect(
+    sweep: Sweep, task: Task, middle: Point, keys: list[str], outcome: str, warnings: dict[str, str]
+) -> list[str]:
     """Those of the keys for which another value trains just as the middle one does. It tries as many as are quick."""
-    middle = sweep.space.middle()
     with closing(watch_reads(task.Params, keys)) as reads:
         task.callbacks(task.hp)
         keys = reads.unread()  # A callback may well act later.
@@ -101,10 +103,12 @@ def _without_effect(sweep: Sweep, task: Task, keys: list[str], outcome: str, war
     for dimension in sweep.space.dimensions:
         if dimension.key not in keys or time.monotonic() > deadline:
             continue
-        point = sweep.space.middle({dimension.key: _another_value(dimension, middle[dimension.key])})
+        point = sweep.space.middle(middle | {dimension.key: _another_value(dimension, middle[dimension.key])})
         try:
             if point != middle and _first_batches(sweep, task, point, warnings, _Stopwatch()).outcome == outcome:
                 found.append(dimension.key)
+        except Skip:
+            continue
         except Exception as error:
             warnings[f"fails/{dimension.key}"] = (
                 f"With {dimension.key} at {point[dimension.key]!r:.80}, the task fails: {error!r:.200}. "
@@ -145,9 +149,9 @@ def validated(sweep: Sweep) -> TaskRef:
     return replace(reference, sources=validate_task(reference, examples, Demands.of(sweep)))
 
 
-def dry_run(sweep: Sweep, reference: TaskRef | None = None) -> DryRun:
+def dry_run(sweep: Sweep, reference: TaskRef | None = None, point: Point | None = None) -> DryRun:
     reference = reference or validated(sweep)
-    middle = sweep.space.middle()
+    middle = sweep.space.middle(point)
     whole = check(LoopSettings, sweep.configuration(middle)["loop"], "loop")
     torch.set_num_threads(max(int(sweep.resources.cpus), 1))
     task = reference.build()
@@ -160,7 +164,7 @@ def dry_run(sweep: Sweep, reference: TaskRef | None = None) -> DryRun:
     for key in unread:
         warnings[f"useless/{key}"] = unread_warning(key, "in its first batches")
     if tried.metrics and time.monotonic() - begun < _PROBING_SECONDS:
-        for key in _without_effect(sweep, task, read, tried.outcome, warnings):
+        for key in _without_effect(sweep, task, middle, read, tried.outcome, warnings):
             warnings[f"useless/{key}"] = (
                 f"{key} has no effect on the first {_BATCHES} batches: another value gives the same results to the "
                 f"last digit. That is in order if it acts later. Otherwise: {remedy_for(key)}"

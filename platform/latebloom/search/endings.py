@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 from latebloom.config.sweep import Sweep
 from latebloom.search.blame import FreshRetries
+from latebloom.search.closing import FinalTest, Restore
 from latebloom.search.commands import OpeningCommands
 from latebloom.search.disk_bound import DiskBound
 from latebloom.search.display import Display
-from latebloom.search.failures import FailureTally, fatal_error
+from latebloom.search.failures import FailureTally, fatal_error, never_reported
 from latebloom.search.gpu_sharing import MemoryRetries
-from latebloom.search.planner import Assignment, FinalTest, Planner, Restore
+from latebloom.search.planner import Assignment, Planner
 from latebloom.search.recorder import Recorder
 from latebloom.search.worker_state import WorkerPool, WorkerState
 from latebloom.storage.events import PassSummary, TrialEnded, TrialPaused, WarningRaised, WorkerLost
@@ -67,6 +68,8 @@ class Endings:
                     trial=trial, reason=ending.reason, detail=ending.detail, passes=closed.passes, seconds=seconds
                 )
             )
+        elif over := self._planner.ending_for(trial):
+            self._end(TrialEnded(trial=trial, reason=over.reason, detail=over.detail, passes=closed.passes))
         elif was_told_to:
             self._journal.append(TrialPaused(trial=trial, detail=self._planner.why_paused(trial)))
         elif stopping:
@@ -90,7 +93,12 @@ class Endings:
             self._disk.measure_files(trial)
         suspect = job is not None and self.fresh_retries.suspects(worker, failed)
         may_retry = self._state.trials[trial].worker_failures < self._sweep.search.retries
-        if job is not None and may_retry and self.memory_retries.suspects(failed, self._pool.capacity):
+        if failed.ruled_out and not isinstance(job, FinalTest | Restore):
+            self._end(
+                TrialEnded(trial=trial, reason=failed.ruled_out, detail=failed.detail, ruled_out=True, seconds=seconds)
+            )
+            self._pool.out_of_jobs = False
+        elif job is not None and may_retry and self.memory_retries.suspects(failed, self._pool.capacity):
             self._journal.append(WorkerLost(trial=trial, detail=f"on a shared GPU: {failed.detail}", seconds=seconds))
             self._display.note(self.memory_retries.add(job, self._pool.busy_trials()))
         elif job is not None and suspect and may_retry:
@@ -151,6 +159,8 @@ class Endings:
         self._journal.append(ended)
         self._planner.end(ended.trial)
         self._display.trial_ended(self._state.trials[ended.trial])
+        if error := never_reported(self._state, self._state.trials[ended.trial]):
+            self._stop(error)
         for worker in self._pool.workers.values():  # It may have been chosen again while it was being saved.
             if worker.has_job_for(ended.trial) and not worker.job_sent:
                 worker.clear_job()

@@ -2,14 +2,18 @@
 
 import itertools
 import re
+from collections.abc import Iterable
 
+from latebloom.config.objectives import PARAMETERS
 from latebloom.config.space import Choice
 from latebloom.config.sweep import Sweep
 from latebloom.config.values import identity
-from latebloom.errors import InputError, SearchError
+from latebloom.errors import InputError, SearchError, UnreportedMetric
+from latebloom.results.selection import why_infeasible
 from latebloom.samplers.grid import grid_cells
-from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.state import SweepState
 from latebloom.storage.status import TrialStatus
+from latebloom.storage.trial_state import TrialState
 from latebloom.worker.protocol import Failed
 
 _FEWEST_FAILURES = 20  # Were four configurations in five impossible, one search in a hundred would begin so.
@@ -52,7 +56,8 @@ class FailureTally:
         if len(self._failed_combinations) < self._combinations and self._failures < 5 * self._combinations:
             return None
         trials = self._state.trials.values()
-        if not all(trial.status is TrialStatus.ERROR or trial.status.is_active for trial in trials):
+        wholes = self._state.searched_trials
+        if not all(trial.status is TrialStatus.ERROR or trial.status.is_active or trial.is_skipped for trial in wholes):
             return None
         furthest = max(trial.epochs for trial in trials if trial.status is TrialStatus.ERROR)
         if any(trial.epochs > furthest for trial in trials):
@@ -62,16 +67,39 @@ class FailureTally:
 
 def nothing_usable(state: SweepState, lead: str = "no trial has a usable result") -> Exception:
     trials = state.trials.values()
+    if infeasible := why_infeasible(state):
+        return SearchError(f"{lead}. {infeasible} Loosen the constraints in a new sweep, or widen the space.")
     failed = [trial for trial in trials if trial.status is TrialStatus.ERROR]
     if failed and all(trial.bad_input for trial in failed):
         return InputError(failed[0].detail)
     if failed:
         log = f"{state.trial_folder(failed[0].name)}/log.txt"
         return SearchError(f"{lead}. The error is in {log}. Correct it and run the same command again.")
+    skipped = [trial for trial in state.searched_trials if trial.is_skipped]
+    if skipped and len(skipped) == len(state.searched_trials):
+        why = skipped[0].detail.rstrip(".")
+        return SearchError(f"{lead}: every one was skipped, such as {skipped[0].name} ({why}). Change the space.")
     if any(trial.status is TrialStatus.DIVERGED for trial in trials):
         remedy = "Try a lower learning rate." if state.pausing else "Try a lower params.lr, or loop.clip_norm."
         return SearchError(f"{lead}: every one diverged. {remedy}")
     return SearchError(f"{lead}: none reported a finite {state.metric}. Check the metric, or raise the budget.")
+
+
+def never_reported(state: SweepState, ended: TrialState) -> InputError | None:
+    """A function or a script need not give every metric in every epoch, so only a whole trial shows one missing."""
+    if not state.pausing or not ended.evaluations or ended.status not in (TrialStatus.COMPLETED, TrialStatus.STOPPED):
+        return None
+    for name in state.goal.also_needs:
+        trials = itertools.chain([ended], state.trials.values())
+        if not any(name in evaluation.metrics for trial in trials for evaluation in trial.evaluations):
+            return unreported(name, state.metric, ended.evaluations[-1].metrics)
+    return None
+
+
+def unreported(name: str, metric: str, reported: Iterable[str]) -> InputError:
+    remedy = "Pass the model to trial.epochs, or report" if name == PARAMETERS else "Report"
+    among = UnreportedMetric.among(name, "the code", reported)
+    return InputError(f"{among} {remedy} it together with {metric}, or correct the objectives and constraints.")
 
 
 def fatal_error(failed: Failed) -> Exception:

@@ -11,10 +11,20 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
+from latebloom.config.space import Point
 from latebloom.config.sweep import Sweep
-from latebloom.errors import InputError, SearchError
+from latebloom.errors import InputError, SearchError, Skip
 from latebloom.results.warnings import short_curve_warning, unread_warning
-from latebloom.storage.events import CheckpointSaved, Evaluated, ParamsRead, Pausing, PausingFound, WarningRaised
+from latebloom.search.failures import unreported
+from latebloom.storage.events import (
+    CheckpointSaved,
+    Evaluated,
+    ModelBuilt,
+    ParamsRead,
+    Pausing,
+    PausingFound,
+    WarningRaised,
+)
 from latebloom.worker.protocol import Advance, Close, Closed, Command, Failed, Open, Ready, Waiting, WorkerDied
 from latebloom.worker.python_state import PythonState
 from latebloom.worker.task_loading import TaskRef
@@ -34,7 +44,8 @@ class OwnDryRun:
 
 
 class _FirstEpochs:
-    def __init__(self, sweep: Sweep, worker: ThreadWorker, folder: str) -> None:
+    def __init__(self, sweep: Sweep, worker: ThreadWorker, folder: str, point: Point) -> None:
+        self._point = point
         self.found = OwnDryRun()
         self._sweep = sweep
         self._worker = worker
@@ -42,6 +53,7 @@ class _FirstEpochs:
         self._timeout = sweep.search.timeout if "timeout" in sweep.search.model_fields_set else _PATIENCE_SECONDS
         self._evaluations: list[Evaluated] = []
         self._last_checkpoint: str | None = None
+        self._parameters: int | None = None
         self._unread: list[str] = []
         self._has_ended = False
 
@@ -54,6 +66,10 @@ class _FirstEpochs:
             self._train_to(self._evaluations[0].epoch + 1)
         self._close()
         self.found.evaluations = self._evaluations
+        reported = {name for evaluation in self._evaluations for name in evaluation.metrics}
+        for name in self._sweep.goal.also_needs:
+            if name not in reported:
+                self.found.warnings[f"unreported/{name}"] = f"So far, {unreported(name, self._sweep.metric, reported)}"
         for key in self._unread:
             self.found.warnings[f"useless/{key}"] = unread_warning(key, "in its first epochs", is_task=False)
         if is_quick and len(self._evaluations) > 1 and self.found.pausing == "checkpoint":
@@ -85,7 +101,7 @@ class _FirstEpochs:
 
     def _open(self, name: str) -> None:
         sweep = self._sweep
-        middle = sweep.space.middle()
+        middle = self._point
         self._has_ended = False
         opening = Open(
             trial="t0000",
@@ -95,6 +111,7 @@ class _FirstEpochs:
             resume=(self._last_checkpoint,) if self._last_checkpoint else (),
             watch=tuple(key for key in middle if key.startswith("params.")),
             curve=tuple((each.epoch, each.metrics[sweep.metric]) for each in self._evaluations),
+            parameters=self._parameters,
             timeout=self._timeout,
         )
         self._worker.send(opening)
@@ -129,6 +146,8 @@ class _FirstEpochs:
                 self._evaluations.append(message)
             case CheckpointSaved():
                 self._last_checkpoint = message.last
+            case ModelBuilt():
+                self._parameters = message.parameters
             case PausingFound():
                 self.found.pausing = message.pausing
             case WarningRaised():
@@ -139,6 +158,8 @@ class _FirstEpochs:
                 self._has_ended = True
                 if message.ending and message.ending.reason == "finished":
                     self._warn_of_short_curve()
+            case Failed() if message.ruled_out:
+                raise Skip(message.detail)
             case Failed() if message.bad_input:
                 raise InputError(message.traceback or message.detail)
             case Failed():
@@ -160,7 +181,7 @@ def needs_ray_train(sweep: Sweep, sources: dict[str, str]) -> bool:
     return uses_it and sweep.script is None and sweep.resources.workers > 1
 
 
-def own_dry_run(sweep: Sweep, reference: TaskRef) -> OwnDryRun:
+def own_dry_run(sweep: Sweep, reference: TaskRef, point: Point | None = None) -> OwnDryRun:
     """Several workers are tried as a process group of one."""
     use_gpu = bool(sweep.resources.gpus) and torch.cuda.is_available()
     is_distributed = sweep.resources.workers > 1
@@ -171,7 +192,7 @@ def own_dry_run(sweep: Sweep, reference: TaskRef) -> OwnDryRun:
             stack.enter_context(_process_group_of_one(use_gpu))
         cpus = min(sweep.resources.cpus, os.cpu_count() or 1)
         worker = stack.enter_context(closing(ThreadWorker(reference, cpus, use_gpu, is_distributed=is_distributed)))
-        first_epochs = _FirstEpochs(sweep, worker, folder)
+        first_epochs = _FirstEpochs(sweep, worker, folder, sweep.space.middle(point))
         first_epochs.run()
     return first_epochs.found
 

@@ -1,45 +1,28 @@
 """The next job: the search under its budget, then the finalists' reruns and models, then the winner's test."""
 
-import hashlib
 import logging
 import time
 from collections import deque
-from dataclasses import dataclass
 from typing import Literal
 
+from latebloom.config.space import Point
 from latebloom.config.sweep import Sweep
-from latebloom.results.ranking import finalists, rerun_name
-from latebloom.results.selection import select_winner
 from latebloom.samplers.base import TrialHistory
 from latebloom.schedulers.base import Job, NewTrial, Prune, RemainingBudget
-from latebloom.schedulers.registry import make_scheduler
 from latebloom.search.budget import affordable_epochs, fraction_spent
+from latebloom.search.closing import FinalTest, Restore, final_test_jobs, needs_training, rerun_jobs, restoring_jobs
+from latebloom.search.judge import Judge
 from latebloom.search.points import PointSource
-from latebloom.storage.events import Evaluated, TrialEnded, TrialEvent, TrialPaused, TrialSampled
+from latebloom.storage.events import Evaluated, Origin, TrialEnded, TrialEvent, TrialPaused, TrialSampled, WarningRaised
 from latebloom.storage.journal import Journal
-from latebloom.storage.state import TrialState
 from latebloom.storage.status import TrialStatus
+from latebloom.storage.trial_state import TrialState
 from latebloom.training.events import Ending
 
 logger = logging.getLogger(__name__)
 
 _OVERRUN = 1.1  # jobs under way may finish until this fraction of the budget is spent
-
-
-@dataclass(frozen=True)
-class FinalTest:
-    """Score the winner's best checkpoint on the test split, and export its model."""
-
-    trial: str
-
-
-@dataclass(frozen=True)
-class Restore:
-    """Train the winner or a finalist again as far as it came, since `keep` removed its model before it was one."""
-
-    trial: str
-    until: int
-
+_MOST_SKIPS = 300  # in a row. Were 49 configurations in 50 impossible, one try in 400 would take as many.
 
 Assignment = Job | Restore | FinalTest
 
@@ -49,18 +32,24 @@ def _reached(trial: TrialState) -> int:
 
 
 class Planner:
-    """Everything it knows comes from the record, so a resumed search plans as the first would have."""
+    """Everything it knows comes from the record, so a resumed search plans as the first would have.
+
+    The scheduler deals in trials, and workers in runs. They are the same but under `search.average_over`, where a
+    trial's job is one for each of its runs, and is reviewed once the last has done its part.
+    """
 
     def __init__(self, sweep: Sweep, journal: Journal, retry_errors: bool = False) -> None:
-        search = sweep.search
         self._sweep = sweep
         self._journal = journal
         self._state = journal.state
-        self._scheduler = make_scheduler(search.scheduler, sweep.epochs, search.grace, search.factor)
+        self._judge = Judge(sweep, journal.state)
+        self._scheduler = self._judge.scheduler
         self._points = PointSource(sweep)
-        self._histories: dict[str, TrialHistory] = {}  # of the searched trials, without reruns
-        self._history_list: list[TrialHistory] = []  # the same, as a sampler takes them
+        self._runs_each = max(len(sweep.members), 1)
         self._unended: set[str] = set()
+        self._awaited: dict[str, set[str]] = {}  # by trial: its runs that have not yet done their part of its job
+        self._pruned: dict[str, Ending] = {}  # averaged trials, whose runs may not have ended yet
+        self._skips_in_a_row = 0
         self._stage: Literal["search", "confirm", "restore", "test"] = "search"
         self._queue: deque[Assignment] = deque()
         self._assigned: dict[str, Assignment] = {}
@@ -77,12 +66,13 @@ class Planner:
 
     def note_checkpoints(self, name: str) -> None:
         """Tell the scheduler what going on with this trial would cost, if that is more than it thinks."""
-        trial = self._state.trials[name]
-        if trial.lost_step is not None and name in self._unended:
-            self._scheduler.lose(name, trial.kept_epochs)
+        trial = self._state.whole(name)
+        kept = [run.kept_epochs for run in trial.runs if run.lost_step is not None]
+        if kept and trial.name in self._unended:
+            self._scheduler.lose(trial.name, min(kept))
 
     def rivals_ahead(self, trial: str) -> float:
-        return self._scheduler.rivals_ahead(trial)
+        return self._judge.rivals_ahead(self._state.whole(trial).name)
 
     def is_assigned(self, trial: str) -> bool:
         return trial in self._assigned
@@ -118,39 +108,56 @@ class Planner:
         most = max(len(self._queue) + len(self._assigned), 1)
         if self._stage != "search":
             return most
-        return max(most, self._points.left + len(self._unended))
+        return max(most, (self._trials_left + len(self._unended)) * self._runs_each)
 
     def observe(self, evaluation: Evaluated) -> None:
-        metric = self._sweep.metric
-        history = self._histories.get(evaluation.trial)
-        if history is None or metric not in evaluation.metrics:
-            return
-        value = self._state.sign * evaluation.metrics[metric]
-        history.add(evaluation.epoch, value)
-        self._scheduler.observe(evaluation.trial, evaluation.epoch, value, self._training_value(evaluation))
+        """Call it once the record has the evaluation."""
+        trial = self._state.whole(evaluation.trial)
+        if trial.name in self._judge:
+            self._judge.catch_up(trial)
 
-    def review(self, trial: str, epoch: int) -> Job | Ending | None:
-        """The trial has done its job: go on, end it, or (None) pause it."""
-        self._assigned.pop(trial, None)
-        decision = self._scheduler.review(trial, epoch)
-        if decision is None:
+    def review(self, run: str, epoch: int) -> Job | Ending | None:
+        """The run has done its job: go on, end it, or (None) pause it."""
+        self._assigned.pop(run, None)
+        trial = self._state.whole(run)
+        if ending := self.ending_for(run):
+            return ending
+        if self._awaits_others(trial, run) or trial.status is TrialStatus.ERROR:
             return None
+        decision = self._decide(trial, epoch, but=run)
         if isinstance(decision, Prune):
-            self._scheduler.end(trial)
             return Ending("pruned", decision.why)
-        self._assigned[trial] = decision
-        return decision
+        own = next((job for job in decision if job.trial == run), None)
+        self._queue.extendleft(job for job in reversed(decision) if job is not own)
+        if own:
+            self._assigned[run] = own
+        return own
 
-    def end(self, trial: str) -> None:
+    def ending_for(self, run: str) -> Ending | None:
+        """For a run that need not go on, as another has ended their trial for good."""
+        trial = self._state.whole(run)
+        is_over = trial.status in (TrialStatus.PRUNED, TrialStatus.DIVERGED, TrialStatus.RULED_OUT)
+        if not trial.members or trial.rerun_of:
+            return None
+        return Ending("pruned", trial.detail) if is_over else self._pruned.get(trial.name)
+
+    def end(self, run: str) -> None:
         """It will train no more, or its test or its model is done."""
-        job = self._assigned.pop(trial, None)
-        if trial not in self._histories or isinstance(job, FinalTest | Restore):
+        job = self._assigned.pop(run, None)
+        trial = self._state.whole(run)
+        if trial.name not in self._judge or isinstance(job, FinalTest | Restore):
             return
-        self._unended.discard(trial)
-        self._histories[trial].failed = self._state.trials[trial].status.is_failed
-        if self._histories[trial].failed:
-            self._scheduler.fail(trial)
-        self._scheduler.end(trial)
+        self._judge.catch_up(trial)
+        if trial.members and not trial.status.is_finished:
+            if trial.name in self._awaited and not self._awaits_others(trial, run):
+                self._review_at_rest(trial)
+            return
+        if trial.name in self._unended:
+            self._skips_in_a_row = self._skips_in_a_row + 1 if trial.is_skipped else 0
+            self._warn_of_skips()
+        self._end(trial)
+        if trial.members:
+            self._let_go(trial, self.ending_for(run))
 
     def retry_rerun(self, trial: TrialState) -> bool:
         """Queue a finalist's rerun that has ended in an error, unless it is out of retries."""
@@ -173,11 +180,89 @@ class Planner:
         return self._stage == "search" and self._spent() >= _OVERRUN
 
     def why_paused(self, trial: str) -> str:
-        why = self._scheduler.why_paused(trial)
+        whole = self._state.whole(trial)
+        if whole.status is TrialStatus.ERROR:
+            return f"another run of {whole.name} ended in an error"
+        why = f"waits for the other runs of {whole.name}"
+        if whole.name not in self._awaited:
+            why = self._judge.why_paused(whole)
         return f"the budget is spent; {why}" if self._spent() >= 1 else why
 
     def findings(self) -> str | None:
         return self._scheduler.findings()
+
+    # From a trial to its runs.
+
+    def _jobs(self, job: Job) -> list[Job]:
+        """Those of its runs that have to train for it."""
+        trial = self._state.whole(job.trial)
+        if not trial.members:
+            return [job]
+        runs = [run for run in trial.members if needs_training(run, self._sweep.epochs)]
+        behind = [run.name for run in runs if run.epochs < job.until] or [run.name for run in runs]
+        self._awaited[trial.name] = set(behind)
+        return [Job(name, job.until) for name in behind]
+
+    def _awaits_others(self, trial: TrialState, run: str) -> bool:
+        """Call it when `run` has done its part."""
+        self._awaited.get(trial.name, set()).discard(run)
+        if not self._awaited.get(trial.name):
+            self._awaited.pop(trial.name, None)
+        return trial.name in self._awaited
+
+    def _decide(self, trial: TrialState, epoch: int, but: str | None = None) -> list[Job] | Prune:
+        """Without a job it pauses. If it is pruned, the caller ends the run `but`."""
+        if trial.members:
+            unfinished = [run.epochs for run in trial.members if needs_training(run, self._sweep.epochs)]
+            epoch = min(unfinished, default=epoch)
+        decision = self._judge.review(trial.name, epoch)
+        if isinstance(decision, Prune):
+            self._unended.discard(trial.name)
+            self._scheduler.end(trial.name)
+            ending = Ending("pruned", decision.why)
+            if trial.members:
+                self._pruned[trial.name] = ending
+            self._let_go(trial, ending, but)
+            return decision
+        return self._jobs(decision) if decision else []
+
+    def _review_at_rest(self, trial: TrialState) -> None:
+        """For a trial of which no worker has a run open."""
+        decision = self._decide(trial, trial.epochs)
+        if isinstance(decision, Prune):
+            return
+        self._queue.extendleft(reversed(decision))
+        if not decision:
+            self.note_checkpoints(trial.name)
+
+    def _let_go(self, trial: TrialState, ending: Ending | None, but: str | None = None) -> None:
+        """End or (None) pause the runs that no worker has. The others learn of it from `ending_for`."""
+        idle = {run.name: run for run in trial.runs if run.name != but and run.name not in self._assigned}
+        self._awaited.pop(trial.name, None)
+        if trial.members:
+            self._queue = deque(job for job in self._queue if job.trial not in idle)
+        for run in idle.values():
+            if run.status.is_finished or run.status is TrialStatus.RUNNING:
+                continue
+            if ending:
+                self._journal.append(TrialEnded(trial=run.name, reason=ending.reason, detail=ending.detail))
+            elif run.status is TrialStatus.WAITING:
+                self._journal.append(TrialPaused(trial=run.name, detail=self.why_paused(run.name)))
+
+    def _end(self, trial: TrialState) -> None:
+        makes_room = self._sweep.search.trials or not self._sweep.enumerated  # A grid is just its cells.
+        if trial.is_skipped and makes_room and trial.name in self._unended:
+            self._points.allow_another()
+        self._unended.discard(trial.name)
+        self._judge.end(trial)
+
+    def _warn_of_skips(self) -> None:
+        if self._skips_in_a_row == _MOST_SKIPS:
+            text = (
+                f"{_MOST_SKIPS} configurations in a row were skipped, so no more were sampled. Narrow the space to "
+                "what is possible, or run the same command to try as many again."
+            )
+            self._journal.append(WarningRaised(topic="skips", text=text))
 
     # Resuming.
 
@@ -189,79 +274,78 @@ class Planner:
         for trial in self._state.searched_trials:
             self._register(trial)
             history += trial.evaluations
-            if self._needs_training(trial) or (retry_errors and trial.status is TrialStatus.ERROR):
+            if needs_training(trial, self._sweep.epochs) or (retry_errors and trial.status is TrialStatus.ERROR):
                 unfinished.append(trial)
             else:
                 endings.append(trial.log[-1])
         for event in sorted([*history, *endings], key=lambda event: event.time):
+            trial = self._state.whole(event.trial)
             if isinstance(event, Evaluated):
-                self.observe(event)
+                self._judge.observe_next(trial)
             else:
-                self.end(event.trial)
+                self._judge.catch_up(trial)
+                self._end(trial)
         for trial in unfinished:
             self._requeue(trial)
 
-    def _needs_training(self, trial: TrialState) -> bool:
-        if trial.status is TrialStatus.COMPLETED:
-            return trial.epochs < self._sweep.epochs
-        return not trial.status.is_finished
-
     def _requeue(self, trial: TrialState) -> None:
-        if trial.status is TrialStatus.COMPLETED:
-            self._journal.append(TrialPaused(trial=trial.name, detail=f"the horizon rose past epoch {trial.epochs}."))
-        if trial.status is not TrialStatus.PAUSED or not 0 < trial.epochs < self._sweep.epochs:
-            self._queue.append(Job(trial.name, max(trial.until, trial.epochs, 1)))
+        horizon = self._sweep.epochs
+        runs = [run for run in trial.runs if needs_training(run, horizon) or run.status is TrialStatus.ERROR]
+        for run in runs:
+            if run.status is TrialStatus.COMPLETED:
+                self._journal.append(TrialPaused(trial=run.name, detail=f"the horizon rose past epoch {run.epochs}."))
+        until = max(max(run.until, run.epochs, 1) for run in trial.runs)
+        reached = until if trial.members else 1
+        due = [run.name for run in runs if run.status is not TrialStatus.PAUSED or not reached <= run.epochs < horizon]
+        if not due:
+            self._review_at_rest(trial)
             return
-        decision = self.review(trial.name, trial.epochs)
-        if isinstance(decision, Job):
-            self.put_back(decision)
-        elif decision is not None:
-            self._journal.append(TrialEnded(trial=trial.name, reason=decision.reason, detail=decision.detail))
-        else:
-            self.note_checkpoints(trial.name)
+        self._queue.extend(Job(name, until) for name in due)
+        if trial.members:
+            self._awaited[trial.name] = set(due)
 
     # The search.
 
+    @property
+    def _trials_left(self) -> int:
+        return 0 if self._skips_in_a_row >= _MOST_SKIPS else self._points.left
+
     def _next_search_job(self, workers: int) -> Assignment | None:
-        if self._spent() >= 1:
-            return None
-        if self._queue:
+        spent = self._spent()
+        if self._queue and spent < (_OVERRUN if self._sweep.members else 1):  # A mean needs all of a job's runs.
             return self._queue.popleft()
+        if spent >= 1:
+            return None
         pause_cost = self._state.pause_cost
         elapsed = self._state.seconds_searched(time.time()) / pause_cost.epoch_seconds if pause_cost else 0.0
-        choice = self._scheduler.choose(RemainingBudget(self._points.left, self._epochs_left(), workers, elapsed))
-        if not isinstance(choice, NewTrial):
-            return choice
-        if name := self._sample_trial():
-            return Job(name, choice.until)
-        return self._next_search_job(workers)  # The space is used up, which the scheduler now learns.
-
-    def _sample_trial(self) -> str | None:
-        sampled = self._points.next(self._history_list)
-        if sampled is None:
+        elapsed *= min(workers / self._runs_each, 1)
+        side_by_side = max(workers // self._runs_each, 1)
+        choice = self._judge.choose(RemainingBudget(self._trials_left, self._epochs_left(), side_by_side, elapsed))
+        if choice is None:
             return None
-        point, origin = sampled
-        name = f"t{len(self._histories) + 1:04d}"
-        configuration = self._sweep.configuration(point)
-        self._journal.append(TrialSampled(trial=name, point=point, origin=origin, rerun_of=None, **configuration))
-        self._register(self._state.trials[name])
+        if isinstance(choice, NewTrial):
+            sampled = self._points.next(self._judge.histories)
+            if sampled is None:
+                return self._next_search_job(workers)  # The space is used up, which the scheduler now learns.
+            choice = Job(self._add_trial(*sampled), choice.until)
+        self._queue.extend(self._jobs(choice))
+        return self._queue.popleft()
+
+    def _add_trial(self, point: Point, origin: Origin) -> str:
+        sweep = self._sweep
+        name = f"t{len(self._judge.histories) + 1:04d}"
+        configuration = sweep.configuration(point)
+        self._journal.append(
+            TrialSampled(trial=name, point=point, origin=origin, rerun_of=None, members=sweep.members, **configuration)
+        )
+        self._register(self._state.whole(name))
         return name
 
     def _register(self, trial: TrialState) -> None:
         point = self._sweep.space.as_listed(trial.point)
-        self._histories[trial.name] = TrialHistory(point)
-        self._history_list.append(self._histories[trial.name])
+        self._judge.register(trial, TrialHistory(point))
         self._unended.add(trial.name)
         self._points.register(point, trial.origin)
-
-    def _training_value(self, evaluation: Evaluated) -> float | None:
-        """The signed value of a validation metric on the training set, if the task reports it there."""
-        phase, _, name = self._sweep.metric.partition("/")
-        if phase == "val":
-            for training_metric in (f"full_train/{name}", f"train/{name}"):
-                if training_metric in evaluation.metrics:
-                    return self._state.sign * evaluation.metrics[training_metric]
-        return None
 
     def _spent(self) -> float:
         return fraction_spent(self._sweep.search.budget, self._state)
@@ -271,9 +355,10 @@ class Planner:
         affordable = affordable_epochs(self._sweep.search.budget, self._state)
         if affordable is None:
             return None
-        jobs = [job for job in self._assigned.values() if isinstance(job, Job)]
+        queued = self._queue if self._sweep.members else ()
+        jobs = [job for job in [*self._assigned.values(), *queued] if isinstance(job, Job)]
         promised = sum(max(job.until - _reached(self._state.trials[job.trial]), 0) for job in jobs)
-        return max(affordable - promised, 0.0)
+        return max(affordable - promised, 0.0) / self._runs_each
 
     # After the search.
 
@@ -283,47 +368,15 @@ class Planner:
             if not self._state.trials[unserved.trial].status.is_failed:
                 self._journal.append(TrialPaused(trial=unserved.trial, detail="the budget is spent."))
         self._stage = "confirm"
-        self._queue = deque(self._rerun_jobs())
+        self._queue = deque(rerun_jobs(self._sweep, self._journal))
         logger.info("The search is over, with %d reruns of finalists to train.", len(self._queue))
-
-    def _rerun_jobs(self) -> list[Job]:
-        search = self._sweep.search
-        if search.confirm is None:
-            return []
-        jobs = []
-        for repeat in range(1, search.confirm.seeds + 1):
-            seed = int.from_bytes(hashlib.blake2b(f"confirm/{search.seed}/{repeat}".encode(), digest_size=4).digest())
-            for finalist in finalists(self._state):
-                name = rerun_name(finalist.name, repeat)
-                if name not in self._state.trials:
-                    self._add_rerun(name, finalist, seed)
-                rerun = self._state.trials[name]
-                if self._needs_training(rerun) or rerun.status is TrialStatus.ERROR:
-                    jobs.append(Job(name, self._sweep.epochs))
-        return jobs
-
-    def _add_rerun(self, name: str, finalist: TrialState, seed: int) -> None:
-        configuration = self._sweep.configuration(finalist.point)
-        configuration["loop"]["seed"] = seed
-        self._journal.append(
-            TrialSampled(trial=name, point=finalist.point, origin="confirm", rerun_of=finalist.name, **configuration)
-        )
 
     def _begin_restoring(self) -> None:
         self._stage = "restore"
-        winner = select_winner(self._state).winner
-        for trial in finalists(self._state) or ([winner] if winner else []):
-            if trial.has_lost_weights:
-                self._queue.append(Restore(trial.name, max(trial.epochs, 1)))
+        self._queue.extend(restoring_jobs(self._state))
         if self._queue:
             self._journal.flush()  # Their old files must be gone before new ones take the same names.
 
     def _begin_test(self) -> None:
         self._stage = "test"
-        winner = select_winner(self._state).winner
-        if winner is None or winner.best_checkpoint is None or self._state.pausing:  # Only a task can be tested.
-            return
-        tested = winner.test is not None and winner.test.checkpoint == winner.best_checkpoint
-        needs_export = self._sweep.tracking.model and not self._state.was_exported(winner)
-        if not tested or needs_export:
-            self._queue.append(FinalTest(winner.name))
+        self._queue.extend(final_test_jobs(self._sweep, self._state))

@@ -83,6 +83,10 @@ class PointSource:
                     self._firsts.remove(given)
                     break
 
+    def allow_another(self) -> None:
+        """In place of one that was skipped."""
+        self._limit = min(self._limit + 1, MAX_TRIALS)
+
     def next(self, history: Sequence[TrialHistory]) -> tuple[Point, Literal["first", "sampler"]] | None:
         """None if every configuration has been tried."""
         while self._firsts:

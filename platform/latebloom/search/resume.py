@@ -25,13 +25,15 @@ def _comparable(sweep: Mapping[str, Any]) -> dict[str, Any]:
     # The same file may be named from another folder; an edit to it is noticed by its source.
     task = sweep["task"].rpartition("/")[2]
     keys = {key: sweep[key] for key in ("task_args", "metric", "mode", "params")}
+    keys |= {key: sweep.get(key, {}) for key in ("objectives", "constraints")}
+    keys["search"] = {"average_over": sweep["search"].get("average_over", {})}
     if "command" in sweep:
         return {"command": sweep["task"], "flags": sweep["flags"], "metrics": sweep["metrics"], "loop": loop, **keys}
     return {"task": task, "loop": loop, **keys}
 
 
 def _has_results(state: SweepState) -> bool:
-    return any(trial.best for trial in state.trials.values())
+    return any(trial.best or trial.excluded_epochs for trial in state.trials.values())
 
 
 def refuse_incomparable(state: SweepState, sweep: Sweep) -> None:
@@ -53,7 +55,7 @@ def refuse_incomparable(state: SweepState, sweep: Sweep) -> None:
 
 
 def _mixed_code_warning(state: SweepState, edits: list[str]) -> WarningRaised:
-    last = [trial.name for trial in state.searched_trials if trial.best][-1]
+    last = [trial.name for trial in state.trials.values() if not trial.rerun_of and trial.evaluations][-1]
     return WarningRaised(
         topic="edited",
         text=f"Results up to trial {last} date from before {', '.join(edits)} changed, and are ranked with later ones. "

@@ -3,11 +3,13 @@
 import re
 
 from latebloom.config.sweep import Keep
+from latebloom.results.front import front
 from latebloom.results.ranking import ranked
 from latebloom.search.frozen_cleanup import remove_stray_frozen_files
 from latebloom.storage.events import CheckpointSaved
 from latebloom.storage.links import remove_stale_links
-from latebloom.storage.state import OWN_FILES, SweepState, TrialState
+from latebloom.storage.state import OWN_FILES, SweepState
+from latebloom.storage.trial_state import TrialState
 
 
 def superseded(trial: TrialState, saved: CheckpointSaved) -> list[str]:
@@ -30,13 +32,13 @@ def surplus(state: SweepState, keep: Keep) -> dict[str, list[str]]:
     # A leader that is still training may fail, which would leave the win to the best that has finished.
     finished = [trial for trial in usable if trial.status.is_finished]
     count = finalist_count(state)
-    contenders = {trial.name for trial in [*usable[:count], *finished[:count]]}
+    contenders = {trial.name for trial in [*usable[:count], *finished[:count], *front(state)]}
     removals = {}
     for trial in [*ranking, *state.reruns][keep.trials :]:
-        if trial.name in contenders or trial.status.is_active:
-            continue
-        if names := list(trial.checkpoints) if trial.status.is_finished else spare(trial):
-            removals[trial.name] = names
+        for run in trial.runs if trial.name not in contenders else ():
+            is_done = run.status.is_finished
+            if not run.status.is_active and (names := list(run.checkpoints) if is_done else spare(run)):
+                removals[run.name] = names
     return removals
 
 
@@ -63,7 +65,7 @@ def remove_strays(state: SweepState) -> None:
     for name in state.folder.names("trials"):
         trial = state.trials.get(name)
         if trial is None:
-            if re.fullmatch(r"t\d{4,}(-s\d+)?", name):
+            if re.fullmatch(r"t\d{4,}(-s\d+)?(-m\d+)?", name):
                 state.folder.remove(f"trials/{name}")
         elif state.folder.path or trial.status.is_active:  # Listing every trial in an object store is slow.
             for found in state.folder.names(f"trials/{name}"):

@@ -4,7 +4,8 @@ import math
 
 from latebloom.results.warnings import is_repeated
 from latebloom.storage.events import Evaluated, Retrained, TrialStarted, WarningRaised
-from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.state import SweepState
+from latebloom.storage.trial_state import TrialState
 from latebloom.training.evaluation_schedule import is_power_of_two
 
 

@@ -18,6 +18,7 @@ def _without_surrogates(value: Any) -> Any:
 Prose = Annotated[str, BeforeValidator(_without_surrogates)]  # An error may name a file that is not UTF-8.
 Text = Annotated[Prose, BeforeValidator(str)]  # A callback or a user's Tuner may give any value as a reason.
 Outcome = Literal["finished", "interrupted", "failed"]
+Origin = Literal["sampler", "first", "earlier", "added", "confirm", "tune"]
 Pausing = Literal["checkpoint", "restart", "none"]  # "none" is for trials that have just one result
 
 
@@ -130,8 +131,9 @@ class TrialSampled(TrialEvent):
     point: dict[str, Any]  # the searched values, by dotted key
     params: dict[Any, Any]
     loop: dict[str, Any]
-    origin: Literal["sampler", "first", "added", "confirm", "tune"]
+    origin: Origin
     rerun_of: str | None  # the finalist that this trains again on a fresh seed
+    members: list[dict[str, Any]] = field(default_factory=list)  # for each of its runs, the averaged values by key
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -237,6 +239,7 @@ class TrialEnded(TrialEvent):
     detail: Text
     traceback: Prose | None = None
     bad_input: bool = False
+    ruled_out: bool = False  # by `lb.Skip` or by its size, whereas a callback may give any reason
     seconds: float = 0.0  # that a failed job took and no evaluation counts
     passes: tuple[PassSummary, ...] = ()
 
@@ -294,7 +297,7 @@ STORED_FIELDS = {"rerun_of": "confirms"}
 # JSON's keys are text. In these fields, a mapping with any other key is stored as {"$pairs": [[key, value], ...]}.
 _USERS_VALUES: dict[type[Event], tuple[str, ...]] = {
     SweepOpened: ("sweep",),
-    TrialSampled: ("point", "params", "loop"),
+    TrialSampled: ("point", "params", "loop", "members"),
     ModelBuilt: ("params",),
 }
 _PAIRS = "$pairs"

@@ -11,7 +11,7 @@ from latebloom.storage.outages import patiently, without_waiting
 from latebloom.storage.store import Store
 from latebloom.storage.weight_norms import NormPacking
 
-FORMAT = 3
+FORMAT = 4
 FOLDER = "record"
 _PIECE_BYTES = 2**20  # A file is read in pieces, so that its size does not matter.
 _FILES_AT_ONCE = 32  # from an object store

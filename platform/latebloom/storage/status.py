@@ -5,7 +5,9 @@ from typing import Literal
 
 from latebloom.storage.events import Event, TrialEnded, TrialPaused, TrialStarted
 
-FAILURES = ("error", "diverged")  # the reasons for ending that keep a trial from winning
+SKIPPED = "skipped"
+INFEASIBLE = "infeasible"
+FAILURES = ("error", "diverged", SKIPPED, INFEASIBLE)  # the reasons for ending that keep a trial from winning
 
 
 class TrialStatus(Enum):
@@ -16,6 +18,7 @@ class TrialStatus(Enum):
     COMPLETED = "completed"  # it reached the horizon
     STOPPED = "stopped"  # by one of the loop's rules, or by a callback
     PRUNED = "pruned"
+    RULED_OUT = "ruled_out"  # it was skipped, or its size breaks a constraint
     DIVERGED = "diverged"
     ERROR = "error"
 
@@ -38,7 +41,7 @@ class TrialStatus(Enum):
 
     @property
     def is_failed(self) -> bool:
-        return self in (TrialStatus.DIVERGED, TrialStatus.ERROR)
+        return self in (TrialStatus.RULED_OUT, TrialStatus.DIVERGED, TrialStatus.ERROR)
 
 
 _BY_REASON = {
@@ -51,13 +54,14 @@ _BY_REASON = {
 
 # ERROR can follow whatever closes a trial, because one rank can fail after the first has reported it closed.
 ALLOWED_CHANGES: dict[TrialStatus, set[TrialStatus]] = {
-    TrialStatus.WAITING: {TrialStatus.RUNNING, TrialStatus.PAUSED, TrialStatus.INTERRUPTED},
+    TrialStatus.WAITING: {TrialStatus.RUNNING, TrialStatus.PAUSED, TrialStatus.INTERRUPTED, TrialStatus.PRUNED},
     TrialStatus.RUNNING: set(TrialStatus) - {TrialStatus.WAITING},
     TrialStatus.PAUSED: {TrialStatus.RUNNING, TrialStatus.PAUSED, TrialStatus.PRUNED, TrialStatus.ERROR},
-    TrialStatus.INTERRUPTED: {TrialStatus.RUNNING, TrialStatus.PAUSED, TrialStatus.ERROR},
+    TrialStatus.INTERRUPTED: {TrialStatus.RUNNING, TrialStatus.PAUSED, TrialStatus.PRUNED, TrialStatus.ERROR},
     TrialStatus.COMPLETED: {TrialStatus.RUNNING, TrialStatus.PAUSED, TrialStatus.ERROR},  # The horizon can rise.
     TrialStatus.STOPPED: {TrialStatus.ERROR},
     TrialStatus.PRUNED: {TrialStatus.ERROR},
+    TrialStatus.RULED_OUT: {TrialStatus.ERROR},
     TrialStatus.DIVERGED: {TrialStatus.ERROR},
     TrialStatus.ERROR: {TrialStatus.RUNNING, TrialStatus.ERROR},  # Only training again can clear an error.
 }
@@ -75,7 +79,7 @@ def status_after(event: Event) -> TrialStatus | None:
         case TrialPaused():
             return TrialStatus.PAUSED
         case TrialEnded():
-            return _BY_REASON.get(event.reason, TrialStatus.STOPPED)
+            return TrialStatus.RULED_OUT if event.ruled_out else _BY_REASON.get(event.reason, TrialStatus.STOPPED)
     return None
 
 

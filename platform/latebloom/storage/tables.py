@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from latebloom.config.differences import flattened
 from latebloom.storage.events import Evaluated
-from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.state import SweepState
+from latebloom.storage.trial_state import TrialState
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -51,7 +52,8 @@ def trial_row(state: SweepState, trial: TrialState) -> dict[str, Any]:
         "seed": trial.loop.get("seed"),
         "parameters": trial.parameters,
         "samples": trial.evaluations[-1].samples if trial.evaluations else 0,
-        "seconds": sum(evaluation.seconds for evaluation in trial.evaluations),
+        "seconds": sum(evaluation.seconds for run in trial.runs for evaluation in run.evaluations),
+        **({"member_of": trial.member_of} if state.averaged else {}),
     }
 
 
@@ -68,7 +70,7 @@ def write_tables(state: SweepState) -> None:
 def _trials_table(state: SweepState) -> "pa.Table":
     import pyarrow as pa
 
-    rows = [trial_row(state, trial) | _params_and_test_scores(trial) for trial in state.trials.values()]
+    rows = [trial_row(state, trial) | _params_and_test_scores(trial) for trial in state.trials_and_means]
     keys = dict.fromkeys([*_TRIAL_COLUMNS, *(key for row in rows for key in row)])
     columns = {}
     for key in keys:
@@ -82,7 +84,7 @@ def _trials_table(state: SweepState) -> "pa.Table":
 
 def _metrics_groups(state: SweepState) -> Iterator["pa.Table"]:
     """At least one table, and all with the same columns."""
-    rows = [(trial, evaluation) for trial in state.trials.values() for evaluation in trial.evaluations]
+    rows = [(trial, evaluation) for trial in state.trials_and_means for evaluation in trial.evaluations]
     reported = dict.fromkeys(name for _, evaluation in rows for name in evaluation.metrics)
     for trial in state.trials.values():
         for names in {id(norms.names): norms.names for norms in trial.weight_norms.values()}.values():

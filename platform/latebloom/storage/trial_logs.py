@@ -4,8 +4,9 @@ import time
 from collections.abc import Iterable
 
 from latebloom.storage.events import STORED_KINDS, Evaluated, PassSummary, TrialEnded, TrialPaused, TrialStarted
-from latebloom.storage.state import LogEvent, SweepState, TrialState
+from latebloom.storage.state import SweepState
 from latebloom.storage.store import Store
+from latebloom.storage.trial_state import LogEvent, TrialState
 
 LOG = "log.txt"
 MOST_PRINTED_BYTES = 2_000_000  # Beyond that, the first and the last half are kept.

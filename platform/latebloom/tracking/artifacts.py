@@ -13,8 +13,9 @@ from urllib.request import url2pathname
 
 from latebloom.storage.checkpoints import MANIFEST, DamagedCheckpoint, read_manifest
 from latebloom.storage.frozen_files import FROZEN, frozen_folder_of
-from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.state import SweepState
 from latebloom.storage.store import Store
+from latebloom.storage.trial_state import TrialState
 from latebloom.tracking.names import as_json_data, storable
 
 FOLDER = "checkpoints"

@@ -6,8 +6,9 @@ from typing import Any
 
 from latebloom.config.differences import flattened
 from latebloom.results.selection import Selection, select_winner
-from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.state import SweepState
 from latebloom.storage.store import Store
+from latebloom.storage.trial_state import TrialState
 from latebloom.tracking import artifacts
 from latebloom.tracking.client import WatchedClient, open_client
 from latebloom.tracking.location import Tracker
@@ -104,10 +105,10 @@ class MlflowSync:
 
         selection = select_winner(state)
         winner = None if live else selection.winner
-        trials = [trial for trial in state.trials.values() if trial.log or trial.evaluations]
+        trials = [trial for trial in state.trials_and_means if any(run.log or run.evaluations for run in trial.runs)]
         if _PARENT not in self._runs or live:
             self._update_parent(state, selection, live, model="")
-        rejections = self._update_trials(state, trials, live, winner)
+        rejections = self._update_trials(state, trials, live, winner, selection)
         if not live:
             self._close_unknown(state)
             self._update_parent(state, selection, live, self._known_model(winner))
@@ -163,10 +164,10 @@ class MlflowSync:
 
     def _close_unknown(self, state: SweepState) -> None:
         """A torn record leaves runs that it does not know, and so does one restored from a backup. Results stay."""
-        for key in self._runs.keys() - {_PARENT, *map(self._key, state.trials.values())}:
+        for key in self._runs.keys() - {_PARENT, *map(self._key, state.trials_and_means)}:
             run = self._runs[key]
             name = key.rpartition("-")[0]
-            is_stub = run.epoch < 0 or (name in state.trials and run.status in ("RUNNING", "KILLED"))
+            is_stub = run.epoch < 0 or (state.find(name) is not None and run.status in ("RUNNING", "KILLED"))
             if self._complete and is_stub:
                 discard(self.client, self._runs.pop(key))
                 continue
@@ -221,14 +222,16 @@ class MlflowSync:
         run.write(self.client, metrics, params, {**tags, DIGEST: mark})
 
     def _update_trials(
-        self, state: SweepState, trials: list[TrialState], live: bool, winner: TrialState | None
+        self, state: SweepState, trials: list[TrialState], live: bool, winner: TrialState | None, selection: Selection
     ) -> list[Exception]:
         """Returns MLflow's rejections, as one trial's must not keep the others out."""
         our_metrics = task_logs.our_metrics(state) if any(trial.logged for trial in trials) else set()
+        front = {each.trial.name for each in selection.front}
         rejections = []
         for trial in trials:
             try:
-                self._update_trial(state, trial, live, trial is winner, our_metrics)
+                standing = run_data.standing_tags(state, trial, trial is winner, trial.name in front)
+                self._update_trial(state, trial, live, standing, our_metrics)
             except Exception as error:
                 if not _is_rejection(error):
                     raise
@@ -236,12 +239,12 @@ class MlflowSync:
         return rejections
 
     def _update_trial(
-        self, state: SweepState, trial: TrialState, live: bool, won: bool, our_metrics: Collection[str]
+        self, state: SweepState, trial: TrialState, live: bool, standing: dict[str, bool], our_metrics: Collection[str]
     ) -> None:
         status = run_data.run_status(trial, live)
         logged = len(trial.logged) if task_logs.is_ready(trial) or not live else 0
         shown = [status, trial.reason, trial.detail, len(trial.evaluations), list(trial.checkpoints), bool(trial.test)]
-        mark = digest([*shown, won, trial.parameters, logged, self.parent.id])
+        mark = digest([*shown, *standing.values(), trial.parameters, logged, self.parent.id])
         known = self._runs.get(self._key(trial))
         if known and known.digest == mark and known.status == status:
             return
@@ -260,16 +263,16 @@ class MlflowSync:
             metrics += task_logs.metrics(trial, our_metrics, run.logged)
             marks[LOGGED] = logged
         run.set_status(self.client, status, trial.updated)
-        run.write(self.client, metrics, params, {**tags, **run_data.trial_tags(trial, won), **marks, DIGEST: mark})
+        run.write(self.client, metrics, params, tags | run_data.trial_tags(trial) | standing | marks | {DIGEST: mark})
 
     def _send_files(self, state: SweepState, trials: list[TrialState], live: bool, winner: TrialState | None) -> None:
         self.uploads.retry(at_once=not live)
         self.uploads.send(self.client, self.parent, state.name, sweep_files(self.client, self.parent, state, live))
         for trial in trials:
             run = self.run_of(trial)
-            if self._with_files.get(run.id) == run.digest:
+            if trial.members or self._with_files.get(run.id) == run.digest:
                 continue
-            files = trial_files(self.client, run, state, trial, trial is winner)
+            files = trial_files(self.client, run, state, trial, winner is not None and trial is winner.model_run)
             if self.uploads.send(self.client, run, trial.name, files):
                 self._with_files[run.id] = run.digest
 
@@ -290,7 +293,7 @@ class MlflowSync:
         params = {safe_key(key): safe_value(value) for key, value in flattened(winner.params).items()}
         step = "logged"
         try:
-            logged = log_model(self.client, self.experiment_id, self.run_of(winner), Store(path), params)
+            logged = log_model(self.client, self.experiment_id, self.run_of(winner.model_run), Store(path), params)
             self.model = logged.model_uri
             if name := state.sweep["tracking"].get("register_as"):
                 step = f'registered as "{name}"'

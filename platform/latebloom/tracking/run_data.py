@@ -7,8 +7,9 @@ from mlflow.entities import Metric
 
 from latebloom.config.differences import flattened
 from latebloom.config.loop_settings import CHANGEABLE
-from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.state import SweepState
 from latebloom.storage.status import TrialStatus
+from latebloom.storage.trial_state import TrialState
 from latebloom.tracking.names import safe_key
 
 
@@ -17,10 +18,12 @@ def run_status(trial: TrialState, live: bool) -> str:
         return "RUNNING" if live else "KILLED"
     if trial.status is TrialStatus.INTERRUPTED:
         return "KILLED"
-    return "FAILED" if trial.status.is_failed else "FINISHED"
+    return "FAILED" if trial.status.is_failed and trial.status is not TrialStatus.RULED_OUT else "FINISHED"
 
 
 def role(trial: TrialState) -> str:
+    if trial.member_of:
+        return "member"
     return "rerun" if trial.rerun_of else "trial"
 
 
@@ -32,14 +35,22 @@ def trial_params(trial: TrialState) -> dict[str, Any]:
     return flattened(trial.params) | flattened(loop, "loop.")
 
 
-def trial_tags(trial: TrialState, won: bool) -> dict[str, Any]:
+def standing_tags(state: SweepState, trial: TrialState, won: bool, is_on_front: bool) -> dict[str, bool]:
+    tags = {"winner": won}
+    if state.goal.others:
+        tags["front"] = is_on_front
+    if state.goal.constraints:
+        tags["feasible"] = trial.best is not None
+    return tags
+
+
+def trial_tags(trial: TrialState) -> dict[str, Any]:
     tags = {
         "role": role(trial),
         "trial": trial.name,
         "state": trial.status.state,
         "reason": trial.reason or "",
         "detail": trial.detail,
-        "winner": won,
         "epochs": trial.epochs,
     }
     if "seed" in trial.loop:
@@ -48,6 +59,8 @@ def trial_tags(trial: TrialState, won: bool) -> dict[str, Any]:
         tags["parameters"] = trial.parameters
     if trial.rerun_of:
         tags["confirms"] = trial.rerun_of
+    if trial.member_of:
+        tags["member_of"] = trial.member_of
     return tags
 
 
@@ -60,7 +73,8 @@ def trial_metrics(state: SweepState, trial: TrialState, after_epoch: int) -> Ite
             continue
         metrics = trial.all_metrics(evaluation) if every_norm else evaluation.metrics
         if evaluation.epoch in improved_at:
-            metrics = {**metrics, f"best/{state.metric}": metrics[state.metric]}
+            names = (state.metric, *state.goal.also_needs)
+            metrics = metrics | {f"best/{name}": metrics[name] for name in names if name in metrics}
         for name, value in metrics.items():
             yield Metric(safe_key(name), value, int(evaluation.time * 1000), evaluation.epoch)
     if trial.test and trial.best:

@@ -8,8 +8,9 @@ from typing import Any
 
 from latebloom.results.report import FILE as REPORT
 from latebloom.storage.links import note_links
-from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.state import SweepState
 from latebloom.storage.store import Store
+from latebloom.storage.trial_state import TrialState
 from latebloom.tracking import artifacts
 from latebloom.tracking.names import as_json_data
 from latebloom.tracking.run_data import trial_params

@@ -8,7 +8,8 @@ from typing import Any
 from mlflow.entities import Metric
 
 from latebloom.storage.events import LoggedMetric, TrialEnded, TrialPaused, TrialStarted
-from latebloom.storage.state import LogEvent, SweepState, TrialState
+from latebloom.storage.state import SweepState
+from latebloom.storage.trial_state import LogEvent, TrialState
 from latebloom.tracking.names import PARENT_RUN, safe_key, safe_value
 
 _OUR_TAGS = {

@@ -23,7 +23,7 @@ def _tag(sweep_id: str) -> str:
 
 def saved_view(state: SweepState, tracked_as: str) -> tuple[str, str] | None:
     """An experiment's tag and its value; None until there is something to show."""
-    trials = [trial for trial in state.trials.values() if trial.evaluations]
+    trials = [trial for trial in (state.averaged or state.trials).values() if trial.evaluations]
     if not trials:
         return None
     # A user's own Tuner does not say what it searches.

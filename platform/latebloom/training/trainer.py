@@ -36,6 +36,7 @@ class Trainer:
         self.ending: Ending | None = None
         self.passes: list[Pass] = []  # for whoever drives the trainer to take away
         self.callback_list = CallbackList([*(learner.task.callbacks(learner.hp) or ()), *callbacks])
+        self._size = sum(parameter.numel() for parameter in learner.model.parameters())
         self._settings = learner.settings
         self._context = learner.context
         self._scheduled_epochs = scheduled_evaluations(self._settings)
@@ -334,8 +335,10 @@ class Trainer:
             metrics["steps_per_second"] = (state.step - state.evaluated_step) / max(state.training_seconds, 1e-9)
         if self.metric is None:
             self.metric = next((name for name in ("val/loss", "full_train/loss") if name in metrics), "train/loss")
-        if self.metric not in metrics and (epoch or not self.metric.startswith("train/")):
-            raise UnreportedMetric.among(self.metric, learner.name, metrics)
+        metrics = self.goal.with_size(metrics, self._size)
+        for name in (self.metric, *self.goal.also_needs):
+            if name not in metrics and (epoch or not name.startswith(("train/", "steps_per_second"))):
+                raise UnreportedMetric.among(name, learner.name, metrics)
         # A task's own evaluation may differ between ranks in the last bits, and they must decide alike.
         return self._context.gather(metrics)[0]
 
@@ -367,7 +370,7 @@ class Trainer:
         else:
             self.ending = stop
         is_best = False
-        if weights_finite and value is not None:
+        if weights_finite and value is not None and self.goal.counts(metrics):
             is_best = state.best.update(value * self.goal.sign, epoch)
         self._advance_clock()
         seconds = state.seconds - state.evaluated_seconds

@@ -2,8 +2,9 @@
 
 import torch
 
-from latebloom.errors import InputError
+from latebloom.errors import InputError, RuledOut, Skip
 from latebloom.storage.outages import StorageFailed
+from latebloom.storage.status import INFEASIBLE, SKIPPED
 from latebloom.worker.gpu_errors import tells_of_failed_gpu, tells_of_full_gpu
 from latebloom.worker.protocol import Failed
 from latebloom.worker.task_loading import users_traceback
@@ -22,6 +23,11 @@ def describe_failure(trial: str | None, error: BaseException) -> Failed:
         return error.failed
     explained = isinstance(error, InputError | StorageFailed)
     causes = _with_causes(error)
+    ruling = next((cause for cause in causes if isinstance(cause, Skip | RuledOut)), None)
+    if ruling and trial is not None:
+        reason = SKIPPED if isinstance(ruling, Skip) else INFEASIBLE
+        is_unfit = any(map(_is_device_error, causes))
+        return Failed(trial=trial, detail=str(ruling)[:2000], ruled_out=reason, is_own=True, device_failed=is_unfit)
     out_of_memory = any(map(_is_out_of_memory, causes))
     detail = str(error) if explained else f"{type(error).__name__}: {error}"
     if out_of_memory:

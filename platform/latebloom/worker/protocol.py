@@ -43,6 +43,8 @@ class Open:
     last_recorded: tuple[int, int] | None = None  # the step and epoch of its last evaluation in the record
     # The rest is for a function or a command, whose checkpoints, if it has any, hold none of it.
     curve: tuple[tuple[int, float], ...] = ()  # the metric in the record, by epoch
+    excluded_epochs: frozenset[int] = frozenset()  # those of `curve` that cannot be the best
+    parameters: int | None = None  # of its model, as recorded
     seconds_trained: float = 0.0
     timeout: float = math.inf
     has_raised_horizon: bool = False  # since the trial was sampled
@@ -154,6 +156,7 @@ class Failed:
     device_failed: bool = False  # Every later CUDA call in that process would fail too.
     left_running: bool = False  # Its thread could not be stopped, so the worker is of no more use.
     is_own: bool = False  # Nothing that earlier trials left on the worker can have caused it.
+    ruled_out: str | None = None  # the reason for ending, if this is no error
     lost_peer: bool = False  # The error came from a collective with another rank.
 
 

@@ -74,6 +74,7 @@ class TaskSession:
         else:
             size = sum(parameter.numel() for parameter in learner.model.parameters())
             services.report(ModelBuilt(trial=self.name, parameters=size, params=learner.described_params))
+            command.goal.check_size(size)
         if self._logged_when_built and self._logged_until is None:
             services.report(replace(self._logged_when_built, trial=self.name))
         if command.baselines:

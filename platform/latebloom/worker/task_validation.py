@@ -16,7 +16,7 @@ from latebloom.config.loop_settings import LoopSettings, check_own_loop
 from latebloom.config.params import parameters
 from latebloom.config.sweep import ONLY_TASKS_ARE_SHARDED, TEST_METRIC, Sweep
 from latebloom.config.validation import check
-from latebloom.errors import InputError, SettingError
+from latebloom.errors import InputError, SettingError, Skip
 from latebloom.worker.mlflow_capture import capture_mlflow
 from latebloom.worker.own_code.script_files import check_program, script_sources
 from latebloom.worker.own_code.script_switches import check_switches
@@ -81,6 +81,8 @@ def validate_task(
         except SettingError as error:
             if error.key != "params" or len(examples) == 1:  # A combination that cannot work fails only its own trial.
                 raise
+        except Skip:
+            continue
     root = Path(os.path.abspath(reference.root))
     loaded = users_modules(sys.modules)
     for name, path in loaded.items():

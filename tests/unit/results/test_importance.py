@@ -4,10 +4,11 @@ import random
 import optuna
 import pytest
 
+from latebloom.config.loop_settings import Goal
 from latebloom.config.space import Choice, Dimension, Range, Space
 from latebloom.results.importance import importances
 from latebloom.storage.events import Evaluated, TrialEnded
-from latebloom.storage.state import TrialState
+from latebloom.storage.trial_state import TrialState
 from support.effort import lines_run
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -35,7 +36,7 @@ def ranking(count, value, dimensions=DIMENSIONS, sign=1):
         else:
             metrics = {"score": result}
             evaluation = Evaluated(time=0, trial=trial.name, epoch=1, step=1, samples=1, seconds=1, metrics=metrics)
-            trial.add_evaluation(evaluation, "score", sign)
+            trial.add_evaluation(evaluation, Goal(metric="score", mode="min" if sign > 0 else "max"))
         trials.append(trial)
     return sorted(trials, key=lambda trial: sign * trial.best_value if trial.usable else math.inf)
 

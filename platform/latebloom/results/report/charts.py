@@ -11,12 +11,15 @@ from markupsafe import Markup
 from latebloom.config.best import Best
 from latebloom.config.space import Choice, Dimension
 from latebloom.results.formatting import format_value
+from latebloom.results.front import values_at_best
+from latebloom.results.members import member_interval, member_values
 from latebloom.results.report.axis import Axis, drawable
 from latebloom.results.report.drawing import INK, Chart, DotStyle, LineStyle, Point
 from latebloom.results.selection import Selection
 from latebloom.storage.events import TrialPaused
-from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.state import SweepState
 from latebloom.storage.status import TrialStatus
+from latebloom.storage.trial_state import TrialState
 
 LEADER_COLOURS = ("#0a62b5", "#e08a00", "#009e73", "#c565a0", "#56b4e9")  # by rank
 FAINT = "#c2c9d3"  # the curves of the other trials
@@ -69,7 +72,7 @@ def leader_colours(selection: Selection) -> dict[str, str]:
 
 def comparison(state: SweepState, selection: Selection, baselines: Mapping[str, float]) -> Markup | None:
     """The finalists' seeds and intervals or, without them, the leaders' single values; then the baselines."""
-    rows = _finalist_rows(selection) or _single_value_rows(selection)
+    rows = _finalist_rows(selection) or _searched_rows(state, selection)
     for name, value in list(baselines.items())[:_MOST_BASELINES]:
         rows.append(_Row(f"baseline {name}", INK, value))
     if not rows or (len(rows) == 1 and not selection.finalists):
@@ -100,13 +103,44 @@ def _finalist_rows(selection: Selection) -> list[_Row]:
     return rows
 
 
-def _single_value_rows(selection: Selection) -> list[_Row]:
+def _searched_rows(state: SweepState, selection: Selection) -> list[_Row]:
     colours = leader_colours(selection)
-    return [
-        _Row(trial.name, colours.get(trial.name, _GREY), trial.best_value)
-        for trial in selection.ranking[:_MOST_SINGLE_VALUES]
-        if trial.usable and trial.best_value is not None
-    ]
+    rows = []
+    for trial in selection.ranking[:_MOST_SINGLE_VALUES]:
+        if trial.usable and trial.best_value is not None:
+            interval = member_interval(state, trial)
+            ends = [interval.low, interval.high] if interval else []
+            colour = colours.get(trial.name, _GREY)
+            rows.append(_Row(trial.name, colour, trial.best_value, member_values(state, trial), ends))
+    return rows
+
+
+def fronts(state: SweepState, selection: Selection) -> list[Markup]:
+    """The metric against each other objective."""
+    on_front = _thinned([each.trial for each in selection.front], _MOST_DOTS)
+    names = {each.trial.name for each in selection.front}
+    behind = _thinned([trial for trial in selection.ranking if trial.usable and trial.name not in names], _MOST_DOTS)
+    values = {trial.name: values_at_best(trial) for trial in [*on_front, *behind]} if on_front else {}
+    charts = []
+    for number, other in enumerate(state.goal.others if on_front else ()):
+        points = {name: (metrics[other], metrics[state.metric]) for name, metrics in values.items()}
+        line = [points[trial.name] for trial in on_front]
+        x = Axis.around(other, (x for x, _ in points.values()))
+        y = Axis.around(state.metric, [*(y for _, y in line), *_without_outliers([y for _, y in points.values()])])
+        chart = Chart(f"front-{number}", x, y)
+        if len(state.goal.others) == 1:
+            chart.line(line, LineStyle("curve", FAINT, width=1.6))
+        for trials, role, colour, radius in ((behind, "trial", _GREY, 3.2), (on_front, "front", LEADER_COLOURS[0], 5)):
+            for trial in trials:
+                style = DotStyle(role, colour, radius, hollow=_was_cut_short(trial))
+                across, up = points[trial.name]
+                chart.pinned_dot(across, up, style, f"{trial.name}: {format_value(across)}, {format_value(up)}")
+        charts.append(chart.svg())
+    return charts
+
+
+def _was_cut_short(trial: TrialState) -> bool:
+    return not trial.status.is_finished or trial.status is TrialStatus.PRUNED
 
 
 def curves(state: SweepState, selection: Selection, baselines: Mapping[str, float]) -> list[Markup]:
@@ -199,9 +233,8 @@ def effects(state: SweepState, selection: Selection, dimensions: Sequence[Dimens
             if trial.status.is_failed:
                 chart.pinned_dot(x, worst, DotStyle("failed", _RED, 3.2), f"{trial.name}: {trial.status_label}")
             elif trial.best_value is not None:
-                was_cut_short = not trial.status.is_finished or trial.status is TrialStatus.PRUNED
                 radius = 5 if trial is selection.winner else 3.2
-                style = DotStyle("trial", colours.get(trial.name, _GREY), radius, hollow=was_cut_short)
+                style = DotStyle("trial", colours.get(trial.name, _GREY), radius, hollow=_was_cut_short(trial))
                 tooltip = f"{trial.name}: {format_value(trial.point[dimension.key])}, {format_value(trial.best_value)}"
                 chart.pinned_dot(x, trial.best_value, style, tooltip)
         charts.append(chart.svg())

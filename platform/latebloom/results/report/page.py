@@ -17,10 +17,12 @@ from latebloom.config.differences import flattened
 from latebloom.config.overrides import as_yaml
 from latebloom.results.formatting import count_trials, format_value
 from latebloom.results.importance import FEWEST_TRIALS, importances
+from latebloom.results.leaderboard import front_table, further_cells, further_headings
 from latebloom.results.report import FILE, charts
 from latebloom.results.selection import reproduce_command, select_winner
 from latebloom.results.warnings import searched_dimensions
-from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.state import SweepState
+from latebloom.storage.trial_state import TrialState
 
 _MOST_TABLE_ROWS = 500
 _MOST_EFFECTS = 24
@@ -88,6 +90,10 @@ def render(state: SweepState) -> str:
         baselines=baselines,
         beaten_by=[name for name, value in baselines.items() if winner and _beats(state, value, winner)],
         comparison=charts.comparison(state, selection, baselines),
+        front_charts=charts.fronts(state, selection),
+        front_table=front_table(state, selection.front[:_MOST_TABLE_ROWS]) if selection.front else None,
+        further_headings=further_headings(state),
+        further_cells=further_cells,
         rows=rows,
         keys=list(dict.fromkeys(key for trial in rows for key in trial.point)),
         leader_colours=charts.leader_colours(selection),
@@ -122,7 +128,7 @@ def _facts(state: SweepState, winner: TrialState) -> dict[str, str]:
 
     facts = {
         "Values": listed(winner.point),
-        "Test split": listed(winner.test_metrics),
+        "Test split, the mean of its runs" if winner.members else "Test split": listed(winner.test_metrics),
         "Size": f"{winner.parameters:,} parameters" if winner.parameters else None,
         "Checkpoint": state.checkpoint_path(winner, winner.best_checkpoint),
         "MLflow model": state.model_path(winner),

@@ -20,7 +20,8 @@ import torch
 
 from latebloom.config.command import Command, as_hydra
 from latebloom.storage.outages import StorageFailed
-from latebloom.storage.state import COMMAND_TAG
+from latebloom.storage.status import SKIPPED
+from latebloom.storage.trial_state import COMMAND_TAG
 from latebloom.worker.own_code import script_hooks
 from latebloom.worker.own_code.launcher import Launcher
 from latebloom.worker.own_code.link import Began, EpochEnded, LoopLeft, Peeked, Saved, Setup
@@ -43,6 +44,7 @@ from latebloom.worker.sources import edited
 from latebloom.worker.task_loading import TaskRef
 
 _STARTUP = str(Path(__file__).with_name("startup"))
+_SKIP = re.compile(r"(\[rank\d+\]: )?latebloom\.errors\.Skip(: (?P<why>.*))?")  # the end of its traceback
 _LEAVING_SECONDS = 5.0  # for a script's own clean-up, once it has been told to leave
 _STOPPING_SECONDS = 10.0
 _WHOLE_PIPE = 32  # chunks, which is more than a pipe or a terminal holds
@@ -252,6 +254,8 @@ class CommandRun:
         if not status:
             return Ended()
         lines = self._output.last_lines
+        if skip := next(filter(None, map(_SKIP.fullmatch, reversed(lines))), None):
+            return Ended(Failed(trial=self._setup.name, detail=skip["why"] or "", ruled_out=SKIPPED, is_own=True))
         last_word = self._output.last_word
         detail = f"the command {_describe_status(status)}" + (f": {last_word}" if last_word else ".")
         failed = Failed(

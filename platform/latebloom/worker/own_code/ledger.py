@@ -25,6 +25,7 @@ class Ledger:
         for value in self.recorded.values():
             self._rules.observe(value)
         self._best = Best()
+        self._excluded = set(command.excluded_epochs)
         self._seconds = command.seconds_trained
         self._uncounted_seconds = 0.0
         self._clock = time.monotonic()
@@ -34,7 +35,7 @@ class Ledger:
         self._best = Best()
         self._repeated = self.last_recorded - epoch
         for at, value in self.recorded.items():
-            if at <= epoch:
+            if at <= epoch and at not in self._excluded:
                 self._best.update(self._sign * value, at)
 
     def start_clock(self) -> None:
@@ -45,7 +46,7 @@ class Ledger:
         self.start_clock()
 
     def is_best(self, epoch: int, value: float) -> bool:
-        return self._best.update(self._sign * value, epoch)
+        return epoch not in self._excluded and self._best.update(self._sign * value, epoch)
 
     def evaluation(self, epoch: int, metrics: dict[str, float]) -> Evaluated | None:
         """None for an epoch that the record has already. The next new one then carries its cost."""
@@ -66,6 +67,8 @@ class Ledger:
         self._uncounted_seconds = 0.0
         self._repeated = 0
         self.recorded[epoch] = metrics[self._metric]
+        if not self._command.goal.counts(metrics):
+            self._excluded.add(epoch)
         self.last_recorded = epoch
         return evaluated
 

@@ -73,6 +73,7 @@ class OwnSession:
         self._held_for_saving = False  # All ranks wait at the end of `_epoch`.
         self._ending: Ending | None = None  # of a trial at its horizon, whose code may still have things to do
         self._has_told_pausing = False
+        self._parameters = command.parameters
 
     def start(self) -> None:
         self._checkpoints.restore()
@@ -165,6 +166,8 @@ class OwnSession:
             self._epoch = resume.epoch
         elif began.parameters is not None:
             self._services.report(ModelBuilt(trial=self.name, parameters=began.parameters, params=self._command.params))
+            self._parameters = began.parameters
+            self._command.goal.check_size(began.parameters)
         return resume
 
     def _stop(self) -> bool:
@@ -227,11 +230,12 @@ class OwnSession:
 
     def _record(self, epoch: Epoch, can_save: bool) -> bool:
         """Returns whether it is the best so far."""
-        value = epoch.metrics[self._metric]
+        metrics = self._command.goal.with_size(epoch.metrics, self._parameters)
+        value = metrics[self._metric]
         if not self._has_told_pausing:
             self._has_told_pausing = True
             self._services.report(PausingFound(pausing=self._pausing(epoch, can_save)))
-        if evaluated := self._ledger.evaluation(epoch.number, epoch.metrics):
+        if evaluated := self._ledger.evaluation(epoch.number, metrics):
             self._report_logged()
             self._services.report(evaluated)
         else:
