@@ -46,14 +46,14 @@ class Judge:
         evaluation = trial.evaluations[self._shown[trial.name]]
         self._shown[trial.name] += 1
         goal = self._goal
-        if self._sweep.metric not in evaluation.metrics:
+        history = self._by_name[trial.name]
+        if history.failed or self._sweep.metric not in evaluation.metrics:  # A mean can grow after a run's failure.
             return
         metrics = trial.all_metrics(evaluation) if goal.also_needs else evaluation.metrics
         own_value = goal.sign * metrics[self._sweep.metric]
         violation = goal.violation(metrics)
         others = goal.signed_others(metrics)
         value = math.inf if violation else own_value
-        history = self._by_name[trial.name]
         is_first = history.best.at is None and not history.violation
         history.add(evaluation.epoch, value)
         if history.best.at == evaluation.epoch:

@@ -283,7 +283,6 @@ class Planner:
             if isinstance(event, Evaluated):
                 self._judge.observe_next(trial)
             else:
-                self._judge.catch_up(trial)
                 self._end(trial)
         for trial in unfinished:
             self._requeue(trial)

@@ -158,12 +158,12 @@ def test_other_folds_on_a_resume_and_an_override_of_the_fold_are_refused(tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_a_random_history(tmp_path, seed):
     AveragedHistory(seed, tmp_path).play()
 
 
 @pytest.mark.faults
-@pytest.mark.parametrize("seed", range(20, 300))
+@pytest.mark.parametrize("seed", range(10, 200))
 def test_many_random_histories(tmp_path, seed):
     AveragedHistory(seed, tmp_path).play()

@@ -177,9 +177,9 @@ def test_constraints_that_nothing_meets_or_reports_give_no_winner(tmp_path):
     params = {"x": {"grid": [9, 7]}}
     with pytest.raises(RuntimeError, match="In t0002, ms is 7 and must be at most 5"):
         search_function(tmp_path, code, params, constraints={"ms": {"max": 5}})
-    with pytest.raises(lb.InputError, match="constraints.ms.max was 5"):
+    with pytest.raises(lb.InputError, match=r"constraints.ms.max was 5"):
         search_function(tmp_path, code, params, constraints={"ms": {"max": 8}})
-    with pytest.raises(lb.InputError, match='"mss" is not reported.*Did you mean "ms"'):
+    with pytest.raises(lb.InputError, match=r'"mss" is not reported.*Did you mean "ms"'):
         search_function(tmp_path, code, params, name="typo", constraints={"mss": {"max": 5}})
 
 
