@@ -52,6 +52,12 @@ class Blobs(lb.Task):
         return {**self.losses(output, batch), "accuracy": lb.metrics.accuracy(output, batch[1])}
 
 
+class Classified(Blobs):
+    def scores(self, output, batch):
+        ranking = {"auroc": lb.metrics.auroc(output, batch[1]), "f1": lb.metrics.f1(output, batch[1])}
+        return {**self.losses(output, batch), **ranking}
+
+
 class Normed(Blobs):
     def model(self, hp):
         return nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Dropout(self.dropout), nn.Linear(6, 3))

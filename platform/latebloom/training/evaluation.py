@@ -142,12 +142,15 @@ class LearnerEvaluator(Evaluator):
             raise TrainingInterrupted
 
         self._capped |= capped and self._batches_seen - seen_before == cap
-        means = learner.context.pool(sums).values()
+        means = learner.context.pool(sums).values(partial(self._warn_of_undefined, phase))
         if scores is not None:
             return means
         if not overrides(task, "scores"):
             means = learner.with_total(means)
         return {**means, **task.derived_metrics(means)}
+
+    def _warn_of_undefined(self, phase: str, name: str, cause: str) -> None:
+        self._learner.warn(f"undefined {phase}/{name}", f"{phase}/{name} is NaN: {cause}")
 
     def batches(self, split: str, batch_size: int | None = None) -> Iterator[Any]:
         loader = self._loader(split, batch_size)

@@ -9,15 +9,20 @@ import torch
 from torch import Tensor
 
 from latebloom.errors import InputError
+from latebloom.training.kept_scores import KeptScores
 
 _NUMBERS = (int, float)
 _NARROW = {torch.float32, torch.float16, torch.bfloat16}
 
 
+class UndefinedMetric(Exception):
+    """Raised by a `finish` with the cause. The metric is then NaN."""
+
+
 class Mean(NamedTuple):
     """What `mean` returns. `finish` turns the pooled mean into the reported number, as a root does for RMSE."""
 
-    total: Tensor
+    total: Any  # a tensor; or `KeptScores`, which `finish` then gets undivided
     weight: Tensor | float
     finish: Callable[[Any], float] | None = None
 
@@ -70,6 +75,8 @@ def _addable(value: Any) -> Any:
 
 
 def _on_host(value: Any) -> Any:
+    if isinstance(value, KeptScores):
+        return value.joined()
     if not isinstance(value, Tensor):
         return value
     return value.cpu() if value.ndim else value.item()
@@ -97,9 +104,12 @@ class Sums:
         for name, (total, weight, finish) in means.items():
             entry = self._sums.get(name)
             if entry is None:
-                entry = [0, 0, finish]
+                entry = [KeptScores() if type(total) is KeptScores else 0, 0, finish]
                 self._sums[name] = entry
-            entry[0] = entry[0] + (total if type(total) in _NUMBERS else _addable(total))
+            if type(total) is KeptScores:
+                entry[0].extend(total)
+            else:
+                entry[0] = entry[0] + (total if type(total) in _NUMBERS else _addable(total))
             entry[1] = entry[1] + (weight if type(weight) in _NUMBERS else _addable(weight))
 
     def finite(self, wait: bool = True) -> bool:
@@ -119,8 +129,8 @@ class Sums:
             for name, (total, weight, finish) in self._sums.items()
         }
 
-    def values(self) -> dict[str, float]:
-        """Each name's mean; NaN where nothing had any weight."""
+    def values(self, on_undefined: Callable[[str, str], None] | None = None) -> dict[str, float]:
+        """Each name's mean; NaN where nothing had any weight. `on_undefined` gets a name and why else it is NaN."""
         values = {}
         for name, (total, weight, finish) in self.on_host().items():
             if not weight:
@@ -128,5 +138,10 @@ class Sums:
             elif finish is None:
                 values[name] = float(total / weight)
             else:
-                values[name] = float(finish(total / weight))
+                try:
+                    values[name] = float(finish(total if isinstance(total, KeptScores) else total / weight))
+                except UndefinedMetric as cause:
+                    values[name] = math.nan
+                    if on_undefined:
+                        on_undefined(name, str(cause))
         return values

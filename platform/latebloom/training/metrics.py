@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from latebloom.errors import InputError
+from latebloom.training.class_metrics import auroc, f1
 from latebloom.training.means import Mean, mean
 
-__all__ = ["accuracy", "mae", "matthews", "perplexity", "rmse", "top_k_accuracy"]
+__all__ = ["accuracy", "auroc", "f1", "mae", "matthews", "perplexity", "rmse", "top_k_accuracy"]
 
 
 def accuracy(logits: Tensor, target: Tensor, weight: Tensor | float = 1) -> Mean:

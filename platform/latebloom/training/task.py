@@ -93,7 +93,7 @@ class Task(ABC):
         return {}
 
     def derived_metrics(self, means: Mapping[str, float]) -> Mapping[str, float]:
-        """Metrics computed from a whole split's pooled scores, such as an F1."""
+        """Metrics computed from a whole split's pooled scores, such as a ratio of two."""
         return {}
 
     def baselines(self, hp: Any) -> Mapping[str, Callable[[Any], Any]]:

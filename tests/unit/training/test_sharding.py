@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from sklearn import metrics as sk
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from latebloom.errors import InputError
@@ -16,7 +17,7 @@ from latebloom.storage.checkpoints import DamagedCheckpoint
 from latebloom.storage.store import Store
 from latebloom.training.checkpoints import load_checkpoint
 from support import sharded_tasks as tasks
-from support.loop_tasks import Blobs, Newton, Normed, Text, same
+from support.loop_tasks import Blobs, Classified, Newton, Normed, Text, same
 from support.ranks import on_sharded_ranks
 from support.sharded_tasks import Deep, DeepAdam, Tokens, train
 from support.tiny_language_models import prose, save_model
@@ -254,3 +255,17 @@ def test_opening_a_sharded_checkpoint_runs_no_code(tmp_path):
     with pytest.raises(DamagedCheckpoint, match="names pathlib"):
         load_checkpoint(Store(folder))
     assert not (tmp_path / "touched").exists()
+
+
+@pytest.mark.parametrize("run", [train, tasks.on_whole_copies], ids=["fsdp", "ddp"])
+@pytest.mark.parametrize("batch_size", [2, 8], ids=["a rank without samples", "uneven shares"])
+def test_auroc_and_f1_on_three_ranks_equal_scikit_learns(three, run, batch_size):
+    task = Classified()
+    outcomes = three(run, task, {"batch_size": batch_size}, epochs=1, max_steps=2, micro_batch_size=2)
+    model = task.model(None)
+    model.load_state_dict(outcomes[0].weights)
+    x, y = task.splits["val"].tensors
+    chances = model(x).detach().double().softmax(1)
+    expected = sk.roc_auc_score(y, chances, multi_class="ovr"), sk.f1_score(y, chances.argmax(1), average="macro")
+    for outcome in outcomes:
+        assert (outcome.metrics[1]["val/auroc"], outcome.metrics[1]["val/f1"]) == pytest.approx(expected, abs=1e-12)
