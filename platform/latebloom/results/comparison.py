@@ -60,11 +60,8 @@ def compare_sweeps(a: Side, b: Side, unit: Unit | None = None) -> Comparison:
             )
     unit, why_unit = (unit, "you asked for them") if unit else fair_unit(a.state, b.state)
     budgets = {each: min(spent(a.state, each), spent(b.state, each)) for each in UNITS}
-    at_equal = {}
-    for each, budget in budgets.items():
-        first, second = (contender(cut_back(side.state, each, budget), side.state) for side in (a, b))
-        at_equal[each] = match(a, b, first, second)
-    at_end = match(a, b, *final)
+    at_equal = {each: _match_at(a, b, each, budget) for each, budget in budgets.items()}
+    at_end = _match(a, b, *final)
     differences = sweep_differences(a.state, b.state)
     notes = [*_notes_on_cut(a, b, unit, at_equal, at_end), *_notes_on_sweeps(a, b, differences)]
     return Comparison((a, b), unit, why_unit, budgets, at_equal, at_end, differences, notes)
@@ -85,7 +82,16 @@ def _refuse_unlike_goals(a: Side, b: Side) -> None:
         )
 
 
-def match(a: Side, b: Side, first: Contender | None, second: Contender | None) -> Matchup:
+def _match_at(a: Side, b: Side, unit: Unit, budget: float) -> Matchup:
+    first, second = ((cut_back(side.state, unit, budget), side.state) for side in (a, b))
+    leaders = _match(a, b, contender(*first), contender(*second))
+    # The longer search would have confirmed a stand-in or something better. So one can win for it, but not lose.
+    stand_ins = _match(a, b, contender(*first, stand_in=True), contender(*second, stand_in=True))
+    longer = a if spent(a.state, unit) > budget else b
+    return stand_ins if stand_ins.winner == longer.label else leaders
+
+
+def _match(a: Side, b: Side, first: Contender | None, second: Contender | None) -> Matchup:
     contenders = first, second
     if first is None or second is None:
         values = (first.value if first else None, second.value if second else None)
@@ -108,10 +114,11 @@ def match(a: Side, b: Side, first: Contender | None, second: Contender | None) -
     lead = f"{abs(other - own):.3g} in {a.state.metric}"
     outcome: Outcome = "uncertain"
     if gap is None or repeats is None:
-        lacking = [side.label for side, best in ((a, first), (b, second)) if not _has_repeats(best)]
+        named = ((a.label, first), (b.label, second))
+        lacking = [f"{label}'s {best.trial}" for label, best in named if not _has_repeats(best)]
         verdict = (
             f"Undecided: {leader} is ahead by {lead}, but that may be luck. "
-            f"The best of {' and of '.join(lacking)} has one seed, and no reruns to measure chance by."
+            f"There is only one seed of {' and of '.join(lacking)}."
         )
     else:
         outcome, verdict = _judged(gap, leader, lead, repeats[place], repeats[1 - place], flip=other < own)
@@ -165,12 +172,15 @@ def _notes_on_cut(a: Side, b: Side, unit: Unit, at_equal: dict[Unit, Matchup], a
     for side, then, now in zip((a, b), at_equal[unit].contenders, at_end.contenders, strict=True):
         assert now is not None
         if then and then.trial != now.trial:
-            yield f"{side.label} had not yet settled on {now.trial} at equal compute: its best then was {then.trial}."
+            yield f"{side.label} had not yet settled on {now.trial} at equal compute, where {then.trial} stands for it."
         if now.reruns and now.reruns.failed:
             yield f"{side.label}'s {now.trial} gave no usable value on {count_of(now.reruns.failed, 'fresh seed')}."
     by_seconds, by_epochs = at_equal["seconds"].ahead, at_equal["epochs"].ahead
     if by_seconds and by_epochs and by_seconds != by_epochs:
         yield f"The unit matters: {by_seconds} is ahead at equal seconds, and {by_epochs} at equal epochs."
+    if at_end.gap and not at_equal[unit].gap:
+        shorter = min((a, b), key=lambda side: spent(side.state, unit))
+        yield f"For an interval at equal compute, extend {shorter.label} until it has spent as much."
     without = [side.label for side in (a, b) if not side.state.sweep["search"]["confirm"]]
     if without and at_end.outcome == "uncertain":
         yield f"For an interval, run {' and '.join(without)} again with search.confirm.seeds=5, which adds reruns."
@@ -189,6 +199,8 @@ def _notes_on_sweeps(a: Side, b: Side, differences: list[Difference]) -> Iterato
     keys = {difference.key.partition(".")[0] for difference in differences if difference.kind == "setting"}
     if "constraints" in keys:
         yield "The constraints differ, and each sweep's best meets only its own."
+    if any(difference.key == "loop.steps_per_epoch" for difference in differences):
+        yield "loop.steps_per_epoch differs, so equal epochs are not equal work."
     if "one_result" in keys:
         yield "One sweep counts each trial's last value and the other its best, and an epoch of the first is a trial."
     if keys & {"task", "task_args"} or any(difference.kind == "code" for difference in differences):

@@ -32,8 +32,11 @@ class Contender:
     members: Repeats | None
 
 
-def contender(then: SweepState, now: SweepState) -> Contender | None:
-    """Of the sweep as it stood `then`. Its reruns may have come since, but no later result puts a trial forward."""
+def contender(then: SweepState, now: SweepState, stand_in: bool = False) -> Contender | None:
+    """Of the sweep as it stood `then`. Its reruns may have come since, but no later result puts a trial forward.
+
+    If the leader of that time was never rerun, `stand_in` lets another finalist of that time take its place.
+    """
     usable = [trial for trial in ranked(then) if trial.usable]
     if not usable:
         return None
@@ -41,7 +44,7 @@ def contender(then: SweepState, now: SweepState) -> Contender | None:
     if not rivals and then is not now and then.sweep["loop"]["epochs"] == now.sweep["loop"]["epochs"]:
         names = {trial.name for trial in finalists(then) or usable[:1]}
         source, rivals = now, [finalist for finalist in confirmed(now) if finalist.trial in names]
-        if usable[0].name not in {finalist.trial for finalist in rivals}:
+        if not stand_in and usable[0].name not in {finalist.trial for finalist in rivals}:
             rivals = []
     best = next(trial for trial in usable if not rivals or trial.name == rivals[0].trial)
     assert best.best_value is not None
@@ -78,9 +81,10 @@ def _runs(configuration: TrialState) -> list[TrialState]:
 
 
 def _averaged_keys(state: SweepState) -> list[str]:
-    return sorted(map(full_key, flattened(state.sweep["search"].get("average_over") or {})))
+    listed = flattened(state.sweep["search"].get("average_over") or {})
+    return sorted(full_key(name) for name, values in listed.items() if values)
 
 
 def _label(run: TrialState, keys: list[str]) -> str:
-    settings = flattened({"params": run.params, "loop": run.loop})
+    settings = flattened({"params": run.params, "loop": run.loop}) | run.point
     return ", ".join(f"{key}={likeness(settings.get(key))}" for key in keys)

@@ -26,16 +26,33 @@ def on_seeds(mean, wobble=0):
     return [mean + luck + wobble * each for luck, each in zip(LUCK, WOBBLE, strict=True)]
 
 
+def evaluated(name, value, seconds, epoch=1):
+    return events.Evaluated(
+        trial=name, epoch=epoch, step=epoch, samples=1, seconds=seconds, metrics={"val/loss": value}
+    )
+
+
 def trial(name, value, seconds=1.0, seed=0, rerun_of=None):
     origin = "confirm" if rerun_of else "sampler"
     yield events.TrialSampled(trial=name, point={}, params={}, loop={"seed": seed}, origin=origin, rerun_of=rerun_of)
     yield events.TrialStarted(trial=name, until=1)
     if value is not None:
-        yield events.Evaluated(trial=name, epoch=1, step=1, samples=1, seconds=seconds, metrics={"val/loss": value})
+        yield evaluated(name, value, seconds)
     yield events.TrialEnded(trial=name, reason="diverged" if value is None else "max_epochs", detail="")
 
 
-def record(folder, values, reruns=None, seconds=1.0, first_seed=1, code="x = 1", closed=True, before=(), **keys):
+def record(
+    folder,
+    values,
+    reruns=None,
+    seconds=1.0,
+    first_seed=1,
+    code="x = 1",
+    closed=True,
+    before=(),
+    trained_on=None,
+    **keys,
+):
     """A sweep of one-epoch trials t1, t2... with these values. `reruns` has the finalists' values by seed."""
     confirm = {"top": len(reruns), "seeds": 5} if reruns else None
     sweep = {**sweep_of(epochs=1, search={"confirm": confirm}).recorded(), **keys}
@@ -44,6 +61,8 @@ def record(folder, values, reruns=None, seconds=1.0, first_seed=1, code="x = 1",
     written = [events.SweepOpened(id="given up", **opening), *before, events.SweepOpened(id=str(folder), **opening)]
     for number, value in enumerate(values, 1):
         written += trial(f"t{number}", value, seconds)
+    for name, value in (trained_on or {}).items():
+        written.append(evaluated(name, value, seconds, epoch=2))
     for finalist, by_seed in (reruns or {}).items():
         for place, value in enumerate(by_seed):
             written += trial(f"{finalist}-s{place + 1}", value, seconds, first_seed + place, finalist)
@@ -124,9 +143,17 @@ def test_a_winner_found_after_equal_compute_counts_only_at_the_end(tmp_path, com
     record(tmp_path / "c", [1.5, 3.0, 0.5], {"t3": on_seeds(0.5, 1)})
     data = compared()
     assert (data["winner"], data["at_end"]["winner"], data["at_equal"]["seconds"]["budget"]) == ("a", "b", 2)
-    assert "b had not yet settled on t3 at equal compute: its best then was t1" in data["text"]
+    assert "b had not yet settled on t3 at equal compute, where t1 stands for it" in data["text"]
     then = compared(b="c")["at_equal"]["seconds"]
     assert (then["outcome"], then["ahead"], then["values"]) == ("uncertain", "a", [1.0, 1.5])
+
+
+@pytest.mark.parametrize(("rerun", "winner", "named"), [(0.5, "b", "t2"), (1.5, None, "t1")])
+def test_a_runner_up_of_that_time_can_win_for_its_sweep_but_not_lose(tmp_path, compared, rerun, winner, named):
+    record(tmp_path / "a", [2.0, 1.0], {"t2": on_seeds(1.0)})
+    record(tmp_path / "b", [0.6, 0.7, 0.1], {"t3": on_seeds(0.1, 1), "t2": on_seeds(rerun, 1)}, trained_on={"t2": 0.3})
+    then = compared()["at_equal"]["seconds"]
+    assert (then["winner"], then["contenders"][1]["trial"]) == (winner, named)
 
 
 def test_both_units_are_shown_and_the_resources_choose_between_them(tmp_path, compared):
