@@ -153,7 +153,7 @@ def _judged(gap: Gap, leader: str, lead: str, own: Repeats, other: Repeats, flip
     if gap.adjusted is None:
         return "uncertain", (
             f"Undecided: {leader} is ahead by {lead} on {basis}, but by the same on each, so they cannot measure "
-            "chance. Check that the seed reaches the code, or use a finer metric."
+            "chance. Check that the seed or fold reaches the code, or use a finer metric."
         )
     low, high = (-gap.adjusted.high, -gap.adjusted.low) if flip else (gap.adjusted.low, gap.adjusted.high)
     allowing = f", allowing for a pick among {gap.choices}" if gap.choices > 1 else ""

@@ -189,12 +189,12 @@ def test_what_differs_is_listed_and_what_limits_the_answer_is_noted(tmp_path, co
     record(tmp_path / "a", [1.0])
     record(tmp_path / "same", [1.0], code="x = 1  # a comment", name="other")
     search = {"confirm": None, "learn_from": ["a"], "trials": 6}
-    goals = {"objectives": {"val/loss": "min", "parameters": "min"}, "constraints": {"parameters": {"max": 9}}}
+    goals = {"objectives": {"val/loss": "min", "parameters": "min"}, "constraints": {"val/loss": {"max": 9}}}
     record(tmp_path / "b", [0.9], code="x = 2", closed=False, search=search, params={"lr": 0.1}, **goals)
     assert compared(b="same")["differences"] == []
     data = compared()
     found = {(each["kind"], each["key"]) for each in data["differences"]}
-    assert found >= {("code", "task.py"), ("space", "params.lr"), ("setting", "constraints.parameters.max")}
+    assert found >= {("code", "task.py"), ("space", "params.lr"), ("setting", "constraints.val/loss.max")}
     for said in ("b has not finished", "b learnt from a", "first objective", "constraints differ", "the same data"):
         assert said in data["text"]
 
