@@ -195,7 +195,7 @@ def _notes_on_sweeps(a: Side, b: Side, differences: list[Difference]) -> Iterato
         if sources := side.state.sweep["search"].get("learn_from"):
             yield f"{side.label} learnt from {', '.join(sources)}, whose compute is not counted as its own."
     if any(len(side.state.sweep.get("objectives") or ()) > 1 for side in (a, b)):
-        yield f"Only the first objective, {a.state.metric}, is compared. `latebloom status` shows a sweep's front."
+        yield f"Only one objective, {a.state.metric}, is compared. `latebloom status` shows a sweep's front."
     keys = {difference.key.partition(".")[0] for difference in differences if difference.kind == "setting"}
     if "constraints" in keys:
         yield "The constraints differ, and each sweep's best meets only its own."

@@ -27,9 +27,8 @@ def on_seeds(mean, wobble=0):
 
 
 def evaluated(name, value, seconds, epoch=1):
-    return events.Evaluated(
-        trial=name, epoch=epoch, step=epoch, samples=1, seconds=seconds, metrics={"val/loss": value}
-    )
+    metrics = {"val/loss": value, "parameters": 5}
+    return events.Evaluated(trial=name, epoch=epoch, step=epoch, samples=1, seconds=seconds, metrics=metrics)
 
 
 def trial(name, value, seconds=1.0, seed=0, rerun_of=None):
@@ -195,7 +194,7 @@ def test_what_differs_is_listed_and_what_limits_the_answer_is_noted(tmp_path, co
     data = compared()
     found = {(each["kind"], each["key"]) for each in data["differences"]}
     assert found >= {("code", "task.py"), ("space", "params.lr"), ("setting", "constraints.val/loss.max")}
-    for said in ("b has not finished", "b learnt from a", "first objective", "constraints differ", "the same data"):
+    for said in ("b has not finished", "b learnt from a", "one objective", "constraints differ", "the same data"):
         assert said in data["text"]
 
 
