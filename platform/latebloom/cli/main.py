@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from latebloom import __version__
-from latebloom.cli import check, import_sweep, replay, results, scale_fit, scale_workers, starter, sweeps, ui
+from latebloom.cli import check, compare, import_sweep, replay, results, scale_fit, scale_workers, starter, sweeps, ui
 from latebloom.cli.options import Verbose
 from latebloom.cli.printing import escape_what_cannot_be_printed
 from latebloom.cli.sudden_exits import sudden_exits_reported
@@ -39,6 +39,7 @@ for _command in (
     sweeps.run,
     sweeps.train,
     results.status,
+    compare.compare,
     ui.report,
     ui.ui,
     results.sync,

@@ -5,12 +5,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from latebloom.config.averaging import averaged_values
 from latebloom.config.differences import flattened
-from latebloom.config.space_notation import full_key
 from latebloom.config.values import likeness
 from latebloom.results.confirmation import Finalist, confirmed
 from latebloom.results.ranking import finalists, ranked, rerun_name
-from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.state import SweepState
+from latebloom.storage.trial_state import TrialState
 
 _SEED = "loop.seed"
 
@@ -59,7 +60,7 @@ def _reruns(state: SweepState, finalist: Finalist, choices: int) -> Repeats:
     for repeat, value in enumerate(finalist.values, 1):
         rerun = by_name[rerun_name(finalist.trial, repeat)]
         if value is not None:
-            values["; ".join(sorted(_label(run, keys) for run in _runs(rerun) or [rerun]))] = value
+            values["; ".join(sorted(_label(run, keys) for run in rerun.members or [rerun]))] = value
     return Repeats("reruns", values, choices, finalist.diverged)
 
 
@@ -67,7 +68,7 @@ def _members(state: SweepState, configuration: TrialState, choices: int) -> Repe
     """Each at the best epoch of the mean curve. Runs that share a fold are not independent, so they count as one."""
     keys = [key for key in _averaged_keys(state) if key != _SEED] or [_SEED]
     found = defaultdict(list)
-    for run in _runs(configuration):
+    for run in configuration.members:
         # A run that stopped early has no evaluation at that very epoch.
         if reached := [each for each in run.evaluations if each.epoch <= (configuration.best_epoch or 0)]:
             found[_label(run, keys)].append(reached[-1].metrics[state.metric])
@@ -76,13 +77,8 @@ def _members(state: SweepState, configuration: TrialState, choices: int) -> Repe
     return Repeats("members", {label: statistics.fmean(values) for label, values in found.items()}, choices)
 
 
-def _runs(configuration: TrialState) -> list[TrialState]:
-    return list(getattr(configuration, "members", ()))
-
-
 def _averaged_keys(state: SweepState) -> list[str]:
-    listed = flattened(state.sweep["search"].get("average_over") or {})
-    return sorted(full_key(name) for name, values in listed.items() if values)
+    return sorted(averaged_values(state.sweep["search"].get("average_over", {})))
 
 
 def _label(run: TrialState, keys: list[str]) -> str:

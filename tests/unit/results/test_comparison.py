@@ -236,3 +236,27 @@ def test_real_sweeps_are_paired_on_their_reruns(tmp_path, compared):
     expected = stats.ttest_rel(results[1], results[0]).confidence_interval()
     assert (equal["gap"]["interval"]["low"], equal["gap"]["interval"]["high"]) == pytest.approx(expected)
     assert (equal["budget"], data["winner"]) == (6, str(tmp_path / "fast/s"))
+
+
+def test_folds_are_paired_at_the_best_epoch_of_the_mean_curve(tmp_path, compared):
+    folds = {"a": on_seeds(1.0), "b": on_seeds(0.9, 1)}
+    for name, by_fold in folds.items():
+        order = range(5) if name == "a" else range(4, -1, -1)
+        average_over = {"fold": list(order), "loop.seed": [0, 1]}
+        members = [{"params.fold": fold, "loop.seed": seed} for fold in order for seed in (0, 1)]
+        sampled = {"point": {}, "params": {}, "loop": {}, "origin": "sampler", "rerun_of": None}
+        sweep = sweep_of(epochs=2, search={"average_over": average_over}).recorded()
+        written = [
+            events.SweepOpened(id=name, sweep=sweep, task=events.RecordedTask(), environment=events.Environment()),
+            events.TrialSampled(trial="t1", members=members, **sampled),
+        ]
+        for number, member in enumerate(members, 1):
+            value = by_fold[member["params.fold"]] + (0.05 if member["loop.seed"] else -0.05)
+            later = 0.0 if number == 1 else 5.0  # One run's own best is not the mean's.
+            written += [evaluated(f"t1-m{number}", value, 1.0), evaluated(f"t1-m{number}", later, 1.0, epoch=2)]
+        write_record_file(Store(tmp_path / name), 1, [events.encode_event(event) for event in written])
+    data = compared()
+    interval = data["at_end"]["gap"]["interval"]
+    expected = stats.ttest_rel(folds["b"], folds["a"]).confidence_interval()
+    assert (interval["low"], interval["high"]) == pytest.approx(expected)
+    assert data["winner"] == "b"
