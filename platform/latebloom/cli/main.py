@@ -7,7 +7,19 @@ from typing import Annotated
 import typer
 
 from latebloom import __version__
-from latebloom.cli import check, import_sweep, replay, results, scale_fit, scale_workers, starter, sweeps, ui
+from latebloom.cli import (
+    check,
+    housekeeping,
+    import_sweep,
+    replay,
+    results,
+    scale_fit,
+    scale_workers,
+    starter,
+    steering,
+    sweeps,
+    ui,
+)
 from latebloom.cli.options import Verbose
 from latebloom.cli.printing import escape_what_cannot_be_printed
 from latebloom.cli.sudden_exits import sudden_exits_reported
@@ -39,12 +51,16 @@ for _command in (
     sweeps.run,
     sweeps.train,
     results.status,
+    steering.add,
+    steering.stop,
+    housekeeping.delete,
     ui.report,
     ui.ui,
     results.sync,
     replay.replay,
 ):
     app.command()(_command)
+app.command("list")(housekeeping.list_sweeps)
 app.command("eval")(results.evaluate)
 app.command("import")(import_sweep.import_sweep)
 

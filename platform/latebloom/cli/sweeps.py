@@ -1,12 +1,16 @@
 """The commands that train a sweep file: run and train."""
 
 import sys
-from typing import Annotated
+from contextlib import chdir
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from latebloom.cli.options import Address, Dir, Overrides, SweepFile, TrackingUri, Verbose, command_for
 from latebloom.errors import InputError, Interrupted
+
+if TYPE_CHECKING:
+    from latebloom.results.result import Result
 
 AcceptEdits = Annotated[
     bool,
@@ -38,10 +42,62 @@ def train(
     tracking_uri: TrackingUri = None,
     address: Address = None,
     accept_edits: AcceptEdits = False,
+    trial: Annotated[str | None, typer.Option(help="Train this trial again. SWEEP may then be a sweep's name.")] = None,
+    pdb: Annotated[bool, typer.Option("--pdb", help="Open the debugger where an error is raised.")] = False,
     verbose: Verbose = False,
 ) -> None:
     """Train one configuration, under <name>-train. A range that you do not set takes its middle."""
-    _run(sweep, overrides or [], dir, tracking_uri, address, accept_edits, single=True)
+    from latebloom.worker.debugger import debugging
+
+    with debugging(post_mortem=pdb):
+        if trial is None and not pdb:
+            _run(sweep, overrides or [], dir, tracking_uri, address, accept_edits, single=True)
+        else:
+            _train_afresh(sweep, overrides or [], dir, tracking_uri, address, trial, pdb)
+
+
+def _train_afresh(
+    source: str,
+    overrides: list[str],
+    dir: str,
+    tracking_uri: str | None,
+    address: str | None,
+    trial: str | None,
+    pdb: bool,
+) -> None:
+    from latebloom.cli.debugging import for_debugger, read_repeat
+    from latebloom.config.sweep_file import one_configuration, read_sweep
+    from latebloom.search.repeating import compare_curves, job_ends
+    from latebloom.storage.store import Store
+    from latebloom.tracking.location import locate_tracker
+
+    root = Store(dir)
+    repeat = None if trial is None else read_repeat(source, overrides, root, trial)
+    sweep = repeat.sweep if repeat else one_configuration(read_sweep(source, overrides))
+    if pdb:
+        sweep = for_debugger(sweep, repeat.original if repeat else None)
+
+    from latebloom.api import run_sweep
+    from latebloom.search.run import RunOptions
+
+    options = RunOptions(
+        dir=str(root),
+        tracking_uri=locate_tracker(root, tracking_uri).uri,
+        address=address,
+        single=True,
+        afresh=True,
+        stops=job_ends(repeat.original) if repeat else (),
+    )
+    try:
+        with chdir(repeat.home if repeat else "."):
+            result = run_sweep(sweep, options)
+    except Interrupted as stop:
+        print("Interrupted.", file=sys.stderr)
+        raise typer.Exit(128 + stop.signal) from None
+    _print_result(result, dir, tracking_uri)
+    if repeat:
+        (again,) = result._state.trials.values()
+        print(compare_curves(sweep.metric, repeat.original, again))
 
 
 def _run(
@@ -68,8 +124,6 @@ def _run(
 
     # Only now, so that a bad file is refused quickly.
     from latebloom.api import run_sweep
-    from latebloom.results.formatting import make_console
-    from latebloom.results.leaderboard import print_leaderboard
     from latebloom.search.run import RunOptions
 
     options = RunOptions(
@@ -91,8 +145,15 @@ def _run(
         if not job:
             print("Interrupted. Run the same command to resume.", file=sys.stderr)
         raise typer.Exit(128 + stop.signal) from None
+    _print_result(result, dir, tracking_uri)
+
+
+def _print_result(result: "Result", dir: str, tracking_uri: str | None) -> None:
+    from latebloom.results.formatting import make_console
+    from latebloom.results.leaderboard import print_leaderboard
+
     console = make_console()
     console.print()
     print_leaderboard(console, result._state, result._selection, top=10)
     console.print(f"Report: {result.path}/report.html")
-    console.print(f"MLflow: {command_for('ui', sweep.name, dir, tracking_uri)}")
+    console.print(f"MLflow: {command_for('ui', result._state.name, dir, tracking_uri)}")

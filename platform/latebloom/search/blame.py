@@ -28,6 +28,10 @@ class FreshRetries:
         self.waiting.append(job)
         self._first_errors[job.trial] = failed
 
+    def withdraw(self, trial: str) -> None:
+        self.waiting = deque(job for job in self.waiting if job.trial != trial)
+        self._first_errors.pop(trial, None)
+
     def failed_again(self, trial: str) -> None:
         if first := self._first_errors.pop(trial, None):
             self._own_errors.add(signature(first.detail, first.traceback))

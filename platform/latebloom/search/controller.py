@@ -3,7 +3,8 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from latebloom.config.sweep import Sweep
 from latebloom.errors import SearchError
@@ -22,6 +23,8 @@ from latebloom.search.trial_output import TrialOutput
 from latebloom.search.worker_state import WorkerPool, WorkerState
 from latebloom.storage.events import Evaluated, TrialStarted
 from latebloom.storage.journal import Journal
+from latebloom.training.events import Ending
+from latebloom.worker import debugger
 from latebloom.worker.protocol import (
     Advance,
     Close,
@@ -45,6 +48,12 @@ _FAILED_STARTS = 5
 _LEAST_BUILD_SECONDS = 60.0  # A short `search.timeout` suits batches, and would not let a task import its libraries.
 
 
+@dataclass(frozen=True)
+class _EndOrder:
+    ending: Ending
+    deadline: float  # for its worker to save it
+
+
 class SearchController:
     """A backend calls `on_worker_added`, `on_messages`, `on_worker_lost` and `poll` from one thread, until `done`."""
 
@@ -59,6 +68,7 @@ class SearchController:
     ) -> None:
         self.pool = WorkerPool()
         self.is_patient: Callable[[], bool] = lambda: False  # whether saving may last until a second signal
+        self.stops: Sequence[int] = ()  # further epochs at which a job halts, which evaluates its trial
         self.error: Exception | None = None
         self.output = TrialOutput(journal.state, display)
         self.disk = DiskBound(journal, planner, sweep.keep, display)
@@ -71,6 +81,7 @@ class SearchController:
         self._opening_commands = OpeningCommands(sweep, journal.state, csv_log)
         self._workers = self.pool.workers
         self._stop_deadline: float | None = None
+        self._to_end: dict[str, _EndOrder] = {}  # the runs that a worker must let go of first
         self._finished = False
         self._pause_watch = PauseWatch(journal, planner, display)
         self._failed_starts = 0
@@ -102,19 +113,29 @@ class SearchController:
         return not self.pool.is_any_busy() or time.monotonic() >= self._stop_deadline
 
     @property
-    def _stopping(self) -> bool:
+    def is_stopping(self) -> bool:
         return self._stop_deadline is not None
 
     def stop(self, error: Exception | None = None) -> None:
         """Have the workers save and leave off. Safe in a signal handler; a second signal stops waiting for them."""
         self.error = self.error or error
-        if not self._stopping:
+        if not self.is_stopping:
             self._stop_deadline = math.inf if self.is_patient() and not error else time.monotonic() + _SAVE_SECONDS
         elif error is None:
             self._stop_deadline = time.monotonic()
 
+    def end_run(self, name: str, ending: Ending) -> None:
+        """End a run for good, in whatever state. It may be called while a message is being handled.
+
+        One that a worker has in hand is saved first, so its event follows later. One that has ended, or ends by itself
+        meanwhile, keeps its own reason, and is not tried again in this run of the search.
+        """
+        self._planner.withdraw(name)
+        self._endings.fresh_retries.withdraw(name)  # Its closing is no sign that a retry has worked.
+        self._to_end.setdefault(name, _EndOrder(ending, time.monotonic() + _SAVE_SECONDS))
+
     def wants_worker(self) -> bool:
-        if self._finished or self._stopping or len(self._workers) >= self.pool.capacity:
+        if self._finished or self.is_stopping or len(self._workers) >= self.pool.capacity:
             return False
         if len(self._endings.fresh_retries.waiting) > sum(
             not worker.trials_opened for worker in self._workers.values()
@@ -162,6 +183,7 @@ class SearchController:
                 self._replace(name)
                 return None
 
+        self._end_released_runs()
         commands = self._next_commands(worker, waiting)
         if self._idle_too_long(worker):
             logger.info("Letting worker %s go, as it has had nothing to do for %g s.", name, _IDLE_SECONDS)
@@ -181,18 +203,20 @@ class SearchController:
         now = time.monotonic()
         was_closing = bool(worker.closing)  # Then it had not begun its next job.
         for trial, ending in list(worker.closing.items()):
-            if hung:
+            if trial in self._to_end:
+                worker.release(trial)
+            elif hung:
                 worker.release(trial)
                 self._endings.end_in_error(trial, f"{why} It was being saved and closed.")
             else:
-                self._endings.on_closed(worker, Closed(trial=trial, ending=ending), now, self._stopping)
+                self._endings.on_closed(worker, Closed(trial=trial, ending=ending), now, self.is_stopping)
         if not worker.ready:
             self._failed_starts += 1
         if self._failed_starts >= _FAILED_STARTS + self.pool.capacity - 1:
             self.stop(
                 SearchError(f"{self._failed_starts} workers in a row died before they were ready. The last: {why}")
             )
-        if worker.job is None or self._stopping:
+        if worker.job is None or self.is_stopping or self._is_to_end(worker):
             return
         if worker.job_sent and not was_closing:
             self._endings.retry_or_fail(worker.job, why, hung, worker.uncounted_seconds(worker.job.trial, now))
@@ -209,18 +233,53 @@ class SearchController:
         for name in hung:
             why = f"hung: no batch finished in {timeout:g} s. If that is normal, raise search.timeout."
             self.on_worker_lost(name, why, hung=True)
-        hung += self._stuck_in_constructor()
+        hung += self._stuck_in_constructor() + self._deaf_to_ending()
         self._on_poll()
+        self._end_released_runs()
         self.disk.enforce(self.pool.busy_trials())
         self.output.write_if_due()
-        self._display.refresh(self.pool.ready_count())
+        if not debugger.is_open():
+            self._display.refresh(self.pool.ready_count())
         return hung
 
     def interrupt_active_trials(self) -> None:
         """Once the backend has returned: end the trials that no worker closed."""
+        for name in list(self._to_end):
+            self._end_as_ordered(name)
         for trial in self._state.trials.values():
             if trial.status.is_active:
                 self._endings.record_interruption(trial.name)
+
+    def _is_to_end(self, worker: WorkerState) -> bool:
+        """A model that is being tested or made again is left to finish."""
+        return isinstance(worker.job, Job) and worker.job.trial in self._to_end
+
+    def _end_released_runs(self) -> None:
+        """Call it before any job is given out."""
+        workers = self._workers.values()
+        while released := [name for name in self._to_end if not any(worker.has_open(name) for worker in workers)]:
+            self._end_as_ordered(released[0])  # which may order others to end
+
+    def _end_as_ordered(self, name: str) -> None:
+        ending = self._to_end.pop(name).ending
+        self._planner.withdraw(name)
+        self._endings.fresh_retries.withdraw(name)
+        self._endings.memory_retries.withdraw(name)
+        if not self._state.trials[name].status.is_finished:
+            self._endings.end_unopened(name, ending)
+
+    def _deaf_to_ending(self) -> list[str]:
+        """A trial is often stopped because it hangs."""
+        now = time.monotonic()
+        overdue = {trial for trial, order in self._to_end.items() if order.deadline < now}
+        deaf = [
+            name
+            for name, worker in self._workers.items()
+            if worker.interrupted and not worker.closing and isinstance(worker.job, Job) and worker.job.trial in overdue
+        ]
+        for name in deaf:
+            self.on_worker_lost(name, f"its trial did not stop in {_SAVE_SECONDS:g} s.", hung=True)
+        return deaf
 
     def _stuck_in_constructor(self) -> list[str]:
         limit = max(self._sweep.search.timeout, _LEAST_BUILD_SECONDS)
@@ -248,10 +307,12 @@ class SearchController:
                 worker.ready = True
                 self._failed_starts = 0
             case Closed():
-                self._endings.on_closed(worker, message, now, self._stopping)
+                if message.ending is None and message.trial in self._to_end:
+                    message = replace(message, ending=self._to_end[message.trial].ending)
+                self._endings.on_closed(worker, message, now, self.is_stopping)
                 return message.left_running
             case Failed():
-                return self._endings.on_failed(worker, message, now, signalled=self._stopping and self.error is None)
+                return self._endings.on_failed(worker, message, now, signalled=self.is_stopping and self.error is None)
             case Evaluated():
                 self._recorder.record(worker, message)
                 worker.uncounted_since = now
@@ -263,17 +324,20 @@ class SearchController:
 
     def _next_commands(self, worker: WorkerState, waiting: Waiting | None) -> list[Command]:
         commands = self._review(worker, waiting) if waiting else []
-        if worker.job_sent and not worker.interrupted and (self._stopping or self._planner.is_over_budget()):
+        must_leave_off = self.is_stopping or self._is_to_end(worker) or self._planner.is_over_budget()
+        if worker.job_sent and not worker.interrupted and must_leave_off:
             worker.interrupted = True
             commands.append(Interrupt())
-        if worker.ready and not worker.job_sent and not self._stopping:
+        if worker.ready and not worker.job_sent and not self.is_stopping:
             commands += self._assign(worker)
         return commands
 
     def _review(self, worker: WorkerState, waiting: Waiting) -> list[Command]:
         """The worker has done its job, and still has the trial open."""
-        if self._stopping:
+        if self.is_stopping:
             return [Close()]
+        if self._is_to_end(worker):
+            return [Close(self._to_end[waiting.trial].ending)]
         job = worker.job
         if isinstance(job, Job | Restore) and max(worker.until, waiting.epoch) < job.until:
             return self._next_advance(worker, job, waiting.epoch)
@@ -338,7 +402,8 @@ class SearchController:
 
     def _next_advance(self, worker: WorkerState, job: Job | Restore, epoch: int) -> list[Command]:
         worker.interrupted = False
-        worker.until = next_stop(self._state, self._state.trials[job.trial], epoch, job.until)
+        until = min((stop for stop in self.stops if epoch < stop < job.until), default=job.until)
+        worker.until = next_stop(self._state, self._state.trials[job.trial], epoch, until)
         return [Advance(worker.until)]
 
     def _idle_too_long(self, worker: WorkerState) -> bool:

@@ -39,6 +39,10 @@ class MemoryRetries:
         self._crowded_out.append((job, set(running)))
         return f"{job.trial} ran out of memory on a shared GPU, and is tried again once its neighbours have left."
 
+    def withdraw(self, trial: str) -> None:
+        self._crowded_out = [(job, neighbours) for job, neighbours in self._crowded_out if job.trial != trial]
+        self._to_run_alone = deque(job for job in self._to_run_alone if job.trial != trial)
+
     def due(self, running: set[str]) -> Assignment | None:
         """Call it whenever a worker is free, before anything else is started."""
         if self._alone not in running:

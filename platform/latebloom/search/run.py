@@ -3,8 +3,10 @@
 import logging
 import os
 import shlex
+import signal
 import sys
 import time
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ from typing import Self
 
 from latebloom.config.passwords import without_passwords
 from latebloom.config.sweep import Sweep
-from latebloom.errors import Interrupted, SearchError
+from latebloom.errors import InputError, Interrupted, SearchError
 from latebloom.results.selection import select_winner
 from latebloom.search.advice import opening_notes
 from latebloom.search.backend import Backend
@@ -24,10 +26,13 @@ from latebloom.search.planner import Planner
 from latebloom.search.resume import open_record, refuse_incomparable
 from latebloom.search.retention import remove_strays
 from latebloom.search.signals import Signals
-from latebloom.storage.events import Outcome, SweepClosed, WarningRaised
+from latebloom.search.steering import Steering
+from latebloom.storage.deletion import refuse_half_deleted
+from latebloom.storage.events import Environment, Outcome, RecordedTask, SweepClosed, SweepOpened, WarningRaised
 from latebloom.storage.journal import Journal
 from latebloom.storage.lease import Lease
 from latebloom.storage.outages import on_storage_wait
+from latebloom.storage.requests import Inbox
 from latebloom.storage.status import TrialStatus
 from latebloom.storage.store import Store
 from latebloom.storage.tables import write_tables
@@ -46,6 +51,8 @@ class RunOptions:
     quiet: bool = False
     arguments: Sequence[str] = ()  # the sweep and overrides as typed, for the command that reproduces a trial
     single: bool = False  # `latebloom train`
+    afresh: bool = False  # The one trial that the folder may hold is discarded, and not resumed.
+    stops: Sequence[int] = ()  # epochs at which every trial is evaluated, as at the end of a job
     in_batch_job: bool = False  # which resumes by being requeued
     is_warned: Callable[[], bool] = lambda: False  # Such a job then says itself when saving has taken too long.
 
@@ -66,6 +73,8 @@ class SearchRun:
         with ExitStack() as stack:
             self._lease = stack.enter_context(Lease(self._folder))
             stack.enter_context(on_storage_wait(lambda: signals.received))
+            refuse_half_deleted(self._folder)
+            self.inbox = stack.enter_context(Inbox(self._folder, self._lease.id))
             self.journal = Journal(self._folder)
             stack.callback(self.journal.close)
             self.state = self.journal.state
@@ -75,6 +84,16 @@ class SearchRun:
             csv_log = options.single and self._folder.path is not None
             self.controller = SearchController(sweep, self.journal, self._planner, self.display, self._on_poll, csv_log)
             self.controller.is_patient = options.is_warned
+            self.controller.stops = options.stops
+            self._steering = Steering(
+                sweep,
+                self.journal,
+                self._planner,
+                self.controller,
+                self.display,
+                inbox=self.inbox,
+                interrupt=self._interrupt,
+            )
             self._resources = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -107,6 +126,7 @@ class SearchRun:
         """Close the record and write the tables and logs. Returns what the caller should raise, if anything."""
         error = self._error()
         self.controller.interrupt_active_trials()
+        self._steering.answer_for_stopped_trials()
         self._close_record(error)
         if self.journal.overtaken:  # The tables, the report and MLflow's runs are the other's too.
             raise SearchError(f"{self.journal.failure}, so this one stopped. See `latebloom status {self.state.name}`.")
@@ -117,6 +137,8 @@ class SearchRun:
     def _open(self, reference: TaskRef, sources: Mapping[str, str]) -> Planner:
         if self.journal.was_torn:
             self.display.say("The end of the record was torn; going on from its last whole event.")
+        if self._options.afresh and self.state.id:
+            self._discard_trial()
         refuse_incomparable(self.state, self._sweep)
         open_record(self.journal, self._sweep, reference, sources, self._options.arguments, self._options.accept_edits)
         remove_strays(self.state)
@@ -130,11 +152,28 @@ class SearchRun:
         retry_errors = self._options.accept_edits or not any(trial.usable for trial in trials)
         return Planner(self._sweep, self.journal, retry_errors)
 
+    def _discard_trial(self) -> None:
+        if len(self.state.trials) > 1:
+            raise InputError(f"{self._folder} holds a search, and this would replace it. Rename or delete it first.")
+        recorded = self._sweep.recorded()
+        self.journal.append(
+            SweepOpened(id=uuid.uuid4().hex, sweep=recorded, task=RecordedTask(), environment=Environment())
+        )
+
+    def _interrupt(self) -> None:
+        """For `latebloom stop`. Unlike a second Ctrl-C, a second one does not cut the saving short."""
+        if not self.controller.is_stopping:
+            self.display.say("Stopped by `latebloom stop`.")
+            self._signals.received = signal.SIGINT
+            self.controller.stop()
+
     def _on_poll(self) -> None:
+        if not self.journal.failure and not self._lease.lost:
+            self._steering.serve()
         self._signals.take_back()
         if self._signals.received and not self._told_how_to_resume:  # at once, as a harder signal may follow
             self._told_how_to_resume = True
-            how = "" if self._options.in_batch_job else f" To resume: {self._resume_command()}"
+            how = "" if self._options.in_batch_job or self._options.afresh else f" To resume: {self._resume_command()}"
             self.display.say(f"Saving.{how}")
         if self._lease.lost:
             self.journal.give_way()

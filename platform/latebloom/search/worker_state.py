@@ -34,6 +34,9 @@ class WorkerState:
     def has_job_for(self, trial: str) -> bool:
         return self.job is not None and self.job.trial == trial
 
+    def has_open(self, trial: str) -> bool:
+        return trial in self.closing or (self.job_sent and self.has_job_for(trial))
+
     def uncounted_seconds(self, trial: str, now: float) -> float:
         """What a job that fails has cost since its last evaluation, which the budget must count too."""
         if not self.job_sent or not self.has_job_for(trial):

@@ -19,7 +19,7 @@ from latebloom.errors import InputError
 from latebloom.storage.outages import patiently, without_waiting
 from latebloom.storage.store import Store
 
-_NAME = ".lease"
+NAME = ".lease"
 _BEAT_SECONDS = 3.0
 _SILENT_BEATS = 4
 _SETTLE_SECONDS = 0.5  # for the note of another that started at the same moment to land
@@ -44,12 +44,13 @@ class Lease:
         self._file_lock: filelock.BaseFileLock | None = None
         self._released = threading.Event()
         self._beating = threading.Thread(target=self._beat, daemon=True)
+        self.id = uuid.uuid4().hex
         self._note = {
             "host": socket.gethostname(),
             "pid": os.getpid(),
             "started": psutil.Process().create_time(),
             "machine": _machine(),
-            "id": uuid.uuid4().hex,
+            "id": self.id,
         }
         self.lost = False
 
@@ -73,7 +74,7 @@ class Lease:
         self._beating.join(30)
         with suppress(OSError), without_waiting():
             if not self._is_taken():
-                self._folder.remove(_NAME)
+                self._folder.remove(NAME)
 
     def _is_taken(self) -> bool:
         owner = _owner(self._folder) or self._note
@@ -88,7 +89,7 @@ class Lease:
         """Returns whether the filesystem has locks."""
         path.mkdir(parents=True, exist_ok=True)
         # filelock's own fallback would outlive an owner that died on another machine.
-        lock = filelock.FileLock(path / _NAME, thread_local=False, fallback_to_soft=False, on_acquired=self._sign)
+        lock = filelock.FileLock(path / NAME, thread_local=False, fallback_to_soft=False, on_acquired=self._sign)
         try:
             lock.acquire(timeout=_PROBE_SECONDS)
         except filelock.Timeout:
@@ -122,7 +123,7 @@ class Lease:
         self._beating.start()
 
     def _write(self) -> None:
-        self._folder.write(_NAME, json.dumps({**self._note, "time": time.time()}).encode().ljust(_NOTE_BYTES))
+        self._folder.write(NAME, json.dumps({**self._note, "time": time.time()}).encode().ljust(_NOTE_BYTES))
 
     def _beat(self) -> None:
         while not self.lost and not self._released.wait(_BEAT_SECONDS):
@@ -142,7 +143,7 @@ def _machine() -> str:
 
 def _owner(folder: Store) -> dict[str, Any] | None:
     try:
-        return json.loads(folder.read(_NAME))
+        return json.loads(folder.read(NAME))
     except (FileNotFoundError, ValueError):
         return None
 
@@ -158,7 +159,7 @@ def _lives_here(owner: dict[str, Any]) -> bool:
 def is_held(folder: Store) -> bool:
     """Whether a live process is writing there, as far as can be told at once."""
     if folder.path:
-        path = folder.path / _NAME
+        path = folder.path / NAME
         try:
             # By descriptor, so that looking creates no file and, but on NFS, needs no right to write.
             with path.open("rb+" if os.access(path, os.W_OK) else "rb") as file:
@@ -174,3 +175,9 @@ def is_held(folder: Store) -> bool:
     if "time" not in owner:  # It took a lock that cannot be tried from here, so nothing shows that it has died.
         return True
     return time.time() - owner["time"] < _SILENT_BEATS * _BEAT_SECONDS
+
+
+def holder(folder: Store) -> str | None:
+    """The `id` of the lease, if a live process has it."""
+    owner = _owner(folder) if is_held(folder) else None
+    return owner.get("id") if owner else None

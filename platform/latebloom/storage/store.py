@@ -115,8 +115,8 @@ class Store:
 
     def _size(self, name: str) -> int:
         if self.path:
-            files = [self.path / name, *(self.path / name).rglob("*")]
-            return sum(file.lstat().st_size for file in files if file.is_file())
+            inside = [Path(parent, file) for parent, _, files in os.walk(self.path / name) for file in files]
+            return sum(map(_file_size, [self.path / name, *inside]))
         from pyarrow.fs import FileSelector
 
         system, path = self._remote(name)
@@ -225,6 +225,13 @@ class Store:
             system.delete_dir(path)
         elif kind != FileType.NotFound:
             system.delete_file(path)
+
+
+def _file_size(path: Path) -> int:
+    try:
+        return path.lstat().st_size if path.is_file() else 0
+    except FileNotFoundError:  # A running sweep has just removed it.
+        return 0
 
 
 def _upload(stream: Any, chunk: memoryview) -> None:
