@@ -21,6 +21,7 @@ class Repeat:
     sweep: Sweep
     original: TrialState
     home: str  # where its relative paths start
+    note: str  # for the user
 
 
 def read_repeat(source: str, overrides: Sequence[str], root: Store, trial: str) -> Repeat:
@@ -34,9 +35,10 @@ def read_repeat(source: str, overrides: Sequence[str], root: Store, trial: str) 
     original = find_run(state, trial)
     changes = changes_among(state, overrides)
     sweep = repeat_of(state, original, file, changes)
-    changed = f", but with {' '.join(changes)}" if changes else ""
-    _say(f"Training {trial} of {state.name} from its start, with the code as it is now{changed}.")
-    return Repeat(sweep, original, state.task.home if is_name and os.path.isdir(state.task.home) else os.getcwd())
+    changed = f", and with {' '.join(changes)}" if changes else ""
+    note = f"Training {trial} of {state.name} again, as t0001 of {sweep.name}, with the code as it is now{changed}."
+    home = state.task.home if is_name and os.path.isdir(state.task.home) else os.getcwd()
+    return Repeat(sweep, original, home, note)
 
 
 def for_debugger(sweep: Sweep, original: TrialState | None) -> Sweep:
@@ -48,16 +50,13 @@ def for_debugger(sweep: Sweep, original: TrialState | None) -> Sweep:
             f"yourself with `python -m pdb`{line}"
         )
     if sweep.resources.workers > 1:
-        _say(
+        print(
             f"--pdb trains on one worker in place of {sweep.resources.workers}. Numbers may differ, and a fault that "
-            "needs several will not show."
+            "needs several will not show.",
+            file=sys.stderr,
         )
     overrides = ["resources.workers=1", f"search.timeout={_NO_TIMEOUT}"]
     debugged = read_sweep(sweep, overrides)
     if original is None:  # Plain `train` keeps its results.
         debugged = debugged.model_copy(update={"name": f"{sweep.name}-pdb"})
     return debugged
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

@@ -76,6 +76,8 @@ def _train_afresh(
     sweep = repeat.sweep if repeat else one_configuration(read_sweep(source, overrides))
     if pdb:
         sweep = for_debugger(sweep, repeat.original if repeat else None)
+    if repeat:
+        print(repeat.note, file=sys.stderr)
 
     from latebloom.api import run_sweep
     from latebloom.search.run import RunOptions

@@ -68,16 +68,21 @@ def wait_for_answer(folder: Store, run: str, name: str) -> Answer | None:
         if name + _ANSWER in folder.names(FOLDER):  # NFS would remember a failed read.
             with suppress(FileNotFoundError):
                 answer = TypeAdapter(Answer).validate_json(folder.read(f"{FOLDER}/{name}{_ANSWER}"))
-                folder.remove(f"{FOLDER}/{name}{_ANSWER}")
+                _tidy_away(folder, name + _ANSWER)
                 return answer
         if is_over:
-            folder.remove(f"{FOLDER}/{name}{_REQUEST}")
+            _tidy_away(folder, name + _REQUEST)
             return None
         time.sleep(look_seconds(folder) / 2)
     raise SearchError(
         f"the sweep in {folder} has not answered in {_ANSWER_SECONDS} s, and may be waiting for its cluster or its "
         "storage. The request stands until this run of it ends."
     )
+
+
+def _tidy_away(folder: Store, file: str) -> None:
+    with suppress(OSError), without_waiting():  # It does no harm where it is.
+        folder.remove(f"{FOLDER}/{file}")
 
 
 class Inbox:

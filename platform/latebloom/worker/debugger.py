@@ -5,10 +5,11 @@ import os
 import pdb
 import sys
 import threading
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
+
+from latebloom.worker.task_loading import users_traceback
 
 _open = threading.Event()
 _is_post_mortem_wanted = False
@@ -56,7 +57,7 @@ def on_error(error: BaseException) -> None:
     if not _is_post_mortem_wanted or not isinstance(error, Exception) or isinstance(error, bdb.BdbQuit):
         return
     if error.__traceback__:
-        print("".join(traceback.format_exception(error, limit=-8)), end="", file=sys.__stdout__, flush=True)
+        print(f"\n{users_traceback(error)}", end="", file=sys.__stdout__, flush=True)
         debugger = _Debugger()
         debugger.reset()
         debugger.interaction(None, error.__traceback__)
