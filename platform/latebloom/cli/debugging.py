@@ -10,8 +10,9 @@ from latebloom.config.sweep_file import read_sweep, shipped_sweeps
 from latebloom.errors import InputError
 from latebloom.search.repeating import changes_among, find_run, repeat_of
 from latebloom.storage.deletion import is_sweep
-from latebloom.storage.state import TrialState, read_state
+from latebloom.storage.state import read_state
 from latebloom.storage.store import Store
+from latebloom.storage.trial_state import TrialState
 
 _NO_TIMEOUT = 10**9  # seconds
 

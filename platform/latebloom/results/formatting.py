@@ -67,7 +67,7 @@ def make_table(headings: list[str], rows: list[list[Any]]) -> Table:
     for heading in headings:
         table.add_column(Text(encodable(heading)), overflow="fold")
     for row in rows:
-        table.add_row(*(Text(format_value(cell)) for cell in row))
+        table.add_row(*(cell if isinstance(cell, Text) else Text(format_value(cell)) for cell in row))
     return table
 
 

@@ -97,6 +97,7 @@ class SearchController:
             recorder=self._recorder,
             opening_commands=self._opening_commands,
             stop=self.stop,
+            end_run=self.end_run,
         )
 
     @property

@@ -11,6 +11,7 @@ from latebloom.logs import is_verbose
 from latebloom.results.formatting import count_trials, format_value, make_console, make_table
 from latebloom.results.ranking import ranked
 from latebloom.search.failures import signature
+from latebloom.search.repeating import repeat_command
 from latebloom.storage.state import SweepState
 from latebloom.storage.status import TrialStatus
 from latebloom.storage.trial_state import TrialState
@@ -70,6 +71,8 @@ class Display:
         first = self._first_to_fail.setdefault(signature(trial.detail, trial.traceback), trial.name)
         if first == trial.name:
             self.say(f"{trial.name} failed after epoch {trial.epochs}:\n{(trial.traceback or trial.detail).rstrip()}")
+            if command := repeat_command(self._state, trial.name):
+                self.say(f"To train it alone: {command}")
         else:
             self.note(f"{trial.name} failed like {first}.")
 

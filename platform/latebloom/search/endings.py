@@ -15,6 +15,7 @@ from latebloom.search.recorder import Recorder
 from latebloom.search.worker_state import WorkerPool, WorkerState
 from latebloom.storage.events import PassSummary, TrialEnded, TrialPaused, WarningRaised, WorkerLost
 from latebloom.storage.journal import Journal
+from latebloom.training.events import Ending
 from latebloom.worker.protocol import Closed, Failed
 
 
@@ -31,6 +32,7 @@ class Endings:
         recorder: Recorder,
         opening_commands: OpeningCommands,
         stop: Callable[[Exception], None],
+        end_run: Callable[[str, Ending], None],
     ) -> None:
         self.fresh_retries = FreshRetries()
         self.memory_retries = MemoryRetries(sweep.resources)
@@ -44,6 +46,7 @@ class Endings:
         self._recorder = recorder
         self._opening_commands = opening_commands
         self._stop = stop
+        self._end_run = end_run
         self._failures = FailureTally(sweep, journal.state)
 
     def note_job_done(self, trial: str) -> None:
@@ -155,9 +158,16 @@ class Endings:
         elif error := self._failures.add(failed):
             self._stop(error)
 
+    def end_unopened(self, trial: str, ending: Ending) -> None:
+        """For `SearchController.end_run`, once no worker has the trial open."""
+        self._end(TrialEnded(trial=trial, reason=ending.reason, detail=ending.detail))
+
     def _end(self, ended: TrialEnded) -> None:
         self._journal.append(ended)
         self._planner.end(ended.trial)
+        for member in self._state.whole(ended.trial).members:
+            if self._planner.is_assigned(member.name) and (over := self._planner.ending_for(member.name)):
+                self._end_run(member.name, over)
         self._display.trial_ended(self._state.trials[ended.trial])
         if error := never_reported(self._state, self._state.trials[ended.trial]):
             self._stop(error)

@@ -7,6 +7,7 @@ from typing import Literal
 
 from latebloom.config.space import Point
 from latebloom.config.sweep import Sweep
+from latebloom.errors import InputError
 from latebloom.samplers.base import TrialHistory
 from latebloom.schedulers.base import Job, NewTrial, Prune, RemainingBudget
 from latebloom.search.budget import affordable_epochs, fraction_spent
@@ -122,7 +123,7 @@ class Planner:
         trial = self._state.whole(run)
         if ending := self.ending_for(run):
             return ending
-        if self._awaits_others(trial, run) or trial.status is TrialStatus.ERROR:
+        if self._awaits_others(trial, run) or (trial.members and trial.status.is_finished):
             return None
         decision = self._decide(trial, epoch, but=run)
         if isinstance(decision, Prune):
@@ -166,6 +167,20 @@ class Planner:
             return False
         self._queue.append(Job(trial.name, self._sweep.epochs))
         return True
+
+    def add(self, point: Point) -> str:
+        """Queue a configuration of the user's, on top of `search.trials`. Returns its name."""
+        if self._stage != "search":
+            raise InputError(f"the search of {self._state.name} is over, and its finalists are settled.")
+        if self._spent() >= 1:
+            raise InputError(f"the budget of {self._state.name} is spent.")
+        name = self._add_trial(point, "added")
+        self._queue.extend(self._jobs(self._scheduler.resume(name, 0)))
+        return name
+
+    def withdraw(self, run: str) -> None:
+        """Drop its queued training. `end` follows, unless it has ended."""
+        self._queue = deque(job for job in self._queue if not (isinstance(job, Job) and job.trial == run))
 
     def put_back(self, job: Assignment) -> None:
         self._assigned.pop(job.trial, None)

@@ -14,7 +14,8 @@ from latebloom.config.sweep_file import read_sweep
 from latebloom.errors import InputError, nearest
 from latebloom.storage.events import TrialSampled, TrialStarted
 from latebloom.storage.record_files import RecordReader
-from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.state import SweepState
+from latebloom.storage.trial_state import TrialState
 from latebloom.worker.code_history import has_no_file
 
 _CODE_KEYS = ("command", "flags", "metrics")
@@ -25,8 +26,9 @@ _IS_A_REPEAT = re.compile(r".*-train-(pdb|t\d{4,}(-\w+)*)")
 def find_run(state: SweepState, name: str) -> TrialState:
     if name in state.trials:
         return state.trials[name]
-    if members := [run for run in state.trials if re.fullmatch(rf"{re.escape(name)}-m\d+", run)]:
-        raise InputError(f"{name} is the mean of several runs. Give --trial one of them: {', '.join(members)}.")
+    if name in state.averaged:
+        members = ", ".join(run.name for run in state.averaged[name].members)
+        raise InputError(f"{name} is the mean of several runs. Give --trial one of them: {members}.")
     raise InputError(f'{state.name} has no trial "{name:.80}". {nearest(name, state.trials)}')
 
 

@@ -14,10 +14,12 @@ from latebloom.search.display import Display
 from latebloom.search.planner import Planner
 from latebloom.storage.journal import Journal
 from latebloom.storage.requests import Answer, Inbox, Request
-from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.state import SweepState
+from latebloom.storage.status import STOPPED_BY_USER
+from latebloom.storage.trial_state import TrialState
 from latebloom.training.events import Ending
 
-STOPPED = Ending("stopped", "by `latebloom stop`.")
+STOPPED = Ending("stopped", STOPPED_BY_USER)
 
 
 def trial_at(state: SweepState, point: Point) -> TrialState | None:
@@ -39,7 +41,7 @@ def stoppable_trial(state: SweepState, name: str) -> TrialState:
 
 def how_it_ended(state: SweepState, trial: TrialState) -> str:
     best = f"best {state.metric} {format_value(trial.best_value)}" if trial.best else "no result"
-    how = "is stopped" if trial.detail == STOPPED.detail else f"had ended ({trial.status_label})"
+    how = "is stopped" if trial.was_stopped_by_user else f"had ended ({trial.status_label})"
     return f"{trial.name} {how} at epoch {trial.epochs}, with {best}."
 
 
@@ -76,7 +78,7 @@ class Steering:
 
     def answer_for_stopped_trials(self) -> None:
         for name, trial in list(self._being_stopped.items()):
-            if all(self._state.trials[run].status.is_finished for run in self._planner.runs_of(trial)):
+            if all(run.status.is_finished for run in self._state.whole(trial).runs):
                 del self._being_stopped[name]
                 self._answer_once_stored(name, how_it_ended(self._state, stoppable_trial(self._state, trial)))
 
@@ -89,11 +91,10 @@ class Steering:
             self._interrupt()
             self._inbox.answer(name, Answer("It is saving."))
         else:
-            trial = stoppable_trial(self._state, request.trial).name
-            self._planner.withdraw(trial)
-            for run in self._planner.runs_of(trial):
-                self._controller.end_run(run, STOPPED)
-            self._being_stopped[name] = trial
+            trial = stoppable_trial(self._state, request.trial)
+            for run in trial.runs:
+                self._controller.end_run(run.name, STOPPED)
+            self._being_stopped[name] = trial.name
 
     def _add(self, words: list[str]) -> str:
         space = self._sweep.space

@@ -11,7 +11,7 @@ from latebloom.storage.events import Evaluated, TrialEnded, TrialPaused
 from latebloom.storage.status import TrialStatus
 from latebloom.storage.trial_state import TrialState
 
-# It takes the first of these that any member has.
+# It takes the first of these that any member has. One that the user has stopped comes right after an error.
 _PRECEDENCE = (
     TrialStatus.RULED_OUT,
     TrialStatus.DIVERGED,
@@ -31,7 +31,16 @@ def evaluation_from(run: TrialState, epoch: int) -> Evaluated | None:
     index = bisect_left(run.evaluations, epoch, key=attrgetter("epoch"))
     if index < len(run.evaluations):
         return run.evaluations[index]
-    return run.evaluations[-1] if run.evaluations and run.status is TrialStatus.STOPPED else None
+    has_own_end = run.status is TrialStatus.STOPPED and not run.was_stopped_by_user
+    return run.evaluations[-1] if run.evaluations and has_own_end else None
+
+
+def _precedence(run: TrialState) -> tuple[int, bool, float]:
+    return (
+        _PRECEDENCE.index(TrialStatus.ERROR if run.was_stopped_by_user else run.status),
+        run.was_stopped_by_user,
+        -run.updated,
+    )
 
 
 def _means(metrics: Sequence[Mapping[str, float]]) -> dict[str, float]:
@@ -61,7 +70,7 @@ class AveragedTrial(TrialState):
         tests = [run.test for run in self.members if run.test and run.test.checkpoint == run.best_checkpoint]
         is_tested = bool(tests) and len(tests) == sum(run.best is not None for run in self.members)
         self.test = replace(tests[0], metrics=_means([test.metrics for test in tests])) if is_tested else None
-        self._take_status(min(self.members, key=lambda run: (_PRECEDENCE.index(run.status), -run.updated)))
+        self._take_status(min(self.members, key=_precedence))
 
     def _take_status(self, run: TrialState) -> None:
         has_changed = run.status is not self.status

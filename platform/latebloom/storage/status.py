@@ -7,6 +7,7 @@ from latebloom.storage.events import Event, TrialEnded, TrialPaused, TrialStarte
 
 SKIPPED = "skipped"
 INFEASIBLE = "infeasible"
+STOPPED_BY_USER = "by `latebloom stop`."  # the detail, which the record keeps
 FAILURES = ("error", "diverged", SKIPPED, INFEASIBLE)  # the reasons for ending that keep a trial from winning
 
 
@@ -52,12 +53,14 @@ _BY_REASON = {
     "error": TrialStatus.ERROR,
 }
 
+_ORDERED = {TrialStatus.STOPPED, TrialStatus.PRUNED, TrialStatus.ERROR}  # The controller can end a trial that waits.
+
 # ERROR can follow whatever closes a trial, because one rank can fail after the first has reported it closed.
 ALLOWED_CHANGES: dict[TrialStatus, set[TrialStatus]] = {
-    TrialStatus.WAITING: {TrialStatus.RUNNING, TrialStatus.PAUSED, TrialStatus.INTERRUPTED, TrialStatus.PRUNED},
+    TrialStatus.WAITING: {TrialStatus.RUNNING, TrialStatus.PAUSED, TrialStatus.INTERRUPTED, *_ORDERED},
     TrialStatus.RUNNING: set(TrialStatus) - {TrialStatus.WAITING},
-    TrialStatus.PAUSED: {TrialStatus.RUNNING, TrialStatus.PAUSED, TrialStatus.PRUNED, TrialStatus.ERROR},
-    TrialStatus.INTERRUPTED: {TrialStatus.RUNNING, TrialStatus.PAUSED, TrialStatus.PRUNED, TrialStatus.ERROR},
+    TrialStatus.PAUSED: {TrialStatus.RUNNING, TrialStatus.PAUSED, *_ORDERED},
+    TrialStatus.INTERRUPTED: {TrialStatus.RUNNING, TrialStatus.PAUSED, *_ORDERED},
     TrialStatus.COMPLETED: {TrialStatus.RUNNING, TrialStatus.PAUSED, TrialStatus.ERROR},  # The horizon can rise.
     TrialStatus.STOPPED: {TrialStatus.ERROR},
     TrialStatus.PRUNED: {TrialStatus.ERROR},

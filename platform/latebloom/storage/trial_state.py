@@ -22,7 +22,7 @@ from latebloom.storage.events import (
     WinnerTested,
     WorkerLost,
 )
-from latebloom.storage.status import INFEASIBLE, SKIPPED, TrialStatus, status_after
+from latebloom.storage.status import INFEASIBLE, SKIPPED, STOPPED_BY_USER, TrialStatus, status_after
 from latebloom.storage.weight_norms import WeightNorms, split_norms
 
 COMMAND_TAG = "command"  # what a trial of a command logs its own command line as
@@ -100,6 +100,10 @@ class TrialState:
     @property
     def is_skipped(self) -> bool:
         return self.status is TrialStatus.RULED_OUT and self.reason == SKIPPED
+
+    @property
+    def was_stopped_by_user(self) -> bool:
+        return self.status is TrialStatus.STOPPED and self.detail == STOPPED_BY_USER
 
     @property
     def runs(self) -> list["TrialState"]:

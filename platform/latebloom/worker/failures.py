@@ -5,6 +5,7 @@ import torch
 from latebloom.errors import InputError, RuledOut, Skip
 from latebloom.storage.outages import StorageFailed
 from latebloom.storage.status import INFEASIBLE, SKIPPED
+from latebloom.worker import debugger
 from latebloom.worker.gpu_errors import tells_of_failed_gpu, tells_of_full_gpu
 from latebloom.worker.protocol import Failed
 from latebloom.worker.task_loading import users_traceback
@@ -21,6 +22,7 @@ class TrialFailed(Exception):
 def describe_failure(trial: str | None, error: BaseException) -> Failed:
     if isinstance(error, TrialFailed):
         return error.failed
+    debugger.on_error(error)
     explained = isinstance(error, InputError | StorageFailed)
     causes = _with_causes(error)
     ruling = next((cause for cause in causes if isinstance(cause, Skip | RuledOut)), None)
