@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from latebloom.cli.options import Overrides, SweepFile, Verbose
+from latebloom.cli.options import Dir, Overrides, SweepFile, Verbose
 from latebloom.errors import InputError, SearchError, SettingError
 
 if TYPE_CHECKING:
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 _MOST_NAMES = 30
 
 
-def check(sweep: SweepFile, overrides: Overrides = None, verbose: Verbose = False) -> None:
+def check(sweep: SweepFile, overrides: Overrides = None, dir: Dir = "runs", verbose: Verbose = False) -> None:
     """Validate a sweep, try its first steps and estimate the cost. Keeps no results."""
     from latebloom.config.sweep_file import read_sweep
 
@@ -40,6 +40,24 @@ def check(sweep: SweepFile, overrides: Overrides = None, verbose: Verbose = Fals
     print(f"{read.name} is valid. It searches {searched}.")
     for line in [*facts, *opening_notes(read), *(f"Warning: {warning}" for warning in [*warnings, *of_devices])]:
         print(line)
+    for line in _on_resuming(read, dir):
+        print(line)
+
+
+def _on_resuming(sweep: "Sweep", dir: str) -> list[str]:
+    """What `run` would say of the results that are there already."""
+    from latebloom.search.resume import refuse_incomparable
+    from latebloom.search.space_change import change_notes
+    from latebloom.storage.record_files import RecordReader
+    from latebloom.storage.state import fold
+    from latebloom.storage.store import Store
+
+    try:
+        state = fold(RecordReader(Store(dir) / sweep.name))
+        refuse_incomparable(state, sweep)
+    except InputError as error:
+        return [f"Warning: `latebloom run` would refuse it: {error}"]
+    return change_notes(state, sweep)
 
 
 def _try_task(sweep: "Sweep", reference: "TaskRef") -> tuple[list[str], list[str]]:

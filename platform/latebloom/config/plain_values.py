@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from latebloom.config.own_objects import OwnObject, own_object
 from latebloom.config.values import key_text
 from latebloom.errors import SettingError
 
@@ -18,8 +19,10 @@ _LONGEST_RANGE = 1_000_000
 def plain(value: Any, key: str, depth: int = 0) -> Any:
     if depth > _MAX_DEPTH:
         raise SettingError(".".join(key.split(".")[:2]), f"is nested over {_MAX_DEPTH} deep, the limit. Flatten it.")
-    if value is None or isinstance(value, bool):
+    if value is None or isinstance(value, bool | OwnObject):
         return value
+    if key in ("search.scheduler", "search.sampler") and not isinstance(value, str | numbers.Real | list | Mapping):
+        return own_object(value, key)
     if isinstance(value, str):
         return str.__str__(value)  # NumPy's strings and an enum's members would be plain only after a resume.
     if isinstance(value, numbers.Integral):

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from latebloom.config.space import Choice, Dimension, Range
+from latebloom.config.space_changes import is_number
 from latebloom.storage.state import TrialState
 
 FEWEST_TRIALS = 8
@@ -82,7 +83,7 @@ def _ped_anova(tried: list[TrialState], top: list[TrialState], dimensions: list[
             scores = optuna.importance.get_param_importances(study, evaluator=evaluator, normalize=False)
     finally:
         optuna.logging.set_verbosity(verbosity)
-    return {dimension.key: scores[dimension.key] for dimension in dimensions}
+    return {dimension.key: scores.get(dimension.key, 0.0) for dimension in dimensions}
 
 
 def _column(dimension: Dimension, tried: list[TrialState], top_names: set[str]) -> _Column:
@@ -91,7 +92,8 @@ def _column(dimension: Dimension, tried: list[TrialState], top_names: set[str]) 
     if isinstance(distribution, Choice):
         positions = {name: distribution.position(value) for name, value in values.items()}
         return _choice_column({name: -1 if place is None else place for name, place in positions.items()}, top_names)
-    return _range_column(distribution, values)
+    # A trial from before the key was searched may have had no number for it, as with a `clip_norm` of null.
+    return _range_column(distribution, {name: value for name, value in values.items() if is_number(value)})
 
 
 def _choice_column(choices: dict[str, int], top_names: set[str]) -> _Column:

@@ -2,14 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Iterator
 from typing import Any
 
 from latebloom.config.direction import direction_warning
 from latebloom.config.space import Choice, Dimension
-from latebloom.config.space_notation import read_space
-from latebloom.results.formatting import count_of
+from latebloom.config.space_changes import Placement, is_number, space_of
+from latebloom.results.formatting import count_of, format_value
 from latebloom.results.pretrained import pretrained_warning
+from latebloom.results.tried_space import tried_dimensions
+from latebloom.results.widening import Edge, widening_advice
 from latebloom.samplers.base import TPE_STARTUP
 from latebloom.storage.state import SweepState, TrialState
 from latebloom.storage.status import TrialStatus
@@ -25,15 +26,17 @@ def standing_warnings(state: SweepState) -> dict[str, str]:
         warnings["direction"] = text
     if text := _seed_ignored(state):
         warnings["seed_ignored"] = text
+    useless = {}
     for key in _without_effect(state):
-        warnings[f"useless/{key}"] = (
+        useless[key] = (
             f"{key} has no effect: trials that differ in it have the same curve to the last digit. "
             + remedy_for(key, is_task=not state.pausing)
         )
     for key, was_read in state.params_read.items():
         if not was_read:
-            warnings[f"useless/{key}"] = unread_warning(key, is_task=not state.pausing)
-    return warnings
+            useless[key] = unread_warning(key, is_task=not state.pausing)
+    searched = {dimension.key for dimension in space_of(state.sweep).dimensions} if useless else set()
+    return warnings | {f"useless/{key}": text for key, text in useless.items() if key in searched}
 
 
 def verdict_warnings(state: SweepState, winner: TrialState) -> list[str]:
@@ -42,8 +45,8 @@ def verdict_warnings(state: SweepState, winner: TrialState) -> list[str]:
     closing.append(pretrained_warning(state, winner))
     if winner.test is None:
         closing.append(state.warnings.get(f"test/{winner.name}"))
-    edges = [text for key, text in _edge_warnings(state, winner) if f"useless/{key}" not in standing]
-    return [*standing.values(), *filter(None, closing), *edges]
+    closing.append(_outside_warning(state, winner))
+    return [*standing.values(), *filter(None, closing), *_edge_warnings(state, winner, standing)]
 
 
 def unread_warning(key: str, when: str = "so far", is_task: bool = True) -> str:
@@ -107,7 +110,8 @@ def short_curve_warning(metric: str, given: int, horizon: int, is_pattern: bool)
 
 
 def searched_dimensions(state: SweepState) -> tuple[Dimension, ...]:
-    return read_space({"params": state.sweep["params"], "loop": state.sweep["loop"]}).dimensions
+    """For showing the trials: wide enough for every one, also those from before the space changed."""
+    return tried_dimensions(space_of(state.sweep), state.searched_trials)
 
 
 def _unguided_tpe(state: SweepState) -> str | None:
@@ -217,20 +221,48 @@ def _outcome(state: SweepState, trial: TrialState, index: int) -> str:
     return repr([metrics.get(name) for name in (state.metric, "train/loss", "weight_norm/total")])
 
 
-def _edge_warnings(state: SweepState, winner: TrialState) -> Iterator[tuple[str, str]]:
+def _outside_warning(state: SweepState, winner: TrialState) -> str | None:
+    keys = Placement(space_of(state.sweep), state.searched_trials).outside_keys(winner.point)
+    if not keys or winner.origin == "added":
+        return None
+    values = ", ".join(f"{key}={format_value(winner.point[key])}" for key in keys)
+    return f"The winner dates from before the space changed, and lies outside it now: {values}."
+
+
+def _edge_warnings(state: SweepState, winner: TrialState, standing: dict[str, str]) -> list[str]:
+    """The last ends in one command that widens them all."""
     if len(state.trials) == 1:
-        return
-    for dimension in searched_dimensions(state):
-        if dimension.key not in winner.point:
+        return []
+    edges: list[tuple[Dimension, Edge]] = []
+    for dimension in space_of(state.sweep).dimensions:
+        if dimension.key not in winner.point or f"useless/{dimension.key}" in standing:
             continue
-        value = winner.point[dimension.key]
-        if edge := _edge(dimension, value):
-            text = f"The winner's {dimension.key} ({value:.4g}) is at the {edge} edge of its range"
-            yield dimension.key, f"{text}; better values may lie beyond it."
+        edge = _edge(dimension, winner.point[dimension.key])
+        if edge and not _was_passed(state, dimension, edge):
+            edges.append((dimension, edge))
+    texts = [
+        f"The winner's {dimension.key} ({winner.point[dimension.key]:.4g}) is at the {edge} edge of its range; "
+        "better values may lie beyond it."
+        for dimension, edge in edges
+    ]
+    if advice := widening_advice(state, edges):
+        texts[-1] += f" {advice}"
+    return texts
 
 
-def _edge(dimension: Dimension, value: Any) -> str | None:
+def _was_passed(state: SweepState, dimension: Dimension, edge: Edge) -> bool:
+    """Whether a trial has tried what lies beyond, before the range was narrowed."""
     distribution = dimension.distribution
+    ends = distribution.values if isinstance(distribution, Choice) else (distribution.low, distribution.high)
+    lowest, highest = min(ends), max(ends)
+    tried = filter(is_number, (trial.sampled_point.get(dimension.key) for trial in state.searched_trials))
+    return any(value > highest if edge == "upper" else value < lowest for value in tried)
+
+
+def _edge(dimension: Dimension, value: Any) -> Edge | None:
+    distribution = dimension.distribution
+    if not distribution.holds(value):
+        return None
     if isinstance(distribution, Choice):
         ordered = distribution.count > 2 and all(type(each) in (int, float) for each in distribution.values)
         if not ordered or dimension.key.endswith("seed"):

@@ -1,10 +1,15 @@
 """What `check` and `run` both say of a sweep."""
 
+import math
+
+from latebloom.config.own_objects import OwnObject
 from latebloom.config.sweep import Sweep
 from latebloom.results.warnings import random_tpe_warning
 from latebloom.samplers.base import TPE_STARTUP
 from latebloom.search.points import shortfall, trial_limit
 from latebloom.storage.events import Pausing
+
+_FEWEST_FOR_TPE = 3 * TPE_STARTUP
 
 
 def opening_notes(sweep: Sweep) -> list[str]:
@@ -13,7 +18,37 @@ def opening_notes(sweep: Sweep) -> list[str]:
         trials = trial_limit(sweep)
         if trials < TPE_STARTUP + (sweep.search.concurrency or 1):
             notes.append(f"Warning: {random_tpe_warning(trials)}")
+    notes += [_tpe_suggestion(sweep), _short_max_t(sweep)]
     return [note for note in notes if note]
+
+
+def _tpe_suggestion(sweep: Sweep) -> str | None:
+    """Only where TPE gets to guide most trials, and has something to choose between."""
+    if "sampler" in sweep.search.model_fields_set:
+        return None
+    drawn = [each for each in sweep.space.dimensions if each not in sweep.enumerated and not each.key.endswith("seed")]
+    counts = [dimension.distribution.count or math.inf for dimension in drawn]
+    trials = trial_limit(sweep)
+    if trials < max(_FEWEST_FOR_TPE, 2 * (sweep.search.concurrency or 1)):
+        return None
+    is_open_ended = not sweep.search.trials
+    if is_open_ended and not (sweep.search.budget.time or sweep.search.budget.worker_hours):  # one trial for each cell
+        return None
+    if math.prod(min(count, 1e6) for count in counts) < 2 * (_FEWEST_FOR_TPE if is_open_ended else trials):
+        return None
+    return "Tip: search.sampler=tpe learns from earlier trials, and usually beats the default, random, at this size."
+
+
+def _short_max_t(sweep: Sweep) -> str | None:
+    own = sweep.search.scheduler
+    if not isinstance(own, OwnObject) or getattr(own.given, "_time_attr", "") not in ("epoch", "training_iteration"):
+        return None
+    max_t = getattr(own.given, "_max_t", math.inf)
+    if max_t >= sweep.epochs:
+        return None
+    return (
+        f"Warning: the scheduler has max_t={max_t}, and loop.epochs is {sweep.epochs}. Raise max_t to train that far."
+    )
 
 
 def pausing_note(sweep: Sweep, pausing: Pausing) -> str:

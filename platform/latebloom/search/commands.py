@@ -1,5 +1,6 @@
 """The command with which a worker begins a job."""
 
+from latebloom.config.space_changes import own_configuration
 from latebloom.config.sweep import Sweep
 from latebloom.search.planner import Assignment, FinalTest
 from latebloom.storage.state import MODEL, SweepState
@@ -16,9 +17,9 @@ class OpeningCommands:
     def command_for(self, job: Assignment) -> Open | RunTest:
         state = self._state
         trial = state.trials[job.trial]
-        configuration = self._sweep.configuration(trial.point)
+        configuration = own_configuration(trial, self._sweep.configuration(trial.point))
         params = configuration["params"]
-        loop = {**configuration["loop"], "seed": trial.loop["seed"]}
+        loop = configuration["loop"]
         if isinstance(job, FinalTest):
             best = str(state.checkpoint_path(trial, trial.best_checkpoint))
             export_to = str(state.folder / MODEL) if self._sweep.tracking.model else None
@@ -27,7 +28,7 @@ class OpeningCommands:
         scores_baselines = state.baselines is None and self._baselines_trial in (None, trial.name)
         if scores_baselines:
             self._baselines_trial = trial.name
-        searched = [key for key in trial.point if key.startswith("params.")]
+        searched = [key for key in trial.sampled_point if key.startswith("params.")]
         last = trial.evaluations[-1] if trial.evaluations else None
         own_past = trial.evaluations if state.pausing else []
         return Open(

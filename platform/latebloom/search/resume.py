@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from latebloom.config.differences import differences
 from latebloom.config.loop_settings import CHANGEABLE, LoopSettings
 from latebloom.config.sweep import Sweep
 from latebloom.errors import InputError
+from latebloom.search.space_change import obstacles
 from latebloom.storage.events import RecordedTask, SourcesFound, SweepOpened, WarningRaised
 from latebloom.storage.journal import Journal
 from latebloom.storage.provenance import describe_environment
@@ -38,8 +40,15 @@ def refuse_incomparable(state: SweepState, sweep: Sweep) -> None:
     if not _has_results(state):
         return
     remedy = "Undo that, or start another sweep with name=NEW_NAME or another --dir."
-    if changed := differences(_comparable(state.sweep), _comparable(sweep.recorded()), CHANGEABLE):
-        raise InputError(f"{state.folder} holds results that would not be comparable: {'; '.join(changed)}. {remedy}")
+    old, new = _comparable(state.sweep), _comparable(sweep.recorded())
+    changed = differences(old, new, ("params", "loop"))
+    if changed != differences(old, new, CHANGEABLE):
+        changed += obstacles(state, sweep)
+    if changed:
+        raise InputError(
+            f"{state.folder} holds results that would not be comparable: {'; '.join(changed)}. {remedy} "
+            f"With search.learn_from=[{state.name}], a new sweep starts from what this one found."
+        )
     if sweep.has_one_result != state.sweep.get("one_result", False):
         raise InputError(
             f"{state.folder} holds results that would not be comparable: with loop.epochs a trial's best value counts, "
@@ -83,6 +92,7 @@ def open_record(
     sources: Mapping[str, str],
     arguments: Sequence[str],
     accept_edits: bool,
+    options: Sequence[str] = (),
 ) -> None:
     state = journal.state
     recorded = sweep.recorded()
@@ -109,7 +119,7 @@ def open_record(
         hashes={name: fingerprint(text) for name, text in sources.items()},
     )
     sweep_id = state.id if keep_trials else uuid.uuid4().hex
-    environment = describe_environment(reference.root, arguments)
+    environment = replace(describe_environment(reference.root, arguments), options=list(options))
     journal.append(SweepOpened(id=sweep_id, sweep=recorded, task=task, environment=environment))
     if keep_trials and found != state.found_sources:
         journal.append(SourcesFound(sources=found))
