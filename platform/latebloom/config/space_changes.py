@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from latebloom.config.differences import flattened
 from latebloom.config.loop_settings import CHANGEABLE, LoopSettings
@@ -89,13 +89,18 @@ def is_number(value: Any) -> bool:
 class Placement:
     """Places the trials of a record in one space."""
 
-    def __init__(self, space: Space, trials: Iterable[RecordedTrial]) -> None:
+    def __init__(self, space: Space, trials: Iterable[RecordedTrial], seed: int) -> None:
+        """`seed` is `search.seed`, the default of `loop.seed`."""
         self.space = space
         self._trials = [trial for trial in trials if not trial.rerun_of]
         self._searched = {dimension.key for dimension in space.dimensions}
         sampled = dict.fromkeys(key for trial in self._trials for key in trial.sampled_point)
         self.once_searched = [key for key in sampled if key not in self._searched]
-        self._defaults: dict[str, Any] = {}
+        self._defaults: dict[str, Any] = {"loop.seed": seed}
+
+    @classmethod
+    def in_recorded(cls, sweep: Mapping[str, Any], trials: Iterable[RecordedTrial]) -> Self:
+        return cls(space_of(sweep), trials, sweep["search"].get("seed", 0))
 
     def whole_point(self, trial: RecordedTrial) -> Point:
         """Its sampled point, and the values that it had of keys that were searched only later, or only earlier."""
@@ -108,7 +113,10 @@ class Placement:
             if value is not UNKNOWN:
                 point[dimension.key] = value
         for key in self.once_searched:
-            if key not in point and (value := self._value(trial, key)) is not UNKNOWN:
+            value = used_value(trial, key)
+            # A default that the task derives from other values would look like a value that the sweep had fixed.
+            is_set = given_value(trial, key) is not UNKNOWN or likeness(value) == likeness(self.default(key))
+            if key not in point and value is not UNKNOWN and is_set:
                 point[key] = value
         return point
 

@@ -222,7 +222,7 @@ def _outcome(state: SweepState, trial: TrialState, index: int) -> str:
 
 
 def _outside_warning(state: SweepState, winner: TrialState) -> str | None:
-    keys = Placement(space_of(state.sweep), state.searched_trials).outside_keys(winner.point)
+    keys = Placement.in_recorded(state.sweep, state.searched_trials).outside_keys(winner.point)
     if not keys or winner.origin == "added":
         return None
     values = ", ".join(f"{key}={format_value(winner.point[key])}" for key in keys)

@@ -90,7 +90,7 @@ class PointSource:
         search = sweep.search
         self.failure: Exception | None = None  # of a user's own sampler, which then gives no more points
         self._space = sweep.space
-        self._placement = Placement(sweep.space, recorded)
+        self._placement = Placement(sweep.space, recorded, search.seed)
         self._own_sampler = _own_sampler(sweep)
         self._sampler = make_sampler("random" if self._own_sampler else search.sampler, sweep.space, search.seed)
         self._guided_redraws = _GUIDED_REDRAWS if sweep.search.sampler == "tpe" else 0
@@ -108,6 +108,7 @@ class PointSource:
         self._turns = self._cells_in_turn()
         self._used_up: set[str] = set()  # cells in which every configuration has been tried
         self._tried: set[str] = set()
+        self._offered: str | None = None  # the point that `next` gave, until it is registered
         self._count = 0
         self._outside = 0  # of those, the ones that use up nothing of the space as it is now
         self._drawn = 0
@@ -129,7 +130,10 @@ class PointSource:
     def register(self, whole_point: Point, origin: str) -> Point:
         """Call it for every trial of the search, old and new. Returns the point as a sampler is to see it."""
         point = self._placement.searched_values(whole_point)
-        has_other_fixed_values = bool(self._placement.other_fixed_keys(whole_point))
+        has_other_fixed_values = identity(point) != self._offered and bool(
+            self._placement.other_fixed_keys(whole_point)
+        )
+        self._offered = None
         if origin == "added":  # It takes the place of none that the sweep asks for.
             if not has_other_fixed_values:
                 self._tried.add(identity(point))
@@ -196,7 +200,8 @@ class PointSource:
 
     def _untried(self, index: int, fixed: Point, history: Sequence[TrialHistory]) -> Point | None:
         for point in self._candidates(index, fixed, history):
-            if identity(self._placement.searched_values(point)) not in self._tried:
+            if (name := identity(self._placement.searched_values(point))) not in self._tried:
+                self._offered = name
                 return point
         return None
 

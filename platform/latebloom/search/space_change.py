@@ -26,7 +26,7 @@ from latebloom.storage.state import SweepState, TrialState
 
 def obstacles(state: SweepState, sweep: Sweep) -> list[str]:
     """A phrase for each change under `params` and `loop` that the recorded trials rule out."""
-    placement = Placement(sweep.space, state.searched_trials)
+    placement = Placement(sweep.space, state.searched_trials, sweep.search.seed)
     averaged = map(full_key, state.sweep["search"].get("average_over") or ())
     varied = [*(each.key for each in sweep.space.dimensions), *placement.once_searched, *averaged, *CHANGEABLE]
     phrases: dict[str, str] = {}  # by key
@@ -40,6 +40,8 @@ def obstacles(state: SweepState, sweep: Sweep) -> list[str]:
     for key in placement.once_searched:
         if _is_dropped(state, sweep, placement, key):
             phrases[key] = f"{key} was searched and is now unset (fix it at a value instead)"
+    if "loop.seed" in varied and state.sweep["search"]["seed"] != sweep.search.seed:  # The reruns' seeds follow it.
+        phrases["search.seed"] = f"search.seed was {state.sweep['search']['seed']} and is now {sweep.search.seed}"
     return list(phrases.values())
 
 
@@ -88,7 +90,7 @@ def change_notes(state: SweepState, sweep: Sweep) -> list[str]:
     if not changes:
         return []
     trials = state.searched_trials
-    placement = Placement(sweep.space, trials)
+    placement = Placement(sweep.space, trials, sweep.search.seed)
     kept = f"The space has changed, and keeps its {count_of(len(trials), 'trial')}:"
     notes = ["\n".join([kept, *changes])]
     if outside := sum(bool(placement.outside_keys(placement.whole_point(trial))) for trial in trials):

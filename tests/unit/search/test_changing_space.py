@@ -31,7 +31,7 @@ def sweep_with(params, loop=None, **search):
 
 
 def run_on_paper(sweep, state=None, loss=lambda params: 1.0, arguments=()):
-    """A search without training, whose task has the defaults batch_size 32 and depth 2."""
+    """A search without training, whose task has the defaults batch_size 32, depth 2 and inner 4 * hidden."""
     state = state or SweepState(Store("/results/my runs/s"))
     refuse_incomparable(state, sweep)
     environment = Environment(arguments=list(arguments))
@@ -43,6 +43,8 @@ def run_on_paper(sweep, state=None, loss=lambda params: 1.0, arguments=()):
         name, given = f"t{len(state.trials) + 1:04d}", sweep.configuration(sampled[0])
         state.apply(TrialSampled(trial=name, point=sampled[0], origin=sampled[1], rerun_of=None, **given))
         params = {"batch_size": 32, "depth": 2, **given["params"]}
+        if "hidden" in params:
+            params.setdefault("inner", 4 * params["hidden"])
         state.apply(ModelBuilt(trial=name, parameters=1, params=params))
         state.apply(Evaluated(trial=name, epoch=1, step=1, samples=1, seconds=1, metrics={"val/loss": loss(params)}))
         source.register(state.trials[name].point, sampled[1])
@@ -68,6 +70,15 @@ def test_a_grid_gains_just_its_new_cells_whatever_is_searched_or_fixed(seed):
             shapes = [{"grid": chance.sample(options[name], 2)}, chance.choice(options[name]), None]
             params = {key: value for key, value in (params | {name: chance.choice(shapes)}).items() if value}
         params["a"] = {"grid": chance.sample(options["a"], 2)}
+
+
+def test_the_plain_file_repeats_nothing_after_the_seed_or_a_derived_default_was_searched():
+    plain = {"hidden": {"grid": [1, 2]}}
+    state = run_on_paper(sweep_with(plain, seed=3))
+    run_on_paper(sweep_with(plain | {"inner": {"grid": [4, 8]}}, {"seed": {"grid": [3, 4]}}, seed=3), state)
+    run_on_paper(sweep_with(plain, seed=3), state)
+    tried = [(trial.params["hidden"], trial.params["inner"], trial.loop["seed"]) for trial in state.searched_trials]
+    assert sorted(tried) == list(itertools.product([1, 2], [4, 8], [3, 4]))
 
 
 def test_a_finite_range_with_another_step_tries_only_its_new_values():
