@@ -188,7 +188,7 @@ def own_configuration(trial: RecordedTrial, now: Mapping[str, Any]) -> dict[str,
 
 def fixed_values(configuration: Mapping[str, Any], varied: Collection[str]) -> dict[str, Any]:
     """By dotted key, all but those at or under a varied key."""
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in flattened(configuration).items():
         if isinstance(value, list) and any(other.startswith(f"{key}.") for other in varied):
             values |= fixed_values({key: dict(enumerate(value))}, varied)

@@ -10,6 +10,7 @@ from typing import Any
 import optuna
 from optuna import samplers
 from optuna.storages import BaseStorage, InMemoryStorage
+from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from latebloom.config.own_objects import OwnObject
@@ -49,7 +50,7 @@ class OptunaSampler:
         self._parameters = {dimension.key: OptunaParameter(dimension) for dimension in space.dimensions}
         self._storage = _Storage()
         with _quiet():
-            directions = [f"{mode}imize" for mode in modes]
+            directions = [StudyDirection.MINIMIZE if sign > 0 else StudyDirection.MAXIMIZE for sign in self._signs]
             self._study = optuna.create_study(storage=self._storage, sampler=self._sampler, directions=directions)
         self._study.stop = self._stop  # type: ignore[method-assign]  # Optuna's raises outside `optimize`.
         self._has_stopped = False
@@ -113,7 +114,7 @@ class OptunaSampler:
             number = self._offer[1]
             self._offer = None
         elif asks:
-            number = self._ask({})[1]
+            number = self._ask_again()
         else:
             number = len(self._study.get_trials(deepcopy=False))
             self._study.add_trial(create_trial(state=TrialState.RUNNING))
@@ -121,6 +122,17 @@ class OptunaSampler:
         if not self._set_point(number, point) and isinstance(self._sampler, _NEED_WHOLE_POINTS):
             self._study.tell(number, state=TrialState.FAIL)
         return number
+
+    def _ask_again(self) -> int:
+        """As `proposals` was, until it gave a new point."""
+        for _ in range(_REDRAWS - 1):
+            point, number = self._ask({})
+            if identity(point) not in self._by_point:
+                return number
+            self._set_point(number, point)
+            self._offer = identity(point), number
+            self._withdraw_offer()
+        return self._ask({})[1]
 
     def _set_point(self, number: int, point: Point) -> bool:
         """Leaves out values outside the space, and returns whether there were none."""

@@ -150,7 +150,10 @@ class TuneScheduler(Scheduler):
         }
 
     def _finish(self, trial: TuneTrial) -> None:
-        self._call("on_trial_complete", self._trials, trial, trial.last_result)
+        if trial.last_result:
+            self._call("on_trial_complete", self._trials, trial, trial.last_result)
+        else:
+            self._call("on_trial_remove", self._trials, trial)
         trial.status = "TERMINATED"
 
     def _call(self, method: str, *arguments: Any) -> Any:
