@@ -18,6 +18,7 @@ from latebloom.config.document import Document
 from latebloom.config.lookalikes import check_lookalikes
 from latebloom.config.loop_settings import LoopSettings, check_own_loop
 from latebloom.config.objectives import Criteria, Limits, Mode, check_objectives, leading_objective
+from latebloom.config.own_objects import AS_IT_IS, OR_OWN_OBJECT, check_own_scheduler
 from latebloom.config.params import parameters
 from latebloom.config.plain_values import plain
 from latebloom.config.space import Choice, Dimension, Point, Range, Space
@@ -69,8 +70,8 @@ class Confirm(Checked):
 class Search(Checked):
     trials: Annotated[Count, Field(le=MAX_TRIALS)] | None = None
     budget: Budget = Budget()
-    sampler: Literal["random", "grid", "sobol", "tpe"] = "random"
-    scheduler: Literal["promote", "asha", "median", "none"] = "promote"
+    sampler: Annotated[Literal["random", "grid", "sobol", "tpe"], OR_OWN_OBJECT, AS_IT_IS] = "random"
+    scheduler: Annotated[Literal["promote", "asha", "median", "none"], OR_OWN_OBJECT, AS_IT_IS] = "promote"
     grace: Count | None = None
     factor: Annotated[Number, Field(gt=1)] | None = None
     seed: Annotated[Whole, Field(lt=2**32)] = 0
@@ -180,6 +181,8 @@ class Sweep(Checked):
             )
         if isinstance(self.space.template["loop"].get("epochs"), Dimension):
             raise SettingError("loop.epochs", "is the horizon that all trials share. Give one number.")
+        ours = {"grace": self.search.grace, "factor": self.search.factor}
+        check_own_scheduler(self.search.scheduler, self.metric, self.mode, ours)
         self._check_grid()
         check_averaging(self.search.average_over, [dimension.key for dimension in self.space.dimensions])
         for point in self.probes():
@@ -371,6 +374,7 @@ class Sweep(Checked):
         else:
             is_named = isinstance(self.task, str)
             keys["task"] = self.task if is_named else f"{self.task.__module__}:{self.task.__qualname__}"
+        keys["search"] |= {"sampler": str(self.search.sampler), "scheduler": str(self.search.scheduler)}
         if self.has_one_result:
             keys["one_result"] = True
         return {**keys, "loop": {**self.loop, "epochs": self.epochs}}
@@ -382,6 +386,8 @@ class Sweep(Checked):
             del keys["metric"]
         if self.objectives or not self._mode_was_given:
             del keys["mode"]
+        if "sampler" not in self.search.model_fields_set:
+            del keys["search"]["sampler"]
         return keys
 
 

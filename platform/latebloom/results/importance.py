@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from latebloom.config.space import Choice, Dimension, Range
 from latebloom.config.space_changes import is_number
-from latebloom.storage.state import TrialState
+from latebloom.storage.trial_state import TrialState
 
 FEWEST_TRIALS = 8
 _MOST_TRIALS = 2000  # A larger search is sampled evenly along its ranking.

@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass, field
 
 from latebloom.config.averaging import describe_members
-from latebloom.config.overrides import overrides_for
+from latebloom.config.overrides import overrides_for_trial
 from latebloom.results.confirmation import Finalist, confirmed
 from latebloom.results.front import values_at_best
 from latebloom.results.members import averaging_warnings, member_interval, tied_with_winner
@@ -123,5 +123,5 @@ def reproduce_command(state: SweepState, trial: TrialState) -> str | None:
     given = [argument for argument in state.environment.arguments or () if not argument.startswith("name=")]
     if not given:
         return None
-    values = overrides_for(state.sweep, state.whole(trial.name).point)
+    values = overrides_for_trial(state.sweep, state.whole(trial.name))
     return shlex.join(["latebloom", "train", *given, *values, f"name={state.name}-{trial.name}"])

@@ -7,7 +7,7 @@ from typing import Any
 from latebloom.config.space import Choice, Dimension, Distribution, Range, Space
 from latebloom.config.space_changes import UNKNOWN, as_drawn, is_number
 from latebloom.config.values import likeness
-from latebloom.storage.state import TrialState
+from latebloom.storage.trial_state import TrialState
 
 _MOST_CHOICES = 6  # More numbers than these are shown as a range.
 _LOG_RATIO = 30

@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 
+from latebloom.config.space_changes import own_configuration
 from latebloom.config.sweep import Sweep
 from latebloom.results.front import front
 from latebloom.results.ranking import finalists, rerun_name
@@ -54,14 +55,19 @@ def rerun_jobs(sweep: Sweep, journal: Journal) -> list[Job]:
 
 
 def _rerun(sweep: Sweep, name: str, finalist: TrialState, stream: str) -> TrialSampled:
-    configuration = sweep.configuration(finalist.point)
+    configuration = own_configuration(finalist, sweep.configuration(finalist.point))
     configuration["loop"]["seed"] = _seed(stream)
     members = [
         values | {"loop.seed": _seed(f"{stream}/{values['loop.seed']}")} if "loop.seed" in values else values
         for values in sweep.members
     ]
     return TrialSampled(
-        trial=name, point=finalist.point, origin="confirm", rerun_of=finalist.name, members=members, **configuration
+        trial=name,
+        point=finalist.sampled_point,
+        origin="confirm",
+        rerun_of=finalist.name,
+        members=members,
+        **configuration,
     )
 
 

@@ -7,6 +7,7 @@ from latebloom.samplers.base import TrialHistory
 from latebloom.schedulers.base import Job, NewTrial, Prune, RemainingBudget
 from latebloom.schedulers.front import NearFront
 from latebloom.schedulers.registry import make_scheduler
+from latebloom.search.own_scheduler import own_scheduler
 from latebloom.storage.events import Evaluated
 from latebloom.storage.state import SweepState
 from latebloom.storage.trial_state import TrialState
@@ -17,7 +18,9 @@ class Judge:
 
     def __init__(self, sweep: Sweep, state: SweepState) -> None:
         search = sweep.search
-        self.scheduler = make_scheduler(search.scheduler, sweep.epochs, search.grace, search.factor)
+        self.failures: list[Exception] = []  # of a user's own scheduler
+        own = own_scheduler(sweep, state, self.failures.append)
+        self.scheduler = own or make_scheduler(search.scheduler, sweep.epochs, search.grace, search.factor)
         self.histories: list[TrialHistory] = []  # as a sampler takes them
         self._sweep = sweep
         self._state = state

@@ -11,7 +11,7 @@ from latebloom.config.validation import check
 from latebloom.config.values import copied
 from latebloom.schedulers.base import Scheduler
 from latebloom.schedulers.tune_scheduler import TuneScheduler
-from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.state import SweepState
 
 
 def own_scheduler(sweep: Sweep, state: SweepState, on_failure: Callable[[Exception], None]) -> Scheduler | None:
@@ -31,16 +31,13 @@ class _RecordedResults:
         self._loop = check(LoopSettings, {"epochs": 1, **sweep.configuration(sweep.space.middle())["loop"]}, "loop")
 
     def config(self, trial: str) -> dict[str, Any]:
-        recorded = self._trial(trial)
+        recorded = self._state.whole(trial)
         return copied({**recorded.given_params, "loop": recorded.loop})
 
     def result(self, trial: str, epoch: int) -> dict[str, Any]:
-        evaluations = self._trial(trial).evaluations
+        evaluations = self._state.whole(trial).evaluations
         found = evaluations[bisect_left(evaluations, epoch, key=lambda evaluation: evaluation.epoch)]
         return {**found.metrics, "step": found.step, "samples": found.samples, "time_this_iter_s": found.seconds}
 
     def next_evaluation(self, epoch: int) -> int:
         return max(int(self._loop.eval_growth * epoch), epoch + self._loop.eval_every)
-
-    def _trial(self, name: str) -> TrialState:
-        return self._state.trials.get(name) or next(each for each in self._state.searched_trials if each.name == name)

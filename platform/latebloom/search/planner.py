@@ -45,7 +45,7 @@ class Planner:
         self._state = journal.state
         self._judge = Judge(sweep, journal.state)
         self._scheduler = self._judge.scheduler
-        self._points = PointSource(sweep)
+        self._points = PointSource(sweep, recorded=self._state.searched_trials)
         self._runs_each = max(len(sweep.members), 1)
         self._unended: set[str] = set()
         self._awaited: dict[str, set[str]] = {}  # by trial: its runs that have not yet done their part of its job
@@ -56,6 +56,11 @@ class Planner:
         self._assigned: dict[str, Assignment] = {}
         self._replay_record(retry_errors)
         self.note_pausing()  # Only now, as no paused trial can go on in place.
+
+    @property
+    def failure(self) -> Exception | None:
+        """Of a user's own scheduler or sampler. The jobs under way finish, and no other begins."""
+        return self._judge.failures[0] if self._judge.failures else self._points.failure
 
     def note_pausing(self) -> None:
         self._scheduler.restarts = self._state.pausing == "restart"
@@ -85,7 +90,7 @@ class Planner:
             if job := self._next_search_job(workers):
                 self._assigned[job.trial] = job
                 return job
-            if not stage_can_end:
+            if not stage_can_end or self.failure:
                 return None
             self._begin_confirmation()
         if self._stage == "confirm" and stage_can_end and not self._queue:
@@ -265,8 +270,7 @@ class Planner:
                 self._journal.append(TrialPaused(trial=run.name, detail=self.why_paused(run.name)))
 
     def _end(self, trial: TrialState) -> None:
-        makes_room = self._sweep.search.trials or not self._sweep.enumerated  # A grid is just its cells.
-        if trial.is_skipped and makes_room and trial.name in self._unended:
+        if trial.is_skipped and trial.origin != "added" and trial.name in self._unended:
             self._points.allow_another()
         self._unended.discard(trial.name)
         self._judge.end(trial)
@@ -325,6 +329,8 @@ class Planner:
         return 0 if self._skips_in_a_row >= _MOST_SKIPS else self._points.left
 
     def _next_search_job(self, workers: int) -> Assignment | None:
+        if self.failure:
+            return None
         spent = self._spent()
         if self._queue and spent < (_OVERRUN if self._sweep.members else 1):  # A mean needs all of a job's runs.
             return self._queue.popleft()
@@ -356,10 +362,9 @@ class Planner:
         return name
 
     def _register(self, trial: TrialState) -> None:
-        point = self._sweep.space.as_listed(trial.point)
+        point = self._points.register(trial.point, trial.origin)
         self._judge.register(trial, TrialHistory(point))
         self._unended.add(trial.name)
-        self._points.register(point, trial.origin)
 
     def _spent(self) -> float:
         return fraction_spent(self._sweep.search.budget, self._state)

@@ -57,9 +57,8 @@ def _own_sampler(sweep: Sweep) -> "OptunaSampler | None":
         return None
     from latebloom.samplers.optuna_sampler import OptunaSampler
 
-    recorded = sweep.recorded()
-    modes = list((recorded.get("objectives") or {sweep.metric: sweep.mode}).values())
-    return OptunaSampler(sweep.search.sampler, sweep.space, modes, bool(recorded.get("constraints")))
+    modes = [sweep.mode, *sweep.goal.others.values()]
+    return OptunaSampler(sweep.search.sampler, sweep.space, modes, bool(sweep.constraints))
 
 
 def check_own_sampler(sweep: Sweep) -> None:
@@ -166,8 +165,10 @@ class PointSource:
         return all(as_drawn(dimension.distribution, point[dimension.key]) is not UNKNOWN for dimension in present)
 
     def allow_another(self) -> None:
-        """In place of one that was skipped."""
-        self._limit = min(self._limit + 1, MAX_TRIALS)
+        """In place of one that was skipped. A whole grid is just its cells."""
+        if not self._is_whole_grid:
+            self._limit += 1
+            self._most_trials = min(self._most_trials + 1, MAX_TRIALS)
 
     def next(self, history: Sequence[TrialHistory]) -> tuple[Point, Literal["first", "sampler"]] | None:
         """None if every configuration has been tried."""

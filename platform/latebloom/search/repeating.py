@@ -12,8 +12,7 @@ from latebloom.config.space_notation import as_constant
 from latebloom.config.sweep import Sweep
 from latebloom.config.sweep_file import read_sweep
 from latebloom.errors import InputError, nearest
-from latebloom.storage.events import TrialSampled, TrialStarted
-from latebloom.storage.record_files import RecordReader
+from latebloom.storage.events import TrialStarted
 from latebloom.storage.state import SweepState
 from latebloom.storage.trial_state import TrialState
 from latebloom.worker.code_history import has_no_file
@@ -44,11 +43,10 @@ def changes_among(state: SweepState, overrides: Sequence[str]) -> list[str]:
 def repeat_of(state: SweepState, trial: TrialState, file: Sweep | None, changes: Sequence[str] = ()) -> Sweep:
     """The code is where the sweep's `file` says or, without one, where the record does."""
     recorded = state.sweep
-    sampled = _as_sampled(state, trial.name)
-    params = sampled.params
+    params = trial.given_params
     if "command" in recorded:
         params = with_dotted_keys(params, dotted_keys(recorded["params"]))
-    loop = dict(sampled.loop)
+    loop = dict(trial.loop)
     if trial.until > loop.get("epochs", trial.until):  # It went on after the horizon was raised.
         loop["epochs"] = recorded["loop"]["epochs"]
     sweep = Sweep(
@@ -94,12 +92,6 @@ def repeat_command(state: SweepState, trial: str) -> str | None:
     if root.path != Path("runs").absolute():
         words += ["--dir", str(root)]
     return shlex.join(words if "command" in state.sweep else [*words, "--pdb"])
-
-
-def _as_sampled(state: SweepState, trial: str) -> TrialSampled:
-    """The state's `params` also hold what the task derived from them, which it may not take as input."""
-    events = RecordReader(state.folder).read()
-    return [event for event in events if isinstance(event, TrialSampled) and event.trial == trial][-1]
 
 
 def _code(state: SweepState, file: Sweep | None) -> dict[str, Any]:

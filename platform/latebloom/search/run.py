@@ -23,9 +23,11 @@ from latebloom.search.display import Display
 from latebloom.search.failures import nothing_usable, storage_error
 from latebloom.search.maintenance import Maintenance
 from latebloom.search.planner import Planner
+from latebloom.search.points import check_own_sampler
 from latebloom.search.resume import open_record, refuse_incomparable
 from latebloom.search.retention import remove_strays
 from latebloom.search.signals import Signals
+from latebloom.search.space_change import change_notes
 from latebloom.search.steering import Steering
 from latebloom.storage.deletion import refuse_half_deleted
 from latebloom.storage.events import Environment, Outcome, RecordedTask, SweepClosed, SweepOpened, WarningRaised
@@ -55,6 +57,12 @@ class RunOptions:
     stops: Sequence[int] = ()  # epochs at which every trial is evaluated, as at the end of a job
     in_batch_job: bool = False  # which resumes by being requeued
     is_warned: Callable[[], bool] = lambda: False  # Such a job then says itself when saving has taken too long.
+
+    @property
+    def flags(self) -> list[str]:
+        """Those that a command which goes on with this sweep needs, beside --dir."""
+        given = {"--tracking-uri": self.tracking_uri, "--address": None if self.in_batch_job else self.address}
+        return [word for flag, value in given.items() if value for word in (flag, without_passwords(value))]
 
 
 class SearchRun:
@@ -140,7 +148,12 @@ class SearchRun:
         if self._options.afresh and self.state.id:
             self._discard_trial()
         refuse_incomparable(self.state, self._sweep)
-        open_record(self.journal, self._sweep, reference, sources, self._options.arguments, self._options.accept_edits)
+        check_own_sampler(self._sweep)
+        changes = change_notes(self.state, self._sweep)
+        options = self._options
+        open_record(
+            self.journal, self._sweep, reference, sources, options.arguments, options.accept_edits, options.flags
+        )
         remove_strays(self.state)
         for topic, text in self._sweep.warnings.items():
             self.display.warn(topic, text)
@@ -149,6 +162,8 @@ class SearchRun:
         trials = self.state.trials.values()
         if trials:
             self.display.note(f"Resuming {self.state.name} from {len(trials)} trials in {self._folder}.")
+        for change in changes:
+            self.display.note(change)
         retry_errors = self._options.accept_edits or not any(trial.usable for trial in trials)
         return Planner(self._sweep, self.journal, retry_errors)
 
@@ -188,7 +203,7 @@ class SearchRun:
     def _error(self) -> BaseException | None:
         if self._signals.received:
             return Interrupted(self._signals.received)
-        if error := self._raised or self.controller.error:
+        if error := self._raised or self.controller.error or self._planner.failure:
             return error
         if select_winner(self.state).winner is None:
             return nothing_usable(self.state)

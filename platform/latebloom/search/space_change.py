@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from latebloom.config.averaging import averaged_values
 from latebloom.config.differences import differences
 from latebloom.config.loop_settings import CHANGEABLE
 from latebloom.config.overrides import as_notation
@@ -15,19 +16,19 @@ from latebloom.config.space_changes import (
     used_value,
     value_at,
 )
-from latebloom.config.space_notation import full_key
 from latebloom.config.sweep import Sweep
 from latebloom.config.values import likeness
 from latebloom.results.formatting import count_of
 from latebloom.search.budget import fraction_spent
 from latebloom.search.points import PointSource
-from latebloom.storage.state import SweepState, TrialState
+from latebloom.storage.state import SweepState
+from latebloom.storage.trial_state import TrialState
 
 
 def obstacles(state: SweepState, sweep: Sweep) -> list[str]:
     """A phrase for each change under `params` and `loop` that the recorded trials rule out."""
     placement = Placement(sweep.space, state.searched_trials, sweep.search.seed)
-    averaged = map(full_key, state.sweep["search"].get("average_over") or ())
+    averaged = averaged_values(state.sweep["search"].get("average_over", {}))
     varied = [*(each.key for each in sweep.space.dimensions), *placement.once_searched, *averaged, *CHANGEABLE]
     phrases: dict[str, str] = {}  # by key
     for trial in state.searched_trials:
@@ -78,7 +79,7 @@ def _is_dropped(state: SweepState, sweep: Sweep, placement: Placement, key: str)
 
 def change_notes(state: SweepState, sweep: Sweep) -> list[str]:
     """Call it before the record is opened for this sweep. Nothing if the space is as it was."""
-    if not any(trial.best for trial in state.trials.values()):
+    if not any(trial.best or trial.excluded_epochs for trial in state.trials.values()):
         return []
     recorded = sweep.recorded()
     keys = dict.fromkeys(each.key for space in (space_of(state.sweep), sweep.space) for each in space.dimensions)
@@ -111,7 +112,7 @@ def _nothing_new(state: SweepState, sweep: Sweep, placement: Placement) -> str |
     if fraction_spent(sweep.search.budget, state) >= 1:
         return "Warning: search.budget is spent, so nothing new is tried. Raise it."
     points = PointSource(sweep, recorded=state.searched_trials)
-    counted = [trial for trial in state.searched_trials if trial.reason != "skipped"]
+    counted = [trial for trial in state.searched_trials if not trial.is_skipped]
     for trial in counted:
         points.register(placement.whole_point(trial), trial.origin)
     if points.left:

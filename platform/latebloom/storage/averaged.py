@@ -36,11 +36,8 @@ def evaluation_from(run: TrialState, epoch: int) -> Evaluated | None:
 
 
 def _precedence(run: TrialState) -> tuple[int, bool, float]:
-    return (
-        _PRECEDENCE.index(TrialStatus.ERROR if run.was_stopped_by_user else run.status),
-        run.was_stopped_by_user,
-        -run.updated,
-    )
+    status = TrialStatus.ERROR if run.was_stopped_by_user else run.status
+    return _PRECEDENCE.index(status), run.was_stopped_by_user, -run.updated
 
 
 def _means(metrics: Sequence[Mapping[str, float]]) -> dict[str, float]:
@@ -63,7 +60,8 @@ class AveragedTrial(TrialState):
             self.add_evaluation(self._mean(evaluations, goal), goal)
         first = self.model_run
         if self.parameters != first.parameters:  # Its model has been built, which gives the task's defaults.
-            self.params = without_keys({"params": first.params}, first.point.keys() - self.point.keys())["params"]
+            averaged = first.sampled_point.keys() - self.sampled_point.keys()
+            self.params = without_keys({"params": first.params}, averaged)["params"]
         self.parameters = first.parameters
         self.last_checkpoint = first.last_checkpoint
         self.has_open_error = any(run.has_open_error for run in self.members)

@@ -53,6 +53,7 @@ class RecordedTask:
 @dataclass(frozen=True, kw_only=True)
 class Environment:
     arguments: list[str] = field(default_factory=list)  # the sweep and its overrides, as typed
+    options: list[str] = field(default_factory=list)  # --tracking-uri and --address, if given, without passwords
     git: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
 
@@ -340,6 +341,8 @@ def _stored_fields(value: Any) -> dict[str, Any]:
     if not isinstance(value, Event | RecordedTask | Environment):
         raise TypeError(f"a {type(value).__name__} cannot be recorded.")
     names = [declared.name for declared in dataclasses.fields(value)]
+    if isinstance(value, Environment) and not value.options:
+        names.remove("options")
     return {STORED_FIELDS.get(name, name): getattr(value, name) for name in names}
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from latebloom.config.averaging import with_values, without_keys
 from latebloom.config.objectives import Criteria
+from latebloom.config.space_changes import Placement
 from latebloom.errors import InputError, nearest
 from latebloom.storage.averaged import AveragedTrial
 from latebloom.storage.disk_use import DiskUse
@@ -72,6 +73,7 @@ class SweepState:
     pause_cost: PauseMeasured | None = None
     _searching_since: float | None = None
     _goal: tuple[dict[str, Any], Criteria] | None = None  # with the `sweep` that it was read from
+    _placement: Placement | None = None  # once the space has changed
 
     @property
     def name(self) -> str:
@@ -194,14 +196,22 @@ class SweepState:
                 self.trials[event.trial].apply(event)
             case TrialEvent():
                 self.trials[event.trial].apply(event)
-        if self.averaged and isinstance(event, TrialEvent):
-            run = self.trials.get(event.trial)
-            if run and run.member_of:
-                self.averaged[run.member_of].follow_members(self.goal)
+        run = self.trials.get(event.trial) if self.averaged and isinstance(event, TrialEvent) else None
+        if run and run.member_of:
+            self.averaged[run.member_of].follow_members(self.goal)
+        if self._placement and isinstance(event, TrialSampled | ModelBuilt):
+            whole = self.whole(event.trial)
+            for trial in (whole, *whole.members):
+                trial.point = self._placement.whole_point(trial)
 
     def _open(self, event: SweepOpened) -> None:
         if event.id != self.id:
             self._start_over(event)
+        has_changed = any(event.sweep.get(key) != self.sweep.get(key) for key in ("params", "loop"))
+        if self.trials and (has_changed or self._placement):
+            self._placement = Placement.in_recorded(event.sweep, self.searched_trials)
+            for trial in self.trials_and_means:
+                trial.point = self._placement.whole_point(trial)
         self.sweep = event.sweep
         self.task = event.task
         self.environment = event.environment
@@ -216,6 +226,7 @@ class SweepState:
         self.created = event.time
         self.trials = {}
         self.averaged = {}
+        self._placement = None
         self.pausing = None
         self.found_sources = {}
         self.warnings = {}
@@ -249,7 +260,8 @@ class SweepState:
             member.member_of = mean.name
             mean.members.append(member)
         shared = without_keys({"params": event.params, "loop": event.loop}, event.members[0])
-        mean.params, mean.loop = shared["params"], shared["loop"]
+        mean.params = mean.given_params = shared["params"]
+        mean.loop = shared["loop"]
 
     def _count_search_time(self, trial: TrialState, now: float) -> None:
         if not trial.rerun_of:

@@ -69,6 +69,12 @@ class TrialState:
     member_of: str | None = None
     excluded_epochs: set[int] = field(default_factory=set)  # whose evaluations break a constraint, or lack a metric
     _best: Best = field(default_factory=Best)
+    sampled_point: dict[str, Any] = field(init=False)  # `point` gains the keys that are searched only in other runs
+    given_params: dict[str, Any] = field(init=False)  # `params` gains the task's defaults
+
+    def __post_init__(self) -> None:
+        self.sampled_point = self.point
+        self.given_params = self.params
 
     @classmethod
     def sampled(cls, event: TrialSampled) -> Self:

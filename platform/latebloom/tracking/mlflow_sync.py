@@ -127,7 +127,7 @@ class MlflowSync:
     def _key(self, trial: TrialState) -> str:
         # A torn record can lose a trial, whose name is then drawn again with other values.
         if trial.name not in self._keys:
-            self._keys[trial.name] = f"{trial.name}-{digest(as_json_data(trial.point))[:8]}"
+            self._keys[trial.name] = f"{trial.name}-{digest(as_json_data(trial.sampled_point))[:8]}"
         return self._keys[trial.name]
 
     def _attach(self, state: SweepState) -> None:

@@ -10,6 +10,7 @@ from markupsafe import Markup
 
 from latebloom.config.best import Best
 from latebloom.config.space import Choice, Dimension
+from latebloom.config.space_changes import is_number
 from latebloom.results.formatting import format_value
 from latebloom.results.front import values_at_best
 from latebloom.results.members import member_interval, member_values
@@ -250,14 +251,14 @@ def _dimension_axis(dimension: Dimension, trials: Sequence[TrialState]) -> Axis:
         shown = [distribution.low, distribution.high]
     else:
         tried = (trial.point[dimension.key] for trial in trials if dimension.key in trial.point)
-        shown = [distribution.at(0.05), distribution.at(0.95), *tried]
+        shown = [distribution.at(0.05), distribution.at(0.95), *filter(is_number, tried)]
     return Axis.around(title, shown, distribution.log, distribution.integer)
 
 
 def _dimension_position(dimension: Dimension, trial: TrialState, place: int) -> float:
     value = trial.point[dimension.key]
     if not isinstance(dimension.distribution, Choice):
-        return value
+        return value if is_number(value) else math.nan
     # Steps of the golden ratio spread the trials that made the same choice, so that each shows.
     offset = (0.5 + place * 0.618) % 1 - 0.5
     position = dimension.distribution.position(value)
