@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from latebloom.config.best import Best
 from latebloom.config.space import Point, Space
 
-TPE_STARTUP = 10  # results that TPE waits for, which is Optuna's own default
+TPE_STARTUP = 10  # results that TPE waits for
 
 
 @dataclass
@@ -36,10 +37,24 @@ class TrialHistory:
             self.best.update(value, epoch)
 
 
+class EarlierTrial(NamedTuple):
+    """A trial of a sweep in `search.learn_from`. Its values of the metric are left behind, as they do not compare."""
+
+    point: Point  # may lack keys of the space, have others, and lie outside it
+    rank: float  # from 0 for the best of its sweep to 1 for a failure
+
+
+EarlierSweep = Sequence[EarlierTrial]
+"""The best first."""
+
+
 class Sampler(ABC):
     def __init__(self, space: Space, seed: int) -> None:
         self.space = space
         self.seed = seed
+
+    def learn_from(self, earlier: Sequence[EarlierSweep]) -> None:  # noqa: B027
+        """Take in what other sweeps found, before the first sample. The caller tries their best points itself."""
 
     @abstractmethod
     def sample(self, index: int, fixed: Point, history: Sequence[TrialHistory]) -> Point:

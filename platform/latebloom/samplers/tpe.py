@@ -1,103 +1,90 @@
-"""Optuna's TPE, shown every trial that has a result: paused, pruned and running as well as finished."""
+"""A tree-structured Parzen estimator: of points drawn near the good trials, the one least like the other trials."""
 
-import math
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
-from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from latebloom.config.space import Choice, Dimension, Distribution, Point, Space
-from latebloom.samplers.base import TPE_STARTUP, TrialHistory
+from latebloom.config.space import Choice, Dimension, Point, Space
+from latebloom.samplers.base import TPE_STARTUP, EarlierSweep, TrialHistory
+from latebloom.samplers.earlier import varied_keys
+from latebloom.samplers.merit import has_result, ranks
+from latebloom.samplers.parzen import Group, Kernel, joined, split
+from latebloom.samplers.positions import positions
+from latebloom.samplers.prior import Prior
 from latebloom.samplers.random import Random
 
 _RANDOM_EVERY = 3  # most results are early ones, and TPE alone would crowd around whatever starts fastest
-_SHOWN = 100  # bounds the cost of a sample, which the driver pays between jobs
-_GOOD = _SHOWN // 10  # TPE models the best tenth of what it is shown
+_CANDIDATES = 12
+_MOST_STARTING = 64
+_GAIN = 0.0
 
 
 class Tpe(Random):
-    """Each sample comes from a new study, because a paused trial's result can still change and Optuna's cannot.
+    """It learns from every trial that has a result: paused, pruned and running as well as finished.
 
-    Optuna sees a range as its quantiles and a choice as its positions, so it needs no rules of its own for
-    steps on a log scale or for values that cannot be hashed.
+    A point depends only on the seed, its index and the history, so a resume needs no state.
     """
 
     def __init__(self, space: Space, seed: int) -> None:
         super().__init__(space, seed)
-        self._distributions = {dimension.key: _optuna_distribution(dimension) for dimension in space.dimensions}
+        self._columns = {dimension.key: column for column, dimension in enumerate(space.dimensions)}
+        self._is_conditional = any(dimension.when for dimension in space.dimensions)
+        self._priors: list[Prior] = []
+        self._rows: dict[int, tuple[Point, np.ndarray]] = {}  # by a point's id, which holding the point keeps its own
+
+    def learn_from(self, earlier: Sequence[EarlierSweep]) -> None:
+        self._priors = [Prior(self.space, sweep) for sweep in earlier if varied_keys(self.space, sweep)]
 
     def sample(self, index: int, fixed: Point, history: Sequence[TrialHistory]) -> Point:
-        scored = [number for number, trial in enumerate(history) if trial.failed or len(trial.values)]
-        if len(scored) < TPE_STARTUP or index % _RANDOM_EVERY == 0:
+        scored = [trial for trial in history if has_result(trial)]
+        is_ready = len(scored) >= TPE_STARTUP or self._priors
+        if not is_ready or index % _RANDOM_EVERY == 0 or not self.space.dimensions:
             return super().sample(index, fixed, history)
-        ranked = sorted(scored, key=lambda number: _objective(history[number]))
-        if len(ranked) > _SHOWN:
-            rest = np.linspace(_GOOD, len(ranked) - 1, _SHOWN - _GOOD).astype(int)
-            ranked = ranked[:_GOOD] + [ranked[place] for place in rest]
-        places = sorted((number, place) for place, number in enumerate(ranked))
-        starting = [trial for trial in history[-_SHOWN // 4 :] if not trial.failed and not len(trial.values)]
-        seed = int(np.random.SeedSequence([self.seed % 2**64, index]).generate_state(1)[0])
-        with _quiet():
-            sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=TPE_STARTUP, multivariate=True, group=True)
-            study = optuna.create_study(sampler=sampler)
-            study.add_trials(self._optuna_trial(history[number].point, place) for number, place in places)
-            study.add_trials(self._optuna_trial(trial.point, None) for trial in starting)
-            asked = study.ask()
-            return self.space.point(lambda dimension: _suggest(asked, dimension), fixed)
+        good, others = self._groups(scored)
+        if not good.weights.any():  # Every trial has failed.
+            return super().sample(index, fixed, history)
+        # Trials that have only just started count as poor, so that workers do not all go to one place.
+        starting = [trial for trial in history[-_MOST_STARTING:] if not has_result(trial)]
+        others = joined([others, Group(self._positions(starting), np.ones(len(starting)))])
+        kernel = Kernel(self.space, good)
+        candidates = kernel.draw(good, _CANDIDATES, np.random.default_rng([self.seed % 2**64, index]))
+        judged = candidates
+        if fixed or self._is_conditional:
+            judged = positions(self.space, [self._point(row, fixed) for row in candidates])
+        scores = kernel.density(good, judged) - kernel.density(others, judged)
+        return self._point(candidates[scores.argmax()], fixed)
 
-    def _optuna_trial(self, point: Point, place: int | None) -> FrozenTrial:
-        params = {}
-        for dimension in self.space.dimensions:
-            if dimension.key in point:
-                position = _position(dimension.distribution, point[dimension.key])
-                if position is not None:
-                    params[dimension.key] = position
-        return create_trial(
-            state=TrialState.RUNNING if place is None else TrialState.COMPLETE,
-            value=place,
-            params=params,
-            distributions={key: self._distributions[key] for key in params},
-        )
+    def _groups(self, scored: Sequence[TrialHistory]) -> tuple[Group, Group]:
+        """The good trials and the others, with those of earlier sweeps."""
+        own = ranks(scored)
+        (best, weights), (rest, rest_weights) = split(own)
+        shown = np.concatenate([best, rest])
+        rows = self._positions([scored[number] for number in shown])
+        if _GAIN and len(rest):
+            gains = scored[rest[0]].best.value - np.array([scored[number].best.value for number in best])
+            if np.isfinite(gains).all() and gains.sum() > 0:
+                gains = gains ** (0.5 if _GAIN > 1 else 1)
+                weights = (1 - min(_GAIN, 1)) * weights + min(_GAIN, 1) * gains / gains.mean()
+        good = [Group(rows[: len(best)], weights)]
+        others = [Group(rows[len(best) :], rest_weights)]
+        for prior in self._priors:
+            earlier_good, earlier_others = prior.groups(rows, own[shown], len(scored))
+            good.append(earlier_good.scaled(1 / len(self._priors)))
+            others.append(earlier_others.scaled(1 / len(self._priors)))
+        return joined(good), joined(others)
 
+    def _positions(self, trials: Sequence[TrialHistory]) -> np.ndarray:
+        for trial in trials:
+            if id(trial.point) not in self._rows:
+                self._rows[id(trial.point)] = trial.point, positions(self.space, [trial.point])[0]
+        return np.array([self._rows[id(trial.point)][1] for trial in trials]).reshape(-1, len(self._columns))
 
-def _objective(trial: TrialHistory) -> float:
-    """The best value so far. It favours trials that trained longer, which the scheduler chose on evidence."""
-    return math.inf if trial.failed else trial.best.value
+    def _point(self, row: np.ndarray, fixed: Point) -> Point:
+        def value(dimension: Dimension) -> Any:
+            position = float(row[self._columns[dimension.key]])
+            if isinstance(dimension.distribution, Choice):
+                return dimension.distribution.nth(int(position))
+            return dimension.distribution.at(position)
 
-
-def _optuna_distribution(dimension: Dimension) -> BaseDistribution:
-    if isinstance(dimension.distribution, Choice):
-        return CategoricalDistribution(range(dimension.distribution.count))
-    return FloatDistribution(0, 1)
-
-
-def _suggest(trial: optuna.Trial, dimension: Dimension) -> Any:
-    distribution = dimension.distribution
-    if isinstance(distribution, Choice):
-        return distribution.nth(trial.suggest_categorical(dimension.key, range(distribution.count)))
-    return distribution.at(trial.suggest_float(dimension.key, 0, 1))
-
-
-def _position(distribution: Distribution, value: Any) -> float | None:
-    """The inverse of `_suggest`. None for a value outside the space, as a configuration to try first may have."""
-    if not distribution.holds(value):
-        return None
-    if isinstance(distribution, Choice):
-        return distribution.values.index(value)
-    return distribution.quantile(value)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    level = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
-            yield
-    finally:
-        optuna.logging.set_verbosity(level)
+        return self.space.point(value, fixed)

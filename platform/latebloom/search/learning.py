@@ -1,0 +1,202 @@
+"""`search.learn_from`: reading what other sweeps found, keeping it in this one's record, and saying what was taken."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from latebloom.config.best import Best
+from latebloom.config.space import Choice, Distribution, Point
+from latebloom.config.sweep import Sweep
+from latebloom.config.values import key_text
+from latebloom.errors import InputError, SettingError, nearest
+from latebloom.results.selection import select_winner
+from latebloom.samplers.base import EarlierSweep, EarlierTrial
+from latebloom.samplers.earlier import moved_inside, opening_points, rank_trials, varied_keys
+from latebloom.samplers.positions import can_stand_for, is_number
+from latebloom.search.points import trial_limit
+from latebloom.storage.events import EarlierSweepRead
+from latebloom.storage.journal import Journal
+from latebloom.storage.record_files import RecordReader
+from latebloom.storage.state import SweepState, TrialState, fold, sweep_names
+from latebloom.storage.status import TrialStatus
+from latebloom.storage.store import Store
+
+_KEY = "search.learn_from"
+_BEST_KEPT = 100  # of one sweep's trials
+_OTHERS_KEPT = 100
+_ENOUGH_ALIKE = 1 / 5  # of a sweep's trials
+
+
+def read_earlier(sweep: Sweep, state: SweepState) -> list[EarlierSweepRead]:
+    """Each sweep that `search.learn_from` names. Once this one has a result, it keeps to what it has read before."""
+    known = state.earlier if any(trial.evaluations for trial in state.trials.values()) else {}
+    return [known.get(source) or _read(sweep, source, state.folder) for source in _sources(sweep)]
+
+
+def record_earlier(journal: Journal, learnt: Sequence[EarlierSweepRead]) -> None:
+    for event in learnt:
+        if journal.state.earlier.get(event.source) is not event:
+            journal.append(event)
+
+
+def earlier_sweeps(sweep: Sweep, state: SweepState) -> list[EarlierSweep]:
+    """What the record has of the sweeps that `search.learn_from` names, as samplers take it."""
+    return [_relevant_trials(sweep, state.earlier[source]) for source in _sources(sweep)]
+
+
+def checked_learning(sweep: Sweep, dir: str) -> list[str]:
+    """What a run in that results folder would say. Writes nothing."""
+    if not sweep.search.learn_from:
+        return []
+    return learning_notes(sweep, read_earlier(sweep, fold(RecordReader(Store(dir) / sweep.name))))
+
+
+def learning_notes(sweep: Sweep, learnt: Sequence[EarlierSweepRead]) -> list[str]:
+    if not learnt:
+        return []
+    earlier = [_relevant_trials(sweep, event) for event in learnt]
+    notes = [_describe(sweep, event, trials) for event, trials in zip(learnt, earlier, strict=True)]
+    count = len(opening_points(sweep.space, earlier, trial_limit(sweep)))
+    opening = "the best of those configurations" if count == 1 else f"up to {count} of the best of those configurations"
+    guided = ", and all of them guide tpe" if sweep.search.sampler == "tpe" else ""
+    return [*notes, f"The search trains {opening} anew{guided}. No earlier result is ranked with this sweep's."]
+
+
+def _describe(sweep: Sweep, event: EarlierSweepRead, trials: EarlierSweep) -> str:
+    count = "1 trial" if event.trials == 1 else f"{event.trials:,} trials"
+    text = f"Learning from {event.source}: {count}, ranked by {event.metric}"
+    text += "." if event.metric == sweep.metric else f", as it has no {sweep.metric}."
+    if left_out := len(event.points) - len(trials):
+        text += f" Left out: {left_out} with a value that this sweep does not use."
+    varied = varied_keys(sweep.space, trials)
+    if unknown := [dimension.key for dimension in sweep.space.dimensions if dimension.key not in varied]:
+        text += f" It did not vary {_listed(unknown)}."
+    best = trials[0].point
+    inside = moved_inside(sweep.space, best)
+    if moved := [key for key, value in inside.items() if is_number(value) and value != best[key]]:
+        text += f" Its best trial is moved to the nearest {_listed(moved)} that this sweep allows."
+    return text
+
+
+def _listed(keys: Sequence[str]) -> str:
+    more = f" and {len(keys) - 8} more" if len(keys) > 8 else ""
+    return (", ".join(keys[:8]) or "nothing") + more
+
+
+def _sources(sweep: Sweep) -> list[str]:
+    return list(dict.fromkeys(sweep.search.learn_from))
+
+
+def _read(sweep: Sweep, source: str, own_folder: Store) -> EarlierSweepRead:
+    try:
+        state = _open(source, own_folder)
+    except InputError as error:
+        raise SettingError(_KEY, str(error)) from None
+    metric, valued = _by_merit(sweep, state)
+    if all(value is None for _, value in valued):
+        raise SettingError(_KEY, f"{source} has no usable result to learn from. Run it first, or remove it here.")
+    trials = rank_trials([(_point(sweep, trial), value) for trial, value in valued])
+    if not any(moved_inside(sweep.space, trial.point) for trial in trials if trial.rank < 1):
+        theirs = list(dict.fromkeys(key for trial, _ in valued for key in trial.point))
+        ours = [dimension.key for dimension in sweep.space.dimensions]
+        raise SettingError(
+            _KEY,
+            f"{source} has no value that this sweep could use: it searched {_listed(theirs)}, and this one searches "
+            f"{_listed(ours)}. Give shared parameters the same names and kinds of value, or remove it here.",
+        )
+    others = trials[_BEST_KEPT:]
+    kept = trials[:_BEST_KEPT] + others[:: len(others) // (_OTHERS_KEPT + 1) + 1]
+    points = [trial.point for trial in kept]
+    ranks = [trial.rank for trial in kept]
+    return EarlierSweepRead(source=source, metric=metric, trials=len(trials), points=points, ranks=ranks)
+
+
+def _open(source: str, own_folder: Store) -> SweepState:
+    if not source.strip() or not source.isprintable():
+        raise InputError(f"{source!r:.60} is not the name of a sweep, nor the path of its folder.")
+    is_path = "/" in source or source.startswith(".")
+    folder = Store(source) if is_path else own_folder.parent / source
+    if _resolved(folder) == _resolved(own_folder):
+        raise InputError(
+            f"{source} is this sweep itself, and a resumed sweep knows its own trials. To start another that learns "
+            "from it, add name=NEW_NAME."
+        )
+    state = fold(RecordReader(folder))
+    if state.id:
+        return state
+    if is_path and (inside := sweep_names(folder)):
+        raise InputError(f"{folder} is a results folder. Name a sweep in it, such as {source.rstrip('/')}/{inside[0]}.")
+    name = folder.location.rpartition("/")[2]
+    known = [other for other in sweep_names(folder.parent) if str(folder.parent / other) != str(own_folder)]
+    hint = nearest(name, known) if known else "Give --dir the folder that it was run with, or give its path here."
+    raise InputError(f'there is no sweep "{name:.200}" in {folder.parent}. {hint}')
+
+
+def _resolved(folder: Store) -> str:
+    return os.path.realpath(folder.path) if folder.path else folder.location
+
+
+def _by_merit(sweep: Sweep, state: SweepState) -> tuple[str, list[tuple[TrialState, float | None]]]:
+    """The metric, and the trials with their values, the best first. A trial that could not win has None.
+
+    One that ended in an error is left out, since that may be the very fault that has been mended.
+    """
+    ranking = select_winner(state).ranking
+    lost: list[tuple[TrialState, float | None]] = [
+        (trial, None)
+        for trial in ranking
+        if not trial.usable and not trial.has_open_error and (trial.evaluations or trial.status.is_finished)
+        if trial.status is not TrialStatus.ERROR
+    ]
+    usable = [trial for trial in ranking if trial.usable]
+    sign = sweep.goal.sign
+    if (sweep.metric, sign) != (state.metric, state.sign):
+        bests = [(trial, _best(trial, sweep.metric, sign)) for trial in usable]
+        if known := [(trial, best.value) for trial, best in bests if best.at is not None]:
+            return sweep.metric, [*sorted(known, key=lambda pair: pair[1]), *lost]
+    return state.metric, [*((trial, trial.best_value) for trial in usable), *lost]
+
+
+def _best(trial: TrialState, metric: str, sign: int) -> Best:
+    best = Best()
+    for evaluation in trial.evaluations:
+        if evaluation.epoch > 0 and metric in evaluation.metrics:
+            best.update(sign * evaluation.metrics[metric], evaluation.epoch)
+    return best
+
+
+def _point(sweep: Sweep, trial: TrialState) -> Point:
+    """What was searched there, and the value that it had for each key that is searched here."""
+    values = dict(_dotted({"params": trial.params, "loop": trial.loop}))
+    return {each.key: values[each.key] for each in sweep.space.dimensions if each.key in values} | trial.point
+
+
+def _dotted(node: Any, under: str = "") -> Iterator[tuple[str, Any]]:
+    """Every value at every depth, since a list or a mapping can be one option of a choice."""
+    inner = node.items() if isinstance(node, Mapping) else enumerate(node) if isinstance(node, list) else ()
+    for name, value in inner:
+        key = under + key_text(name)
+        yield key, value
+        yield from _dotted(value, f"{key}.")
+
+
+def _relevant_trials(sweep: Sweep, event: EarlierSweepRead) -> EarlierSweep:
+    """Without the trials of an option that this sweep has dropped: the best rate for SGD says little about Adam's."""
+    trials = [EarlierTrial(point, rank) for point, rank in zip(event.points, event.ranks, strict=True)]
+    allowed: dict[str, Distribution] = {dimension.key: dimension.distribution for dimension in sweep.space.dimensions}
+    fixed = dict(_dotted(sweep.space.configuration(sweep.space.middle())))
+    for key in dict.fromkeys(key for point in event.points for key in point):
+        if key in allowed:
+            alike = [each for each in trials if key not in each.point or can_stand_for(allowed[key], each.point[key])]
+        elif key in fixed:
+            only = Choice((fixed[key],))
+            alike = [each for each in trials if key not in each.point or only.holds(each.point[key])]
+            if is_number(fixed[key]) and len(alike) < _ENOUGH_ALIKE * len(trials):
+                continue  # Near numbers teach more than the few that happen to be equal.
+        else:
+            continue
+        if any(each.rank < 1 and key in each.point for each in alike):
+            trials = alike
+    if len(trials) == len(event.points):
+        return trials
+    return rank_trials([(point, None if rank == 1 else rank) for point, rank in trials])
