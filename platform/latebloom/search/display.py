@@ -11,8 +11,10 @@ from latebloom.logs import is_verbose
 from latebloom.results.formatting import count_trials, format_value, make_console, make_table
 from latebloom.results.ranking import ranked
 from latebloom.search.failures import signature
-from latebloom.storage.state import SweepState, TrialState
+from latebloom.search.repeating import repeat_command
+from latebloom.storage.state import SweepState
 from latebloom.storage.status import TrialStatus
+from latebloom.storage.trial_state import TrialState
 
 _LIVE_SECONDS = 0.5
 _LOG_SECONDS = 10.0
@@ -58,6 +60,9 @@ class Display:
         if trial.status is TrialStatus.ERROR:
             self._trial_failed(trial)
             return
+        if trial.status is TrialStatus.RULED_OUT:
+            self.note(f"{trial.name} is {trial.reason}: {trial.detail}")
+            return
         best = f"best {self._state.metric} {format_value(trial.best_value)}" if trial.best else "no result"
         why = "" if trial.status is TrialStatus.COMPLETED else f": {trial.detail}"
         self.note(f"{trial.name} ended at epoch {trial.epochs} with {best} ({trial.reason}){why}")
@@ -66,6 +71,8 @@ class Display:
         first = self._first_to_fail.setdefault(signature(trial.detail, trial.traceback), trial.name)
         if first == trial.name:
             self.say(f"{trial.name} failed after epoch {trial.epochs}:\n{(trial.traceback or trial.detail).rstrip()}")
+            if command := repeat_command(self._state, trial.name):
+                self.say(f"To train it alone: {command}")
         else:
             self.note(f"{trial.name} failed like {first}.")
 
