@@ -46,7 +46,7 @@ def opening_points(space: Space, earlier: Sequence[EarlierSweep], trials: int) -
     turns = itertools.zip_longest(*(_best_points(space, sweep) for sweep in earlier))
     for point in filter(None, itertools.chain.from_iterable(turns)):
         gaps = np.abs(positions(space, chosen) - positions(space, [point]))  # NaN where either lacks the key
-        differs = (gaps >= np.where(is_choice, 1, _APART)).any(axis=1) | np.isnan(gaps).all(axis=1)
+        differs = (gaps >= np.where(is_choice, 1, _APART - 1e-9)).any(axis=1) | np.isnan(gaps).all(axis=1)
         if differs.all() and len(chosen) < wanted:
             chosen.append(point)
     return chosen

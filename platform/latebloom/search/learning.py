@@ -1,25 +1,28 @@
 """`search.learn_from`: reading what other sweeps found, keeping it in this one's record, and saying what was taken."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from latebloom.config.best import Best
+from latebloom.config.objectives import Criteria
 from latebloom.config.space import Choice, Distribution, Point
 from latebloom.config.sweep import Sweep
 from latebloom.config.values import key_text
 from latebloom.errors import InputError, SettingError, nearest
 from latebloom.results.selection import select_winner
-from latebloom.samplers.base import EarlierSweep, EarlierTrial
+from latebloom.samplers.base import EarlierSweep, EarlierTrial, TrialHistory
 from latebloom.samplers.earlier import moved_inside, opening_points, rank_trials, varied_keys
+from latebloom.samplers.merit import ranks
 from latebloom.samplers.positions import can_stand_for, is_number
 from latebloom.search.points import trial_limit
 from latebloom.storage.events import EarlierSweepRead
 from latebloom.storage.journal import Journal
 from latebloom.storage.record_files import RecordReader
-from latebloom.storage.state import SweepState, TrialState, fold, sweep_names
+from latebloom.storage.state import SweepState, fold, sweep_names
 from latebloom.storage.status import TrialStatus
 from latebloom.storage.store import Store
+from latebloom.storage.trial_state import TrialState
 
 _KEY = "search.learn_from"
 _BEST_KEPT = 100  # of one sweep's trials
@@ -107,8 +110,8 @@ def _read(sweep: Sweep, source: str, own_folder: Store) -> EarlierSweepRead:
     others = trials[_BEST_KEPT:]
     kept = trials[:_BEST_KEPT] + others[:: len(others) // (_OTHERS_KEPT + 1) + 1]
     points = [trial.point for trial in kept]
-    ranks = [trial.rank for trial in kept]
-    return EarlierSweepRead(source=source, metric=metric, trials=len(trials), points=points, ranks=ranks)
+    places = [trial.rank for trial in kept]
+    return EarlierSweepRead(source=source, metric=metric, trials=len(trials), points=points, ranks=places)
 
 
 def _open(source: str, own_folder: Store) -> SweepState:
@@ -137,37 +140,45 @@ def _resolved(folder: Store) -> str:
 
 
 def _by_merit(sweep: Sweep, state: SweepState) -> tuple[str, list[tuple[TrialState, float | None]]]:
-    """The metric, and the trials with their values, the best first. A trial that could not win has None.
+    """The metric, and the trials with a value each, the best first. A trial that could not win has None.
 
     One that ended in an error is left out, since that may be the very fault that has been mended.
     """
-    ranking = select_winner(state).ranking
-    lost: list[tuple[TrialState, float | None]] = [
-        (trial, None)
-        for trial in ranking
-        if not trial.usable and not trial.has_open_error and (trial.evaluations or trial.status.is_finished)
-        if trial.status is not TrialStatus.ERROR
-    ]
-    usable = [trial for trial in ranking if trial.usable]
-    sign = sweep.goal.sign
-    if (sweep.metric, sign) != (state.metric, state.sign):
-        bests = [(trial, _best(trial, sweep.metric, sign)) for trial in usable]
-        if known := [(trial, best.value) for trial, best in bests if best.at is not None]:
-            return sweep.metric, [*sorted(known, key=lambda pair: pair[1]), *lost]
-    return state.metric, [*((trial, trial.best_value) for trial in usable), *lost]
+    trials = [trial for trial in select_winner(state).ranking if not trial.has_open_error]
+    goal = sweep.goal
+    if goal.others or goal.model_dump() != state.goal.model_dump():
+        lost = [trial for trial in trials if trial.status is TrialStatus.DIVERGED or trial.is_skipped]
+        if valued := _by_goal(goal, [trial for trial in trials if not trial.status.is_failed]):
+            return sweep.metric, [*valued, *((trial, None) for trial in lost)]
+    known = [trial for trial in trials if trial.evaluations or trial.status.is_failed]
+    return state.metric, [(trial, trial.best_value if trial.usable else None) for trial in known]
 
 
-def _best(trial: TrialState, metric: str, sign: int) -> Best:
-    best = Best()
+def _by_goal(goal: Criteria, trials: Sequence[TrialState]) -> list[tuple[TrialState, float | None]]:
+    """Those that report the goal's metric. If none meets its constraints, the nearest come first."""
+    judged = [(trial, history) for trial in trials if (history := _at_best(goal, trial))]
+    any_is_feasible = any(not history.violation for _, history in judged)
+    places = ranks([history for _, history in judged]).tolist()
+    in_order = sorted(zip(judged, places, strict=True), key=lambda pair: pair[1])
+    return [(trial, None if history.violation and any_is_feasible else place) for (trial, history), place in in_order]
+
+
+def _at_best(goal: Criteria, trial: TrialState) -> TrialHistory | None:
+    candidates = []
     for evaluation in trial.evaluations:
-        if evaluation.epoch > 0 and metric in evaluation.metrics:
-            best.update(sign * evaluation.metrics[metric], evaluation.epoch)
-    return best
+        metrics = goal.with_size(evaluation.metrics, trial.parameters)
+        value = goal.sign * metrics.get(str(goal.metric), math.nan)
+        if evaluation.epoch > 0 and math.isfinite(value):
+            candidates.append((goal.violation(metrics), value, goal.signed_others(metrics)))
+    if not candidates:
+        return None
+    violation, value, others = min(candidates)
+    return TrialHistory({}, [1], [value], others=others, violation=violation)
 
 
 def _point(sweep: Sweep, trial: TrialState) -> Point:
     """What was searched there, and the value that it had for each key that is searched here."""
-    values = dict(_dotted({"params": trial.params, "loop": trial.loop}))
+    values = dict(_dotted({"params": trial.model_run.params, "loop": trial.loop}))
     return {each.key: values[each.key] for each in sweep.space.dimensions if each.key in values} | trial.point
 
 

@@ -23,11 +23,9 @@ LR = {"loguniform": [1e-5, 1.0]}
 RATES = [10 ** (-n / 4) for n in range(21)]
 
 
-def sweep_with(params, name="new", metric="val/loss", mode="min", **search):
+def sweep_with(params, name="new", goal=None, **search):
     search = {"trials": 12, "learn_from": "old", **search}
-    return lb.Sweep(
-        name=name, task="t.py:T", metric=metric, mode=mode, params=params, loop={"epochs": 1}, search=search
-    )
+    return lb.Sweep(name=name, task="t.py:T", params=params, loop={"epochs": 1}, search=search, **(goal or {}))
 
 
 def record(dir, params, trials, name="old", **keys):
@@ -80,14 +78,14 @@ def test_the_best_few_that_differ_come_after_search_first_and_count_as_trials(tm
     tried = draw(tmp_path, sweep_with({"lr": LR}, sampler=sampler, first=[{"lr": 0.5}]))
     assert [origin for _, origin in tried[:3]] == ["first", "earlier", "earlier"] and len(tried) == 12
     rates = [math.log10(point["params.lr"]) for point, origin in tried if origin == "earlier"]
-    assert rates[0] == pytest.approx(-3) and all(abs(rate + 3) < 1 for rate in rates)
+    assert rates[0] == pytest.approx(-3) and all(abs(rate + 3) <= 1 for rate in rates)
     assert all(abs(a - b) > 0.49 for a, b in itertools.combinations(rates, 2))
 
 
 def test_each_of_several_sweeps_has_its_turn_whatever_its_scale_and_place(tmp_path, monkeypatch):
     record_rates(tmp_path / "runs")
     trials = [({"lr": lr}, {"val/score": -1000 * loss(lr, 0.1)["val/loss"]}) for lr in RATES]
-    record(tmp_path / "elsewhere", {"lr": LR}, trials, "2", metric="val/score", mode="max")
+    record(tmp_path / "elsewhere", {"lr": LR}, trials, "2", goal={"metric": "val/score", "mode": "max"})
     monkeypatch.chdir(tmp_path)
     for path in ("elsewhere/2/", f"file://{tmp_path}/elsewhere/2"):
         sweep = sweep_with({"lr": LR}, learn_from=["old", path, "old"])
@@ -98,8 +96,19 @@ def test_each_of_several_sweeps_has_its_turn_whatever_its_scale_and_place(tmp_pa
 
 def test_earlier_trials_are_ranked_by_the_new_metric_and_mode_if_they_have_it(tmp_path):
     record(tmp_path, {"lr": LR}, [({"lr": lr}, {**loss(lr), "val/f1": lr}) for lr in RATES])
-    assert openings(tmp_path, sweep_with({"lr": LR}, metric="val/f1", mode="max"), "lr")[0] == (1.0,)
-    assert openings(tmp_path, sweep_with({"lr": LR}, mode="max"), "lr")[0] == (1.0,)
+    assert openings(tmp_path, sweep_with({"lr": LR}, goal={"metric": "val/f1"}), "lr")[0] == (1.0,)
+    assert openings(tmp_path, sweep_with({"lr": LR}, goal={"mode": "max"}), "lr")[0] == (1.0,)
+
+
+def test_earlier_trials_are_ranked_by_the_new_constraints_and_objectives(tmp_path):
+    record(tmp_path, {"lr": LR}, [({"lr": lr}, {**loss(lr), "val/ms": 1 / lr}) for lr in RATES])
+
+    def rates(**goal):
+        return [lr for (lr,) in openings(tmp_path, sweep_with({"lr": LR}, goal=goal), "lr")]
+
+    assert rates(constraints={"val/ms": {"max": 11}}) == pytest.approx([0.1, RATES[2], 1.0])
+    assert rates(constraints={"val/ms": {"max": 0.5}})[0] == 1.0  # None meets it, and this comes nearest.
+    assert sorted(rates(objectives={"val/loss": "min", "val/ms": "min"})[:2]) == pytest.approx([1e-3, 1.0])
 
 
 @pytest.mark.parametrize(
@@ -133,7 +142,7 @@ def test_trials_of_an_option_that_was_dropped_are_left_out(tmp_path, kind):
     trials += [({"kind": "adam", "lr": lr}, {"val/loss": 5 + loss(lr)["val/loss"]}) for lr in RATES]
     record(tmp_path, {"kind": {"choice": ["sgd", "adam"]}, "lr": LR}, trials)
     rates = openings(tmp_path, sweep_with({"kind": kind, "lr": LR}), "lr")
-    assert len(rates) > 1 and all(1e-4 < lr < 1e-2 for (lr,) in rates)
+    assert len(rates) > 1 and all(1e-4 <= lr <= 1e-2 for (lr,) in rates)
 
 
 def test_a_divergence_counts_as_worst_and_an_error_as_nothing(tmp_path):
