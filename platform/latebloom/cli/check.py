@@ -22,6 +22,7 @@ def check(sweep: SweepFile, overrides: Overrides = None, dir: Dir = "runs", verb
     from latebloom.search.advice import opening_notes
     from latebloom.search.devices import devices_for_check
     from latebloom.search.dry_run import validated
+    from latebloom.search.learning import checked_learning
     from latebloom.search.trying import try_a_possible_point
     from latebloom.worker.mlflow_capture import capture_mlflow
     from latebloom.worker.task_loading import users_traceback
@@ -29,6 +30,7 @@ def check(sweep: SweepFile, overrides: Overrides = None, dir: Dir = "runs", verb
     for warning in read.warnings.values():  # now, as the task may well fail on such a value
         print(f"Warning: {warning}", flush=True)
     try:
+        learnt = checked_learning(read, dir)
         with devices_for_check(read.resources) as of_devices, capture_mlflow():
             reference = validated(read)
             is_task = reference.command is None and isinstance(reference.code(), type)
@@ -44,6 +46,7 @@ def check(sweep: SweepFile, overrides: Overrides = None, dir: Dir = "runs", verb
     print(f"{read.name} is valid. It searches {searched}.")
     if stand_in:
         print(stand_in)
+    facts += learnt
     for line in [*facts, *opening_notes(read), *(f"Warning: {warning}" for warning in [*warnings, *of_devices])]:
         print(line)
     for line in _on_resuming(read, dir):

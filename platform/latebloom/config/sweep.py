@@ -54,6 +54,11 @@ def check_name(name: Any) -> str:
     return name
 
 
+def _sweep_names(value: Any) -> Any:
+    names = value if isinstance(value, list) else [] if value is None else [value]
+    return [str(name) if type(name) in (int, float) else name for name in names]
+
+
 Duration = Annotated[Positive, BeforeValidator(_duration)]
 
 
@@ -76,7 +81,7 @@ class Search(Checked):
     factor: Annotated[Number, Field(gt=1)] | None = None
     seed: Annotated[Whole, Field(lt=2**32)] = 0
     first: list[dict[Any, Any]] = Field(default_factory=list)
-    learn_from: list[str] = Field(default_factory=list)
+    learn_from: Annotated[list[str], BeforeValidator(_sweep_names)] = Field(default_factory=list)
     confirm: Confirm | None = None
     average_over: dict[Any, Any] = Field(default_factory=dict)
     concurrency: Count | None = None

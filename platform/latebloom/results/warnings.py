@@ -118,6 +118,8 @@ def _unguided_tpe(state: SweepState) -> str | None:
     trials = state.searched_trials
     if state.sweep["search"].get("sampler") != "tpe" or state.status != "finished" or not trials[0].point:
         return None
+    if state.earlier:
+        return None
     last_sampled = trials[-1].created
     known = 0
     for trial in trials:

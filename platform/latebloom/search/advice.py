@@ -14,7 +14,7 @@ _FEWEST_FOR_TPE = 3 * TPE_STARTUP
 
 def opening_notes(sweep: Sweep) -> list[str]:
     notes = [sweep.inferred_direction, shortfall(sweep)]
-    if sweep.search.sampler == "tpe" and sweep.space.dimensions:
+    if sweep.search.sampler == "tpe" and sweep.space.dimensions and not sweep.search.learn_from:
         trials = trial_limit(sweep)
         if trials < TPE_STARTUP + (sweep.search.concurrency or 1):
             notes.append(f"Warning: {random_tpe_warning(trials)}")

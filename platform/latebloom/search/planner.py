@@ -13,6 +13,7 @@ from latebloom.schedulers.base import Job, NewTrial, Prune, RemainingBudget
 from latebloom.search.budget import affordable_epochs, fraction_spent
 from latebloom.search.closing import FinalTest, Restore, final_test_jobs, needs_training, rerun_jobs, restoring_jobs
 from latebloom.search.judge import Judge
+from latebloom.search.learning import earlier_sweeps
 from latebloom.search.points import PointSource
 from latebloom.storage.events import Evaluated, Origin, TrialEnded, TrialEvent, TrialPaused, TrialSampled, WarningRaised
 from latebloom.storage.journal import Journal
@@ -45,7 +46,7 @@ class Planner:
         self._state = journal.state
         self._judge = Judge(sweep, journal.state)
         self._scheduler = self._judge.scheduler
-        self._points = PointSource(sweep, recorded=self._state.searched_trials)
+        self._points = PointSource(sweep, earlier_sweeps(sweep, self._state), recorded=self._state.searched_trials)
         self._runs_each = max(len(sweep.members), 1)
         self._unended: set[str] = set()
         self._awaited: dict[str, set[str]] = {}  # by trial: its runs that have not yet done their part of its job

@@ -10,7 +10,8 @@ from latebloom.config.space_changes import UNKNOWN, Placement, RecordedTrial, as
 from latebloom.config.sweep import DEFAULT_TRIALS, MAX_TRIALS, Sweep
 from latebloom.config.values import identity
 from latebloom.errors import SearchError, SettingError
-from latebloom.samplers.base import TrialHistory
+from latebloom.samplers.base import EarlierSweep, TrialHistory
+from latebloom.samplers.earlier import opening_points, strike_off
 from latebloom.samplers.grid import grid_cells, is_finite
 from latebloom.samplers.random import Random
 from latebloom.samplers.registry import make_sampler
@@ -85,7 +86,9 @@ def check_own_sampler(sweep: Sweep) -> None:
 class PointSource:
     """It goes by the values that were tried, not by their order, so the sweep file may change between runs."""
 
-    def __init__(self, sweep: Sweep, *, recorded: Iterable[RecordedTrial] = ()) -> None:
+    def __init__(
+        self, sweep: Sweep, earlier: Sequence[EarlierSweep] = (), *, recorded: Iterable[RecordedTrial] = ()
+    ) -> None:
         search = sweep.search
         self.failure: Exception | None = None  # of a user's own sampler, which then gives no more points
         self._space = sweep.space
@@ -100,6 +103,8 @@ class PointSource:
         self._most_trials = MAX_TRIALS if self._is_whole_grid else _asked_for(sweep)  # for all
         self._listed = sweep.space.dimensions if is_finite(sweep.space.dimensions) else sweep.enumerated
         self._firsts = list(sweep.first_points)  # those that are still to be tried
+        self._sampler.learn_from(earlier)
+        self._openings = opening_points(sweep.space, earlier, self._limit)  # likewise
         self._grid_keys = [dimension.key for dimension in sweep.enumerated]
         self._cells = {identity(cell): cell for cell in grid_cells(sweep.enumerated)}
         self._uses = dict.fromkeys(self._cells, 0)
@@ -141,6 +146,8 @@ class PointSource:
         self._count += 1
         if origin == "sampler":
             self._drawn += 1
+        if origin == "earlier":
+            strike_off(self._openings, point)
         if has_other_fixed_values:
             self._outside += 1
             return point
@@ -170,12 +177,17 @@ class PointSource:
             self._limit += 1
             self._most_trials = min(self._most_trials + 1, MAX_TRIALS)
 
-    def next(self, history: Sequence[TrialHistory]) -> tuple[Point, Literal["first", "sampler"]] | None:
+    def next(self, history: Sequence[TrialHistory]) -> tuple[Point, Literal["first", "earlier", "sampler"]] | None:
         """None if every configuration has been tried."""
         while self._firsts:
             if (point := self._untried(MAX_TRIALS + len(history), self._firsts[0], history)) is not None:
                 return point, "first"
             del self._firsts[0]
+        while self._openings:
+            point = self._untried(MAX_TRIALS + len(history), self._openings[0], history)
+            if point is not None and not self._would_crowd_out_a_cell(point):
+                return point, "earlier"
+            del self._openings[0]
         for cell in self._turns:
             if (point := self._untried(self._drawn, self._cells[cell], history)) is not None:
                 return point, "sampler"
@@ -193,11 +205,15 @@ class PointSource:
                 if self._uses[cell] < round_number and cell not in self._used_up:
                     yield cell
 
+    def _would_crowd_out_a_cell(self, point: Point) -> bool:
+        cell = self._cell_of(point, "sampler")
+        return cell is not None and self._uses[cell] >= max(self._limit // len(self._cells), 1)
+
     def _cell_of(self, point: Point, origin: str) -> str | None:
         values = {key: point[key] for key in self._grid_keys if key in point}
         if identity(values) in self._cells:
             return identity(values)
-        if origin != "sampler":
+        if origin not in ("sampler", "earlier"):
             return None
         # A sampled value has switched part of the cell off, so any that agrees with the rest will do.
         agreeing = [name for name, cell in self._cells.items() if all(cell.get(k) == values[k] for k in values)]

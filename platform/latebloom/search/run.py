@@ -21,6 +21,7 @@ from latebloom.search.backend import Backend
 from latebloom.search.controller import SearchController
 from latebloom.search.display import Display
 from latebloom.search.failures import nothing_usable, storage_error
+from latebloom.search.learning import learning_notes, read_earlier, record_earlier
 from latebloom.search.maintenance import Maintenance
 from latebloom.search.planner import Planner
 from latebloom.search.points import check_own_sampler
@@ -150,10 +151,14 @@ class SearchRun:
         refuse_incomparable(self.state, self._sweep)
         check_own_sampler(self._sweep)
         changes = change_notes(self.state, self._sweep)
+        learnt = read_earlier(self._sweep, self.state)  # first, so that a mistyped name leaves the record as it is
         options = self._options
         open_record(
             self.journal, self._sweep, reference, sources, options.arguments, options.accept_edits, options.flags
         )
+        record_earlier(self.journal, learnt)
+        for note in learning_notes(self._sweep, learnt):
+            self.display.note(note)
         remove_strays(self.state)
         for topic, text in self._sweep.warnings.items():
             self.display.warn(topic, text)

@@ -128,6 +128,17 @@ class WarningRaised(Event):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class EarlierSweepRead(Event):
+    """What a sweep in `search.learn_from` had found, so that a resume does not depend on it."""
+
+    source: str  # as the sweep file names it
+    metric: str  # that its trials are ranked by
+    trials: int  # that had a result, of which `points` may be a selection
+    points: list[dict[str, Any]]  # the best first
+    ranks: list[float]  # one for each point, from 0 for the best to 1 for a failure
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class TrialSampled(TrialEvent):
     point: dict[str, Any]  # the searched values, by dotted key
     params: dict[Any, Any]
@@ -293,6 +304,8 @@ STORED_KINDS: dict[type[Event], str] = {
     Retrained: "retrained",
     FilesMeasured: "files",
     PauseMeasured: "timed",
+    # Since format 4:
+    EarlierSweepRead: "learnt_from",
 }
 STORED_FIELDS = {"rerun_of": "confirms"}
 # JSON's keys are text. In these fields, a mapping with any other key is stored as {"$pairs": [[key, value], ...]}.
@@ -300,6 +313,7 @@ _USERS_VALUES: dict[type[Event], tuple[str, ...]] = {
     SweepOpened: ("sweep",),
     TrialSampled: ("point", "params", "loop", "members"),
     ModelBuilt: ("params",),
+    EarlierSweepRead: ("points",),
 }
 _PAIRS = "$pairs"
 _CLASSES = {kind: cls for cls, kind in STORED_KINDS.items()}

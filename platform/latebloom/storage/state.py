@@ -14,11 +14,13 @@ from latebloom.storage.events import (
     BaselinesScored,
     CheckpointSaved,
     CheckpointsRemoved,
+    EarlierSweepRead,
     Environment,
     Evaluated,
     Event,
     FilesMeasured,
     FindingsUpdated,
+    ModelBuilt,
     ModelExported,
     Outcome,
     ParamsRead,
@@ -60,6 +62,7 @@ class SweepState:
     pausing: Pausing | None = None  # known once a function or a command has given a result, and None for a task
     warnings: dict[str, str] = field(default_factory=dict)  # by topic
     params_read: dict[str, bool] = field(default_factory=dict)  # by dotted key: whether any trial has read it
+    earlier: dict[str, EarlierSweepRead] = field(default_factory=dict)  # by source
     created: float = 0.0
     updated: float = 0.0
     trials: dict[str, TrialState] = field(default_factory=dict)  # those that workers train, so members for a mean
@@ -166,6 +169,8 @@ class SweepState:
                 self._close(event)
             case FindingsUpdated():
                 self.findings = event.findings
+            case EarlierSweepRead():
+                self.earlier[event.source] = event
             case SourcesFound():
                 self.found_sources |= event.sources
             case PausingFound():
@@ -231,6 +236,7 @@ class SweepState:
         self.found_sources = {}
         self.warnings = {}
         self.params_read = {}
+        self.earlier = {}
         self.baselines = None
         self.last_export = None
         self.search_seconds = 0.0
