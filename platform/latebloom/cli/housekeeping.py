@@ -71,7 +71,7 @@ def delete(
     sweep = _describe(root, name)
     size = _in_units(sweep["bytes"])
     if not yes:
-        trials = "" if sweep["trials"] is None else f"{sweep['trials']} trials, "
+        trials = "" if sweep["trials"] is None else f"{sweep['trials']} trial{'' if sweep['trials'] == 1 else 's'}, "
         runs = "" if keep_mlflow else f" and its runs in MLflow at {tracker.shown}"
         _ask(f"{folder} ({sweep['status']}, {trials}{size}){runs}")
     with Lease(folder):

@@ -1,6 +1,5 @@
 """The commands that steer a running sweep from another process: add and stop."""
 
-import shlex
 import time
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -96,13 +95,14 @@ def stop(
 
 def _how_to_try_later(state: "SweepState", point: dict[str, Any]) -> str:
     from latebloom.config.overrides import as_yaml
+    from latebloom.results.widening import how_to_resume
 
     search = state.sweep["search"]
     overrides = [f"search.first={as_yaml([*search['first'], point])}"]
     has_budget = any(search["budget"].values())
-    counted = sum(trial.origin != "added" for trial in state.searched_trials)
+    counted = sum(trial.origin != "added" and not trial.is_skipped for trial in state.searched_trials)
     is_used_up = counted >= search["trials"] if search["trials"] else state.status != "interrupted" and not has_budget
     if is_used_up:
         overrides.append(f"search.trials={counted + 1}")
-    budget = ", and a larger search.budget if that is spent" if has_budget else ""
-    return f"To try these values, run it again with {shlex.join(overrides)}{budget}."
+    budget = " (with a larger search.budget, if that is spent)" if has_budget else ""
+    return how_to_resume(state, overrides, f"To try these values{budget}")

@@ -60,6 +60,7 @@ class Criteria(Goal):
 
     others: dict[str, Mode] = Field(default_factory=dict)  # the objectives besides `metric`
     constraints: dict[str, Limits] = Field(default_factory=dict)
+    is_of_member: bool = False  # The constraints are on the mean, so each of its runs has a best of its own.
 
     @classmethod
     def of(cls, sweep: Mapping[str, Any]) -> Self:
@@ -69,6 +70,9 @@ class Criteria(Goal):
         constraints = {name: Limits(**limits) for name, limits in sweep.get("constraints", {}).items()}
         # Unchecked, as a script may give its metric any name.
         return cls.model_construct(metric=metric, mode=sweep.get("mode"), others=others, constraints=constraints)
+
+    def for_member(self) -> Self:
+        return self.model_copy(update={"is_of_member": True})
 
     @property
     def also_needs(self) -> list[str]:
@@ -85,6 +89,8 @@ class Criteria(Goal):
             raise RuledOut(f"it has {parameters:,} parameters, and must have {limits}.")
 
     def counts(self, metrics: Mapping[str, float]) -> bool:
+        if self.is_of_member:
+            return True
         has_all = all(math.isfinite(metrics.get(name, math.nan)) for name in self.others)
         return has_all and self.constraints.keys() <= metrics.keys() and not self.violation(metrics)
 

@@ -114,3 +114,11 @@ def check_own_scheduler(scheduler: str, metric: str, mode: str, settings: dict[s
                 f"the {kind} has {name}={theirs!r}, and the sweep {name}={ours!r}. Make them agree, or leave the "
                 "scheduler's out. To keep them apart, use a Tuner of your own with lb.trainable.",
             )
+
+
+def max_t_warning(scheduler: str, horizon: int) -> str | None:
+    given = scheduler.given if isinstance(scheduler, OwnObject) else None
+    max_t = getattr(given, "_max_t", horizon)
+    if getattr(given, "_time_attr", "") not in ("epoch", "training_iteration") or max_t >= horizon:
+        return None
+    return f"The scheduler stops every trial at max_t={max_t}, and loop.epochs is {horizon}. Raise max_t."

@@ -18,7 +18,7 @@ from latebloom.config.document import Document
 from latebloom.config.lookalikes import check_lookalikes
 from latebloom.config.loop_settings import LoopSettings, check_own_loop
 from latebloom.config.objectives import Criteria, Limits, Mode, check_objectives, leading_objective
-from latebloom.config.own_objects import AS_IT_IS, OR_OWN_OBJECT, check_own_scheduler
+from latebloom.config.own_objects import AS_IT_IS, OR_OWN_OBJECT, check_own_scheduler, max_t_warning
 from latebloom.config.params import parameters
 from latebloom.config.plain_values import plain
 from latebloom.config.space import Choice, Dimension, Point, Range, Space
@@ -192,6 +192,8 @@ class Sweep(Checked):
         check_averaging(self.search.average_over, [dimension.key for dimension in self.space.dimensions])
         for point in self.probes():
             self._check_configuration(self.configuration(point))
+        if text := max_t_warning(self.search.scheduler, self.epochs):
+            self._warnings["max_t"] = text
 
     @property
     def _must_be_a_task(self) -> bool:

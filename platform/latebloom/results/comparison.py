@@ -192,6 +192,8 @@ def _notes_on_sweeps(a: Side, b: Side, differences: list[Difference]) -> Iterato
     for side in (a, b):
         if side.state.status != "finished":
             yield f"{side.label} has not finished ({side.state.status}), so its end is only how far it has come."
+        if side.state.warnings.keys() & {"edited", "edited_while_running"}:
+            yield f"{side.label}'s code was edited along the way, so some of its trials ran another version."
         if sources := side.state.sweep["search"].get("learn_from"):
             yield f"{side.label} learnt from {', '.join(sources)}, whose compute is not counted as its own."
     if any(len(side.state.sweep.get("objectives") or ()) > 1 for side in (a, b)):

@@ -11,7 +11,7 @@ from latebloom.config.objectives import PARAMETERS
 from latebloom.results.confirmation import Finalist, Interval
 from latebloom.results.formatting import count_of, count_trials, make_table
 from latebloom.results.front import values_at_best
-from latebloom.results.members import member_interval
+from latebloom.results.members import describe_model, member_interval
 from latebloom.results.pretrained import pretrained_lines, pretrained_path
 from latebloom.results.selection import Selection, reproduce_command
 from latebloom.results.trade_offs import OnFront
@@ -136,6 +136,8 @@ def _facts(state: SweepState, winner: TrialState | None) -> list[str]:
     if winner.test_metrics:
         scores = ", ".join(f"{name} {value:.5g}" for name, value in winner.test_metrics.items())
         lines.append(f"Test split{', the mean of its runs' if winner.members else ''}: {scores}")
+    if model := describe_model(state, winner):
+        lines.append(f"Its model is that of {model}.")
     if path := state.checkpoint_path(winner, winner.best_checkpoint):
         lines.append(f"Checkpoint: {path}")
     if path := state.model_path(winner):

@@ -4,6 +4,7 @@ import math
 
 from latebloom.config.averaging import averaged_values
 from latebloom.results.confirmation import Interval, compare, interval
+from latebloom.results.front import values_at_best
 from latebloom.storage.averaged import evaluation_from
 from latebloom.storage.state import SweepState
 from latebloom.storage.trial_state import TrialState
@@ -30,6 +31,27 @@ def tied_with_winner(state: SweepState, ranking: list[TrialState]) -> list[str]:
     compared = compare({trial.name: list(member_values(state, trial)) for trial in leaders}, state.sign)
     # Among equal means, rounding can put another first.
     return [each.trial for each in compared if (each.tied or each is compared[0]) and each.trial != ranking[0].name]
+
+
+def describe_model(state: SweepState, winner: TrialState) -> str | None:
+    """For a mean, whose own figures are no single model's."""
+    run = winner.model_run
+    if not winner.members or run.best_checkpoint is None:
+        return None
+    scores = {state.metric: run.best_value or 0.0, **run.test_metrics}
+    listed = ", ".join(f"{name} {value:.5g}" for name, value in scores.items())
+    return f"{run.name} at epoch {run.best_epoch}, its own best, with {listed}"
+
+
+def model_warning(state: SweepState, winner: TrialState) -> list[str]:
+    run = winner.model_run
+    broken = state.goal.broken(values_at_best(run)) if winner.members and run.best_checkpoint else []
+    if not broken:
+        return []
+    return [
+        f"The winner's mean meets the constraints, but its model, that of {run.name}, does not: {'; '.join(broken)}. "
+        "Load another of result.best.members, or train the configuration again."
+    ]
 
 
 def averaging_warnings(state: SweepState) -> list[str]:

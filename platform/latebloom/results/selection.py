@@ -7,7 +7,7 @@ from latebloom.config.averaging import describe_members
 from latebloom.config.overrides import overrides_for_trial
 from latebloom.results.confirmation import Finalist, confirmed
 from latebloom.results.front import values_at_best
-from latebloom.results.members import averaging_warnings, member_interval, tied_with_winner
+from latebloom.results.members import averaging_warnings, member_interval, model_warning, tied_with_winner
 from latebloom.results.ranking import ranked
 from latebloom.results.trade_offs import OnFront, describe_front, front_verdict, front_warnings
 from latebloom.results.warnings import verdict_warnings
@@ -38,6 +38,7 @@ def select_winner(state: SweepState) -> Selection:
     if front:
         verdict = f"{front_verdict(state, front)} By {state.metric} alone: {verdict}"
     warnings = [*verdict_warnings(state, winner), *front_warnings(state, front), *averaging_warnings(state)]
+    warnings += model_warning(state, winner)
     return Selection(ranking, winner, finalists, verdict, warnings, front)
 
 

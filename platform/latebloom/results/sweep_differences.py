@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from latebloom.config.differences import flattened
+from latebloom.config.overrides import as_notation
+from latebloom.config.space_changes import is_under, space_of, value_at
 from latebloom.config.sweep import Resources, Search
 from latebloom.config.values import likeness
 from latebloom.storage.state import SweepState
@@ -43,4 +45,8 @@ def _settings(state: SweepState) -> dict[str, Any]:
     keys["resources"] = Resources().model_dump() | keys["resources"]
     if keys.pop("command", None) is None:  # `task` has it as text.
         keys["task"] = keys["task"].rpartition("/")[2]  # The same file may be named from another folder.
-    return {key: value for key, value in flattened(keys).items() if value not in ({}, [])}
+    searched = {dimension.key: value_at(keys, dimension.key) for dimension in space_of(keys).dimensions}
+    fixed = {key: value for key, value in flattened(keys).items() if not is_under(key, searched)}
+    return {key: value for key, value in fixed.items() if value not in ({}, [])} | {
+        key: as_notation(notation) for key, notation in searched.items()
+    }

@@ -29,14 +29,19 @@ def widening_advice(state: SweepState, edges: list[tuple[Dimension, Edge]]) -> s
     if not wider:
         return None
     overrides = [*wider, *_more_compute(state, wider)]
+    return how_to_resume(state, overrides, "To search further, keeping every trial")
+
+
+def how_to_resume(state: SweepState, overrides: list[str], purpose: str) -> str:
+    """Ends in the command of the last run with these overrides added."""
     if not state.environment.arguments:
-        return f"To search further, keeping every trial, add to the overrides of lb.search: {overrides!r}"
+        return f"{purpose}, add to the overrides of lb.search: {overrides!r}"
     source, *earlier = state.environment.arguments
     replaced = [override.partition("=")[0] for override in overrides]
     kept = [override for override in earlier if not is_under(override.partition("=")[0], replaced)]
     options = ["--dir", str(state.folder.parent), *state.environment.options]
     words = ["latebloom", "run", source, *kept, *overrides, *options]
-    return f"To search further, keeping every trial:\n{shlex.join(words)}"
+    return f"{purpose}:\n{shlex.join(words)}"
 
 
 def _wider(sweep: Mapping[str, Any], dimension: Dimension, edge: Edge) -> str | None:
@@ -134,7 +139,7 @@ def _more_compute(state: SweepState, wider: list[str]) -> list[str]:
         overrides.append(f"search.budget.worker_hours={hours:.3g}")
     cells = _grid_size(state.sweep, wider)
     if search.get("trials") or not (overrides or cells):
-        count = len(state.searched_trials)
+        count = sum(not trial.is_skipped for trial in state.searched_trials)
         more = max(count // 2, _FEWEST_NEW_TRIALS, cells - _grid_size(state.sweep, []))
         overrides.append(f"search.trials={min(max(count + more, search.get('trials') or 0), MAX_TRIALS)}")
     elif cells and not overrides and cells == _grid_size(state.sweep, []):  # A range beside the grid has grown.

@@ -2,7 +2,6 @@
 
 import math
 
-from latebloom.config.own_objects import OwnObject
 from latebloom.config.sweep import Sweep
 from latebloom.results.warnings import random_tpe_warning
 from latebloom.samplers.base import TPE_STARTUP
@@ -18,7 +17,7 @@ def opening_notes(sweep: Sweep) -> list[str]:
         trials = trial_limit(sweep)
         if trials < TPE_STARTUP + (sweep.search.concurrency or 1):
             notes.append(f"Warning: {random_tpe_warning(trials)}")
-    notes += [_tpe_suggestion(sweep), _short_max_t(sweep)]
+    notes.append(_tpe_suggestion(sweep))
     return [note for note in notes if note]
 
 
@@ -37,18 +36,6 @@ def _tpe_suggestion(sweep: Sweep) -> str | None:
     if math.prod(min(count, 1e6) for count in counts) < 2 * (_FEWEST_FOR_TPE if is_open_ended else trials):
         return None
     return "Tip: search.sampler=tpe learns from earlier trials, and usually beats the default, random, at this size."
-
-
-def _short_max_t(sweep: Sweep) -> str | None:
-    own = sweep.search.scheduler
-    if not isinstance(own, OwnObject) or getattr(own.given, "_time_attr", "") not in ("epoch", "training_iteration"):
-        return None
-    max_t = getattr(own.given, "_max_t", math.inf)
-    if max_t >= sweep.epochs:
-        return None
-    return (
-        f"Warning: the scheduler has max_t={max_t}, and loop.epochs is {sweep.epochs}. Raise max_t to train that far."
-    )
 
 
 def pausing_note(sweep: Sweep, pausing: Pausing) -> str:

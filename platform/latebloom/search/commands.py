@@ -13,7 +13,7 @@ class OpeningCommands:
         self._sweep = sweep
         self._state = state
         self._csv_log = csv_log
-        self._baselines_trial: str | None = None  # the trial whose worker was asked to score the baselines
+        self._asked: dict[int, str] = {}  # for each fold, the run whose worker was asked to score the baselines
 
     def command_for(self, job: Assignment) -> Open | RunTest:
         state = self._state
@@ -27,9 +27,10 @@ class OpeningCommands:
             export_to = export_to if trial is state.whole(trial.name).model_run else None
             return RunTest(trial=trial.name, params=params, loop=loop, checkpoint=best, export_to=export_to)
 
-        scores_baselines = state.baselines is None and self._baselines_trial in (None, trial.name)
-        if scores_baselines:
-            self._baselines_trial = trial.name
+        place = state.place_among_members(trial.name)
+        scores_baselines = (
+            place not in state.scored_baselines and self._asked.setdefault(place, trial.name) == trial.name
+        )
         searched = [key for key in trial.sampled_point if key.startswith("params.")]
         last = trial.evaluations[-1] if trial.evaluations else None
         own_past = trial.evaluations if state.pausing else []
@@ -37,7 +38,7 @@ class OpeningCommands:
             trial=trial.name,
             params=params,
             loop=loop,
-            goal=self._sweep.goal,
+            goal=self._sweep.goal.for_member() if trial.member_of else self._sweep.goal,
             folder=str(state.trial_folder(trial.name)),
             resume=tuple(trial.resumable_from()),
             baselines=scores_baselines,
@@ -54,5 +55,4 @@ class OpeningCommands:
 
     def on_trial_ended(self, trial: str) -> None:
         """If it was to score the baselines and has not, the next trial does."""
-        if self._baselines_trial == trial:
-            self._baselines_trial = None
+        self._asked = {place: asked for place, asked in self._asked.items() if asked != trial}

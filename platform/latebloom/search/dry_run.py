@@ -117,6 +117,25 @@ def _without_effect(
     return found
 
 
+def _member_warnings(sweep: Sweep, task: Task, middle: Point, outcome: str) -> dict[str, str]:
+    """The first run has been tried. For each averaged key, this tries its last value."""
+    warnings: dict[str, str] = {}
+    for key, value in sweep.members[-1].items() if sweep.members else ():
+        try:
+            tried = _first_batches(sweep, task, middle | {key: value}, warnings, _Stopwatch())
+        except Skip:
+            continue
+        except Exception as error:
+            warnings[f"fails/{key}"] = (
+                f"With {key} at {value!r:.80}, the task fails: {error!r:.200}. Then no trial has a mean."
+            )
+            continue
+        if value != sweep.members[0][key] and tried.outcome == outcome:
+            remedy = "To vary the seed, average over loop.seed." if key.endswith("seed") else "Make the task use it."
+            warnings[f"useless/{key}"] = f"{key} is averaged over, but has no effect on the first batches. {remedy}"
+    return warnings
+
+
 def _as_in_a_trial(source: BatchSource, sweep: Sweep) -> BatchSource:
     """Here one process reads what the ranks would, and they cannot use the length of a stream that they split."""
     is_split = isinstance(source, StreamingSource) and getattr(source.dataset, "sharded_by_rank", False)
@@ -169,6 +188,8 @@ def dry_run(sweep: Sweep, reference: TaskRef | None = None, point: Point | None 
                 f"{key} has no effect on the first {_BATCHES} batches: another value gives the same results to the "
                 f"last digit. That is in order if it acts later. Otherwise: {remedy_for(key)}"
             )
+    if tried.metrics:
+        warnings |= _member_warnings(sweep, task, middle, tried.outcome)
     learner = tried.learner
     recommend_saving_frozen_once(learner)
     task.hp = learner.hp

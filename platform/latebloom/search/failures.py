@@ -82,12 +82,18 @@ def nothing_usable(state: SweepState, lead: str = "no trial has a usable result"
     if any(trial.status is TrialStatus.DIVERGED for trial in trials):
         remedy = "Try a lower learning rate." if state.pausing else "Try a lower params.lr, or loop.clip_norm."
         return SearchError(f"{lead}: every one diverged. {remedy}")
+    for mean in state.averaged.values():
+        if not mean.evaluations and all(run.best and run.status.is_finished for run in mean.members):
+            return InputError(
+                f"{lead}: the runs of {mean.name} give {state.metric} at different epochs, so they have no mean. "
+                "Report it at the same epochs in all."
+            )
     return SearchError(f"{lead}: none reported a finite {state.metric}. Check the metric, or raise the budget.")
 
 
 def never_reported(state: SweepState, ended: TrialState) -> InputError | None:
     """A function or a script need not give every metric in every epoch, so only a whole trial shows one missing."""
-    if not state.pausing or not ended.evaluations or ended.status not in (TrialStatus.COMPLETED, TrialStatus.STOPPED):
+    if not state.pausing or not ended.evaluations or ended.reason not in ("max_epochs", "finished"):
         return None
     for name in state.goal.also_needs:
         trials = itertools.chain([ended], state.trials.values())

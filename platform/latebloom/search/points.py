@@ -80,7 +80,8 @@ def check_own_sampler(sweep: Sweep) -> None:
     except Exception as error:
         names = ", ".join(dimension.key.removeprefix("params.") for dimension in sweep.space.dimensions)
         remedy = "Install it." if isinstance(error, ImportError) else f"It is asked for {names}."
-        raise SettingError("search.sampler", f"{name} cannot search this sweep: {error!s:.300}. {remedy}") from error
+        why = str(error)[:300].rstrip(".")
+        raise SettingError("search.sampler", f"{name} cannot search this sweep: {why}. {remedy}") from error
 
 
 class PointSource:

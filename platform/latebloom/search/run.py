@@ -79,6 +79,7 @@ class SearchRun:
         self._begun = time.time()
         self._raised: BaseException | None = None
         self._told_how_to_resume = False
+        check_own_sampler(sweep)
         with ExitStack() as stack:
             self._lease = stack.enter_context(Lease(self._folder))
             stack.enter_context(on_storage_wait(lambda: signals.received))
@@ -149,7 +150,6 @@ class SearchRun:
         if self._options.afresh and self.state.id:
             self._discard_trial()
         refuse_incomparable(self.state, self._sweep)
-        check_own_sampler(self._sweep)
         changes = change_notes(self.state, self._sweep)
         learnt = read_earlier(self._sweep, self.state)  # first, so that a mistyped name leaves the record as it is
         options = self._options
@@ -164,7 +164,7 @@ class SearchRun:
             self.display.warn(topic, text)
             if topic not in self.state.warnings:
                 self.journal.append(WarningRaised(topic=topic, text=text))
-        trials = self.state.trials.values()
+        trials = [*self.state.searched_trials, *self.state.reruns]
         if trials:
             self.display.note(f"Resuming {self.state.name} from {len(trials)} trials in {self._folder}.")
         for change in changes:

@@ -27,12 +27,12 @@ _PRECEDENCE = (
 
 
 def evaluation_from(run: TrialState, epoch: int) -> Evaluated | None:
-    """Its first from that epoch on. A run that has ended by its own rule keeps its last."""
+    """Its first from that epoch on. A run that has ended by its own rule keeps its best, as its checkpoint does."""
     index = bisect_left(run.evaluations, epoch, key=attrgetter("epoch"))
     if index < len(run.evaluations):
         return run.evaluations[index]
     has_own_end = run.status is TrialStatus.STOPPED and not run.was_stopped_by_user
-    return run.evaluations[-1] if run.evaluations and has_own_end else None
+    return run.best if has_own_end else None
 
 
 def _precedence(run: TrialState) -> tuple[int, bool, float]:
@@ -40,7 +40,7 @@ def _precedence(run: TrialState) -> tuple[int, bool, float]:
     return _PRECEDENCE.index(status), run.was_stopped_by_user, -run.updated
 
 
-def _means(metrics: Sequence[Mapping[str, float]]) -> dict[str, float]:
+def means(metrics: Sequence[Mapping[str, float]]) -> dict[str, float]:
     """Of the metrics that all have. Equal values are their own mean, so that rounding takes none past a limit."""
     columns = {name: [each[name] for each in metrics] for name in metrics[0] if all(name in each for each in metrics)}
     return {name: each[0] if len(set(each)) == 1 else sum(each) / len(each) for name, each in columns.items()}
@@ -66,15 +66,16 @@ class AveragedTrial(TrialState):
         self.last_checkpoint = first.last_checkpoint
         self.has_open_error = any(run.has_open_error for run in self.members)
         tests = [run.test for run in self.members if run.test and run.test.checkpoint == run.best_checkpoint]
-        is_tested = bool(tests) and len(tests) == sum(run.best is not None for run in self.members)
-        self.test = replace(tests[0], metrics=_means([test.metrics for test in tests])) if is_tested else None
+        is_tested = len(tests) == len(self.members)
+        self.test = replace(tests[0], metrics=means([test.metrics for test in tests])) if is_tested else None
         self._take_status(min(self.members, key=_precedence))
 
     def _take_status(self, run: TrialState) -> None:
         has_changed = run.status is not self.status
         self.status = run.status
         self.reason = run.reason
-        self.detail = f"{run.name}: {run.detail}" if run.status.is_failed else run.detail
+        is_its_own = run.status.is_failed or (run.status is TrialStatus.STOPPED and not run.was_stopped_by_user)
+        self.detail = f"{run.name}: {run.detail}" if is_its_own else run.detail
         self.traceback = run.traceback
         self.bad_input = run.bad_input
         if has_changed and run.log and isinstance(run.log[-1], TrialPaused | TrialEnded):
@@ -110,5 +111,5 @@ class AveragedTrial(TrialState):
             step=latest.step,
             samples=sum(evaluation.samples for evaluation in evaluations) // len(evaluations),
             seconds=seconds,
-            metrics=_means(metrics),
+            metrics=means(metrics),
         )

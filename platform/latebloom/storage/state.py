@@ -8,7 +8,7 @@ from latebloom.config.averaging import with_values, without_keys
 from latebloom.config.objectives import Criteria
 from latebloom.config.space_changes import Placement
 from latebloom.errors import InputError, nearest
-from latebloom.storage.averaged import AveragedTrial
+from latebloom.storage.averaged import AveragedTrial, means
 from latebloom.storage.disk_use import DiskUse
 from latebloom.storage.events import (
     BaselinesScored,
@@ -68,6 +68,7 @@ class SweepState:
     trials: dict[str, TrialState] = field(default_factory=dict)  # those that workers train, so members for a mean
     averaged: dict[str, AveragedTrial] = field(default_factory=dict)
     baselines: dict[str, float] | None = None
+    scored_baselines: dict[int, dict[str, float]] = field(default_factory=dict)  # by `place_among_members`
     last_export: ModelExported | None = None
     search_seconds: float = 0.0  # of wall time from each run's first trial on, without confirmation
     worker_seconds: float = 0.0
@@ -117,6 +118,10 @@ class SweepState:
         """The trial of that name or, for a member, the mean that it belongs to."""
         trial = self.averaged.get(name) or self.trials[name]
         return self.averaged[trial.member_of] if trial.member_of else trial
+
+    def place_among_members(self, run: str) -> int:
+        """0 without averaging."""
+        return [each.name for each in self.whole(run).runs].index(run)
 
     def trial_folder(self, trial: str) -> Store:
         return self.folder / f"trials/{trial}"
@@ -191,7 +196,7 @@ class SweepState:
                 self._count_worker_time(self.trials[event.trial], event.seconds)
                 self.trials[event.trial].apply(event)
             case BaselinesScored():
-                self.baselines = {**(self.baselines or {}), **event.metrics}
+                self._add_baselines(event)
             case ModelExported():
                 self.last_export = event
             case TrialSampled():
@@ -238,6 +243,7 @@ class SweepState:
         self.params_read = {}
         self.earlier = {}
         self.baselines = None
+        self.scored_baselines = {}
         self.last_export = None
         self.search_seconds = 0.0
         self.worker_seconds = 0.0
@@ -253,6 +259,13 @@ class SweepState:
             self.trials[name].detail = why
         for mean in self.averaged.values():
             mean.follow_members(self.goal)
+
+    def _add_baselines(self, event: BaselinesScored) -> None:
+        """Each fold has its own, and they are averaged as the trials are."""
+        place = self.place_among_members(event.trial) if self.averaged else 0
+        self.scored_baselines[place] = self.scored_baselines.get(place, {}) | event.metrics
+        if not self.averaged or len(self.scored_baselines) == len(self.whole(event.trial).members):
+            self.baselines = means(list(self.scored_baselines.values()))
 
     def _add_trial(self, event: TrialSampled) -> None:
         if not event.members:
@@ -303,7 +316,7 @@ class SweepState:
         self._count_worker_time(trial, event.seconds)
         if not trial.rerun_of:
             self.epochs_trained += event.epoch - trial.epochs + event.repeated
-        trial.add_evaluation(event, self.goal)
+        trial.add_evaluation(event, self.goal.for_member() if trial.member_of else self.goal)
 
 
 def fold(reader: RecordReader, state: SweepState | None = None) -> SweepState:

@@ -119,7 +119,7 @@ class TrialState:
     @property
     def model_run(self) -> "TrialState":
         """The run whose model stands for it."""
-        return next((run for run in self.members if run.best), self.runs[0])
+        return self.runs[0]
 
     @property
     def best(self) -> Evaluated | None:

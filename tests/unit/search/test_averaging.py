@@ -1,5 +1,8 @@
 """`search.average_over`, against runs that are trained one by one."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,6 +14,7 @@ import latebloom as lb
 from latebloom.config.sweep_file import one_configuration, read_sweep
 from latebloom.replay.curves import read_curves
 from latebloom.results.leaderboard import as_data
+from latebloom.search.dry_run import dry_run
 from support.averaged_histories import AveragedHistory
 from support.own_code import own_sweep, search_function, search_script
 from support.searches import search_locally, sweep_of
@@ -53,6 +57,8 @@ def test_five_folds_equal_a_direct_computation(tmp_path):
         scores = [(member.load_model()(inputs)[:, 0] - targets).square().mean().item() for member in winner.members]
         assert torch.equal(winner.load_model()(inputs), winner.members[0].load_model()(inputs))
     assert winner.test["test/loss"] == pytest.approx(np.mean(scores))
+    zero = [Folded().splits["train"].tensors[1][fold:40:5].square().mean().item() for fold in range(5)]
+    assert result.baselines["baseline/zero/val/loss"] == pytest.approx(np.mean(zero))
     table = pd.read_parquet(tmp_path / "s/trials.parquet")
     assert table[table.member_of.isna()].best_value.min() == winner.best_value
     assert len(read_curves(tmp_path / "s", "val/loss", "min").curves) == 4
@@ -81,7 +87,7 @@ def test_neither_the_easiest_fold_nor_a_trial_with_a_failed_one_wins(tmp_path, s
     by_x = {trial.params["x"]: trial for trial in result.trials}
 
     assert result.best is by_x[1]
-    assert result.best.best_value == pytest.approx(5 + (1 / 2 + 1 / 4 + 1 / 4) / 3)  # The first run keeps its last.
+    assert result.best.best_value == pytest.approx(5 + (1 / 2 + 1 / 4 + 1 / 4) / 3)  # The first run keeps its best.
     assert (by_x[3].reason, by_x[4].reason) == ("diverged", "skipped")
     assert [member.epochs for member in by_x[4].members][1:] == [0, 0]
     assert not [member for trial in result.trials for member in trial.members if member.state == "running"]
@@ -143,6 +149,86 @@ def test_a_script_gets_its_fold_as_a_flag_and_can_skip(tmp_path):
 def test_bad_averaging_is_refused(average_over, problem):
     with pytest.raises(lb.InputError, match=problem):
         sweep_of(search={"average_over": average_over})
+
+
+def test_a_wider_space_keeps_the_means_and_a_fold_that_always_failed_is_tried_again(tmp_path):
+    code = """
+    import pathlib
+
+    def train(trial):
+        offset = float(pathlib.Path(trial.params.folder, str(trial.params.data.fold)).read_text())
+        return trial.params.x * trial.params.y + offset
+    """
+    params = {"x": {"grid": [2, 3]}, "y": 1, "folder": str(tmp_path)}
+    search = {"average_over": {"data": {"fold": [0, 1]}}}
+    (tmp_path / "0").write_text("0")
+    with pytest.raises(RuntimeError, match="no trial has a usable result"):
+        search_function(tmp_path, code, params, search=search)
+    (tmp_path / "1").write_text("1")
+    assert search_function(tmp_path, code, params, search=search).best.best_value == 2.5
+
+    search["confirm"] = {"top": 1, "seeds": 2}
+    result = search_function(tmp_path, code, params | {"y": {"grid": [1, 5]}}, search=search)
+    assert [trial.best_value for trial in result.trials] == [2.5, 3.5, 10.5, 15.5]
+    assert (result.best.name, result.finalists[0].values) == ("t0001", [2.5, 2.5])
+
+
+def test_constraints_are_on_the_mean_and_a_model_that_breaks_one_is_pointed_out(tmp_path):
+    code = """
+    import torch
+
+    def train(trial):
+        for epoch in trial.epochs(model=torch.nn.Linear(1, 1)):
+            trial.report({"val/loss": 1 / epoch, "ms": [7, 1][trial.params.fold]})
+    """
+    keys = {"search": {"average_over": {"fold": [0, 1]}}, "constraints": {"ms": {"max": 5}}}
+    result = search_function(tmp_path, code, epochs=3, **keys)
+
+    assert [trial.best_epoch for trial in (result.best, *result.best.members)] == [3, 3, 3]
+    assert result.best.checkpoint == result.best.members[0].checkpoint is not None
+    assert any("t0001-m1, does not: ms is 7" in warning for warning in result.warnings)
+
+
+def test_a_run_that_stops_past_its_peak_keeps_its_best_and_runs_without_a_shared_epoch_are_refused(tmp_path):
+    code = """
+    def train(trial):
+        for value in [[1, 9], [8, 6, 4, 2]][trial.params.fold]:
+            trial.report(value)
+    """
+    search = {"average_over": {"fold": [0, 1]}}
+    result = search_function(tmp_path, code, epochs=4, search=search)
+    assert [row["val/loss"] for row in result.best.history] == [4.5, 7.5, 2.5, 1.5]
+
+    code = """
+    def train(trial):
+        for epoch in trial.epochs():
+            if epoch == 1 + trial.params.fold:
+                trial.report(1)
+    """
+    with pytest.raises(lb.InputError, match="at different epochs"):
+        search_function(tmp_path, code, epochs=4, search=search, name="apart")
+
+
+def test_check_notices_a_misspelt_key_and_a_fold_too_many():
+    def warnings(**average_over):
+        return "".join(
+            dry_run(sweep_of({"lr": 0.1, "fold": 0}, task=Folded, search={"average_over": average_over})).warnings
+        )
+
+    assert not warnings(fold=[0, 1])
+    assert "params.folds is averaged over, but has no effect" in warnings(folds=[0, 1])
+    assert "With params.fold at 5, the task fails" in warnings(fold=[1, 5])
+
+
+def test_format_4_opens_whole(tmp_path):
+    shutil.copytree(Path(__file__).parents[2] / "samples/record_v4", tmp_path / "s")
+    result = lb.load("s", tmp_path)
+
+    assert [(trial.best_value, trial.reason) for trial in result.trials] == [(1.5, "max_epochs"), (None, "skipped")]
+    assert [member.params["fold"] for member in result.best.members] == [0, 1]
+    assert [trial.metrics["ms"] for trial in result.front] == [3]
+    assert result._state.earlier["first"].points == [{"params.x": 1}]
+    assert result._state.environment.options == ["--address", "local"]
 
 
 def test_other_folds_on_a_resume_and_an_override_of_the_fold_are_refused(tmp_path):

@@ -1,6 +1,6 @@
 """`add` and `stop`, as requests to a real search in this process."""
 
-import shlex
+import ast
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -172,7 +172,7 @@ def test_once_the_search_is_over_add_gives_the_overrides_that_try_the_values(tmp
         stop("s", None, str(tmp_path))
     with pytest.raises(InputError, match="is not running") as refusal:
         add("s", ["lr=0.05"], str(tmp_path))
-    overrides = shlex.split(str(refusal.value).partition("again with ")[2].rstrip("."))
+    overrides = ast.literal_eval(str(refusal.value).partition("lb.search: ")[2])
     state = search_locally(tmp_path, read_sweep(sweep, overrides)).state
     assert [trial.point for trial in state.searched_trials][2:] == [{"params.lr": 0.05}]
 
@@ -237,3 +237,23 @@ def test_a_stopped_sweep_resumes_to_the_same_results(tmp_path):
     assert state.status == "interrupted" and sum(trial.epochs for trial in state.trials.values()) < 9
     for trial in search_locally(tmp_path, sweep).state.trials.values():
         assert curve(trial) == straight(Troubled(), {"lr": trial.point["params.lr"]}, epochs=3, seed=0)
+
+
+@pytest.mark.slow
+def test_an_averaged_trial_is_added_and_stopped_as_one(tmp_path):
+    def when_one_run_is_ahead(run, messages):
+        if messages and "t0001-m2" in run.controller.pool.busy_trials() and len(run.state.averaged) == 1:
+            run._planner.add({"params.lr": 0.07})
+            for member in run.state.whole("t0001").members:
+                run.controller.end_run(member.name, STOPPED)
+        return messages
+
+    search = {"trials": 1, "grace": 1, "average_over": {"loop.seed": [1, 2, 3]}}
+    sweep = sweep_of(epochs=4, search=search, tracking={"model": False})
+    search_locally(tmp_path, sweep, intercept=when_one_run_is_ahead)
+    stopped, added = search_locally(tmp_path, sweep).state.searched_trials
+
+    assert [run.reason for run in stopped.members] == ["stopped"] * 3
+    assert stopped.epochs == min(run.epochs for run in stopped.members) < max(run.epochs for run in stopped.members)
+    assert (added.origin, [run.loop["seed"] for run in added.members]) == ("added", [1, 2, 3])
+    assert len({run.epochs for run in added.members}) == 1

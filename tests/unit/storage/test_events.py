@@ -24,6 +24,7 @@ TO_REACH = {
     TrialStatus.PAUSED: TrialPaused(trial="t", detail=""),
     TrialStatus.COMPLETED: TrialEnded(trial="t", reason="max_epochs", detail=""),
     TrialStatus.STOPPED: TrialEnded(trial="t", reason="a callback's own", detail=""),
+    TrialStatus.RULED_OUT: TrialEnded(trial="t", reason="skipped", detail="", ruled_out=True),
     **{
         TrialStatus(reason): TrialEnded(trial="t", reason=reason, detail="")
         for reason in ("interrupted", "pruned", "diverged", "error")
@@ -70,6 +71,7 @@ def test_every_event_of_a_released_record_is_written_back_with_the_same_names_an
         "retrained",
         "files",
         "timed",
+        "learnt_from",
     }
 
 

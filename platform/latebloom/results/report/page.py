@@ -18,6 +18,7 @@ from latebloom.config.overrides import as_yaml
 from latebloom.results.formatting import count_trials, format_value
 from latebloom.results.importance import FEWEST_TRIALS, importances
 from latebloom.results.leaderboard import front_table, further_cells, further_headings
+from latebloom.results.members import describe_model
 from latebloom.results.report import FILE, charts
 from latebloom.results.selection import reproduce_command, select_winner
 from latebloom.results.warnings import searched_dimensions
@@ -129,6 +130,7 @@ def _facts(state: SweepState, winner: TrialState) -> dict[str, str]:
     facts = {
         "Values": listed(winner.point),
         "Test split, the mean of its runs" if winner.members else "Test split": listed(winner.test_metrics),
+        "Its model": describe_model(state, winner),
         "Size": f"{winner.parameters:,} parameters" if winner.parameters else None,
         "Checkpoint": state.checkpoint_path(winner, winner.best_checkpoint),
         "MLflow model": state.model_path(winner),
