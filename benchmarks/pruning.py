@@ -1,27 +1,22 @@
 """Replay schedulers on recorded curves, and print the figures of docs/pruning.md.
 
-Usage: python benchmarks/pruning.py FOLDER [budget] [trials] [sampler] [pauses] [--held-out] [OPTIONS]
+Usage: python benchmarks/pruning.py FOLDER [budget] [seconds] [trials] [pauses] [decision] [--held-out] [OPTIONS]
 
 FOLDER holds the taskset_*, lcbench_*, nasbench_*, nmtlc_* and grokking_* tables. Those in benchmarks/tables join them.
---held-out keeps to the tables and metrics that `promote` was not tuned on.
+--held-out keeps to the tables that `promote` was not tuned on.
 """
 
 import argparse
-import math
+import random
 import statistics
+import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-import optuna
-
-from latebloom.config.space import Choice
-from latebloom.replay.curves import Curves, read_curves
-from latebloom.replay.lookup import Coordinates
-from latebloom.replay.simulation import Replay, regrets, replay
-from latebloom.samplers.registry import make_sampler
-from latebloom.schedulers.base import Scheduler
+from latebloom.replay.curves import Curve, Curves, read_curves
+from latebloom.replay.simulation import Replay, replay
+from latebloom.schedulers.base import Job, NewTrial, RemainingBudget, Scheduler
 from latebloom.schedulers.promote import Promote
 from latebloom.schedulers.registry import make_scheduler
 
@@ -30,79 +25,38 @@ BUDGETS = (5, 20)
 WORKERS = (1, 4)
 
 # Each group maps the start of a table's file name to the metrics that are replayed on it.
-HELD_OUT = {
-    "Held out, public": {"nmtlc": ["val_perplexity"], "lcbench": ["val_accuracy", "val_cross_entropy"]},
-    "Held out, grokking": {"grokking_addition": ["val_loss", "val_accuracy"]},
+GROUPS = {
+    "Fine-tuning": {"nmtlc_bloomz": ["val_perplexity"], "nmtlc_xglm": ["val_perplexity"]},
+    "Grokking": {"grokking": ["val_loss", "val_accuracy"]},
+    "From scratch": {"nmtlc_scratch": ["val_perplexity"]},
+    "Public": {"taskset": ["val_loss"], "lcbench": ["val_balanced_accuracy"], "nasbench": ["val_loss"]},
 }
-TUNED_ON = {
-    "Tuned on, public": {"taskset": ["val_loss"], "lcbench": ["val_balanced_accuracy"], "nasbench": ["val_loss"]},
-    "Tuned on, grokking": {"grokking_subtraction": ["val_loss", "val_accuracy"]},
-}
-SAMPLER_GROUP = "Tuned on, public"
+TIMED = {"lcbench": ["val_balanced_accuracy", "val_accuracy", "val_cross_entropy"]}
+TUNED_ON = (
+    "nmtlc_bloomz_fr_en",
+    "nmtlc_scratch_material_so_en",
+    "taskset_imdb_patch128_lstm128_avg_bs64",
+    "taskset_imdb_patch32_gru128_bs128",
+    "taskset_imdb_patch32_vrnn128_tanh_bs128",
+    "lcbench_blood_transfusion",
+    "grokking_subtraction",
+)
+PARTS = ("budget", "seconds", "trials", "pauses", "decision")
 
 
-def load(folder: Path, metrics: dict[str, list[str]]) -> Tables:
+def load(folder: Path, metrics: dict[str, list[str]], held_out: bool = False, with_seconds: bool = False) -> Tables:
     paths = sorted([*folder.glob("*.parquet"), *(Path(__file__).parent / "tables").glob("*.parquet")])
     return {
-        f"{path.stem} {metric}": read_curves(path, metric, "max" if "accuracy" in metric else "min")
+        f"{path.stem} {metric}": read_curves(path, metric, "max" if "accuracy" in metric else "min", None, with_seconds)
         for family, names in metrics.items()
         for path in paths
-        if path.name.startswith(family)
+        if path.name.startswith(family) and not (held_out and path.stem in TUNED_ON)
         for metric in names
     }
 
 
-def run(table: Curves, scheduler: str, budget: int, workers: int, repeats: int, sampler: str | None = None) -> Replay:
-    make = partial(make_sampler, sampler) if sampler else None
-    return replay(table, partial(make_scheduler, scheduler), budget, workers, repeats, make)
-
-
-def optuna_hyperband(table: Curves, budget: int, repeats: int) -> Replay:
-    """Optuna's own loop, TPE and Hyperband pruner at their defaults, finding configurations as a replay does."""
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    coordinates = Coordinates(table.curves)
-    found = []
-    for seed in range(repeats):
-        study = optuna.create_study(
-            study_name=str(seed),  # Hyperband hashes it to assign brackets
-            sampler=optuna.samplers.TPESampler(seed=seed),
-            pruner=optuna.pruners.HyperbandPruner(min_resource=1, max_resource=table.horizon),
-        )
-        generator = np.random.default_rng(seed)
-        unused = []
-        left = budget * table.horizon
-        best = math.inf
-        while left:
-            trial = study.ask()
-            point = {}
-            for dimension in coordinates.space.dimensions:
-                if isinstance(dimension.distribution, Choice):
-                    point[dimension.key] = trial.suggest_categorical(dimension.key, dimension.distribution.values)
-                else:
-                    point[dimension.key] = trial.suggest_float(dimension.key, 0, 1)
-            if not unused:
-                unused = generator.permutation(len(table.curves)).tolist()
-            curve = table.curves[unused.pop(int(coordinates.distances(point)[unused].argmin()))]
-            reached = 0
-            trial_best = math.inf
-            for epoch, value in zip(curve.epochs, curve.values, strict=True):
-                if epoch - reached > left:
-                    left = 0
-                    break
-                left -= epoch - reached
-                reached = epoch
-                if math.isfinite(value):
-                    trial_best = min(trial_best, value)
-                trial.report(value, epoch)
-                if epoch < curve.epochs[-1] and trial.should_prune():
-                    break
-            if reached == curve.epochs[-1] and not curve.diverged:
-                study.tell(trial, trial_best)
-            else:
-                study.tell(trial, state=optuna.trial.TrialState.PRUNED)
-            best = min(best, trial_best)
-        found.append(best)
-    return Replay([], regrets(table, found))
+def run(table: Curves, scheduler: str, budget: int, workers: int, repeats: int) -> Replay:
+    return replay(table, partial(make_scheduler, scheduler), budget, workers, repeats)
 
 
 def show(*cells: object) -> None:
@@ -178,44 +132,67 @@ def costly_pauses(tables: Sequence[Curves], fraction: float, trials: int | None,
     show(limit, workers, f"{fraction:.0%}", *cells, f"{statistics.fmean(result.regret for result in ideal):.3f}")
 
 
-def with_sampler(title: str, tables: Tables, budget: int, repeats: int, peer_repeats: int) -> None:
-    columns = ("promote + TPE", "Optuna TPE + Hyperband", "asha")
-    heading(f"{title}: budget {budget}, workers 1, {repeats} repeats ({peer_repeats} for asha)", "table", *columns)
-    rows = []
+def by_seconds(tables: Tables, budget: int, workers: int, repeats: int) -> None:
     for name, table in tables.items():
-        ours = run(table, "promote", budget, 1, repeats, "tpe")
-        peer = run(table, "asha", budget, 1, peer_repeats)
-        rows.append([ours, optuna_hyperband(table, budget, repeats), peer])
-        show(name, *map(cell, rows[-1]))
-    results = list(zip(*rows, strict=True))
-    show("over ASHA's, geometric mean", *(ratio(column, results[2]) for column in results))
+        weighed, ignored = (replay(table, Promote, budget, workers, repeats, shows_seconds=on) for on in (True, False))
+        show(name, budget, workers, cell(weighed), cell(ignored), ratio([weighed], [ignored]))
+
+
+def decision_time(trials: int) -> None:
+    """With low trust and with seconds, which is when ranking takes the most work."""
+    draw = random.Random(0)
+    epochs = list(range(1, 51))
+    curves = []
+    for _ in range(1000):
+        floor, pace = draw.random(), draw.random()
+        values = [floor + pace / epoch for epoch in epochs]
+        curves.append(Curve(epochs, values, [draw.random()] * 50, {}, [draw.lognormvariate(0, 1)] * 50))
+    times: list[float] = []
+
+    class Timed(Promote):
+        def choose(self, budget: RemainingBudget) -> Job | NewTrial | None:
+            start = time.process_time()
+            choice = super().choose(budget)
+            if len(self._trials) >= trials:
+                times.append(1000 * (time.process_time() - start))
+            return choice
+
+    replay(Curves(curves, 50, "val_loss", None, "min"), Timed, trials / 5, repeats=1)
+    print(
+        f"\nCPU time of {len(times):,} decisions from {trials:,} trials on: mean {statistics.fmean(times):.2f} ms, ",
+        end="",
+    )
+    print(f"99th percentile {statistics.quantiles(times, n=100)[-1]:.2f} ms")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("parts", nargs="*", help="budget, trials, sampler or pauses (default: all)")
+    parser.add_argument("parts", nargs="*", help=f"{', '.join(PARTS)} (default: all)")
     parser.add_argument("--held-out", action="store_true", help="leave out the tables that promote was tuned on")
     parser.add_argument("--repeats", type=int, default=100)
-    parser.add_argument("--sampler-repeats", type=int, default=20)
     parser.add_argument("--budgets", type=int, nargs="+", default=BUDGETS)
-    parser.add_argument("--workers", type=int, nargs="+", default=WORKERS, help="for the budget part")
+    parser.add_argument("--workers", type=int, nargs="+", default=WORKERS, help="for the budget and seconds parts")
     arguments = parser.parse_args()
-    parts = arguments.parts or ["budget", "trials", "sampler", "pauses"]
-    if unknown := set(parts) - {"budget", "trials", "sampler", "pauses"}:
+    parts = arguments.parts or PARTS
+    if unknown := set(parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
     if not arguments.folder.is_dir():
         parser.error(f"{arguments.folder} is not a folder")
-    if arguments.held_out and "sampler" in arguments.parts:
-        parser.error("the sampler part uses the tables that promote was tuned on; leave out --held-out")
-    families = HELD_OUT if arguments.held_out else HELD_OUT | TUNED_ON
-    groups = {title: tables for title, metrics in families.items() if (tables := load(arguments.folder, metrics))}
+    loaded = {title: load(arguments.folder, metrics, arguments.held_out) for title, metrics in GROUPS.items()}
+    groups = {title: tables for title, tables in loaded.items() if tables}
 
     if "budget" in parts:
         for title, tables in groups.items():
             for budget in arguments.budgets:
                 for workers in arguments.workers:
                     compare(title, tables, budget, workers, arguments.repeats)
+    if "seconds" in parts:
+        heading(f"By seconds, {arguments.repeats} repeats", "table", "budget", "workers", "weighed", "ignored", "ratio")
+        timed = load(arguments.folder, TIMED, arguments.held_out, with_seconds=True)
+        for budget in arguments.budgets:
+            for workers in arguments.workers:
+                by_seconds(timed, budget, workers, arguments.repeats)
     if "trials" in parts:
         columns = [f"{name}: {what}" for name in ("promote", "asha") for what in ("cost", "same best", "added regret")]
         heading(f"A fixed number of trials, against no pruning, {arguments.repeats} repeats", "tables", "n", *columns)
@@ -229,9 +206,8 @@ def main() -> None:
         for limit, workers in ((4, 1), (12, 1), (12, 4), (None, 1)):
             for fraction in (0.02, 0.25):
                 costly_pauses(pooled, fraction, limit, workers, arguments.repeats)
-    if "sampler" in parts and SAMPLER_GROUP in groups:
-        for budget in arguments.budgets:
-            with_sampler(SAMPLER_GROUP, groups[SAMPLER_GROUP], budget, arguments.sampler_repeats, arguments.repeats)
+    if "decision" in parts:
+        decision_time(10_000)
 
 
 if __name__ == "__main__":

@@ -25,8 +25,6 @@ loop:
 
 search:
   trials: 12
-  grace: 24                       # much earlier, trials that will grok score like those that never will
-  factor: 2
   seed: 0
 
 resources:

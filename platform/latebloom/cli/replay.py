@@ -14,7 +14,7 @@ def replay(
     metric: Annotated[str, typer.Option(help="The column to optimise, such as val_loss or val/loss.")],
     mode: Annotated[str, typer.Option(help="min or max.")],
     scheduler: Annotated[str, typer.Option(help="promote, asha, median or none.")] = "promote",
-    budget: Annotated[float, typer.Option(help="Epochs to spend, counted in full-length runs.")] = 20,
+    budget: Annotated[float, typer.Option(help="What to spend, counted in full-length runs.")] = 20,
     workers: Annotated[int, typer.Option(help="Trials that train at once.")] = 1,
     repeats: Annotated[int, typer.Option(help="Searches to average over.")] = 100,
     sampler: Annotated[str, typer.Option(help="random, sobol or tpe.")] = "random",
@@ -26,6 +26,10 @@ def replay(
     factor: Annotated[float | None, typer.Option(help="The ratio between one rung's epoch and the last.")] = None,
     seed: Annotated[int, typer.Option(help="Seeds the order of configurations.")] = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    cost: Annotated[str, typer.Option(help="What the budget pays for: epochs, or the table's seconds.")] = "epochs",
+    ignore_cost: Annotated[
+        bool, typer.Option("--ignore-cost", help="With --cost seconds, hide the seconds from the scheduler.")
+    ] = False,
 ) -> None:
     """Replay a scheduler on recorded curves, and measure how far it ends from the best of them."""
     from latebloom.errors import InputError, nearest
@@ -39,7 +43,11 @@ def replay(
             raise InputError(f"--{name} must be at least {least}, got {value}.")
     if sampler not in (samplers := [name for name in SAMPLERS if name != "grid"]):
         raise InputError(f'replay has no sampler "{sampler}". {nearest(sampler, samplers)}')
-    curves = read_curves(table, metric, mode, train_metric)
+    if cost not in ("epochs", "seconds"):
+        raise InputError(f'--cost must be "epochs" or "seconds", got "{cost}".')
+    if ignore_cost and cost != "seconds":
+        raise InputError("--ignore-cost hides the seconds that the budget pays for, so it needs --cost seconds.")
+    curves = read_curves(table, metric, mode, train_metric, with_seconds=cost == "seconds")
     first = max(curve.epochs[0] for curve in curves.curves)
     if not math.isfinite(budget) or round(budget * curves.horizon) < first:
         raise InputError(
@@ -54,6 +62,7 @@ def replay(
         repeats,
         None if sampler == "random" else partial(make_sampler, sampler),
         seed,
+        shows_seconds=not ignore_cost,
     )
     count = len(curves.curves)
     warnings = []
@@ -72,6 +81,8 @@ def replay(
         "scheduler": scheduler,
         "sampler": sampler,
         "budget": budget,
+        "cost": cost,
+        "ignore_cost": ignore_cost,
         "workers": workers,
         "repeats": repeats,
         "seed": seed,
@@ -85,17 +96,23 @@ def replay(
         "mean_epochs": fmean(outcome.epochs for outcome in result.outcomes),
         "warnings": warnings,
     }
+    if unit := curves.epoch_seconds:
+        summary["budget_seconds"] = round(budget * curves.horizon) * unit
+        summary["mean_seconds"] = summary.pop("mean_epochs") * unit
     typer.echo(json.dumps(summary, indent=2) if as_json else _describe(summary))
 
 
 def _describe(summary: dict[str, Any]) -> str:
     error = "" if summary["standard_error"] is None else f" (standard error {summary['standard_error']:.3f})"
+    spent = "{mean_epochs:.0f} epochs"
+    if summary["cost"] == "seconds":
+        spent = "{mean_seconds:,.1f} of {budget_seconds:,.1f} seconds"
     lines = [
         "regret {regret:.3f}" + error + ": 0 is the table's best, 1 its median configuration",
         "search:  {scheduler}, {sampler} sampler, budget {budget:g}, workers {workers}, repeats {repeats}",
         "table:   {configurations} configurations of {horizon} epochs, {diverged} diverged; "
         "best {metric} {table_best:.4g}; training metric {train_metric}",
-        "average: {mean_trials:.1f} trials started, {mean_finished:.1f} finished, {mean_epochs:.0f} epochs spent",
+        "average: {mean_trials:.1f} trials started, {mean_finished:.1f} finished, " + spent + " spent",
     ]
     text = "\n".join(lines).format_map(summary | {"train_metric": summary["train_metric"] or "none"})
     return "\n".join([text, *(f"warning: {warning}" for warning in summary["warnings"])])

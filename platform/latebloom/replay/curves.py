@@ -3,6 +3,7 @@
 import math
 import re
 from array import array
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -31,6 +32,7 @@ class Curve:
     values: list[float]
     trains: list[float | None]
     params: dict[str, Any]
+    seconds: list[float] | None = None  # on the way to each evaluation
 
     @property
     def best(self) -> float:
@@ -57,8 +59,16 @@ class Curves:
         """How many stop before the horizon with nothing wrong, so that what they would have reached is unknown."""
         return sum(curve.epochs[-1] < self.horizon and not curve.diverged for curve in self.curves)
 
+    @property
+    def epoch_seconds(self) -> float | None:
+        """The mean over all recorded epochs, if the table was read with its seconds."""
+        seconds = sum(sum(curve.seconds or ()) for curve in self.curves)
+        return seconds / sum(curve.epochs[-1] for curve in self.curves) if seconds else None
 
-def read_curves(path: str | Path, metric: str, mode: str, train_metric: str | None = None) -> Curves:
+
+def read_curves(
+    path: str | Path, metric: str, mode: str, train_metric: str | None = None, with_seconds: bool = False
+) -> Curves:
     """Read a table, or the folder of a sweep. `train_metric` defaults to the metric's training counterpart.
 
     A `train_metric` of "none" asks for none.
@@ -69,10 +79,12 @@ def read_curves(path: str | Path, metric: str, mode: str, train_metric: str | No
     if path.is_dir():
         path /= "metrics.parquet"
     with _opened(path) as table:
-        return _curves(path, table, metric, mode, train_metric)
+        return _curves(path, table, metric, mode, train_metric, with_seconds)
 
 
-def _curves(path: Path, table: ParquetTable, metric: str, mode: str, train_metric: str | None) -> Curves:
+def _curves(
+    path: Path, table: ParquetTable, metric: str, mode: str, train_metric: str | None, with_seconds: bool
+) -> Curves:
     columns = table.names
     name = next((name for name in _ID_COLUMNS if name in columns), None)
     if name is None or "epoch" not in columns:
@@ -90,6 +102,7 @@ def _curves(path: Path, table: ParquetTable, metric: str, mode: str, train_metri
         train_metric = None
     trains = _signed_values(path, table, train_metric, sign) if train_metric else [None] * table.length
 
+    seconds = _seconds_column(path, table) if with_seconds else None
     epoch_of_row = _epochs(path, table)
     rows = _rows_by_run(path, table, name)
     params: dict[Any, dict[str, Any]] = {}
@@ -118,10 +131,36 @@ def _curves(path: Path, table: ParquetTable, metric: str, mode: str, train_metri
         while len(found) > 1 and not math.isfinite(found[-1]) and not math.isfinite(found[-2]):
             found.pop()
             epochs.pop()
-        curves.append(Curve(epochs, found, [trains[by_epoch[epoch]] for epoch in epochs], params.get(key, {})))
+        paid = [(epoch, by_epoch[epoch]) for epoch in trained if epoch <= epochs[-1]]
+        times = _times(f"{path}: {name} {key}", seconds, paid, epochs) if seconds else None
+        curves.append(Curve(epochs, found, [trains[by_epoch[epoch]] for epoch in epochs], params.get(key, {}), times))
     if not any(math.isfinite(curve.best) for curve in curves):
         raise InputError(f'{path} has no finite value of "{metric}" after epoch 0.')
     return Curves(curves, horizon, metric, train_metric, mode)
+
+
+def _seconds_column(path: Path, table: ParquetTable) -> list[Any]:
+    seconds = list(table.column("seconds")) if "seconds" in table.names else []
+    if all(each is None or (isinstance(each, float) and math.isnan(each)) for each in seconds):
+        problem = "is empty" if seconds else "is missing"
+        raise InputError(f'{path}: the column "seconds" {problem}, so there is no time to count. Use --cost epochs.')
+    if not _is_numeric(table.schema.field("seconds").type):
+        raise InputError(f'{path}: "seconds" must be a column of numbers: the time since the previous evaluation.')
+    return seconds
+
+
+def _times(run: str, seconds: list[Any], rows: list[tuple[int, int]], epochs: list[int]) -> list[float]:
+    """For each of `epochs`. Of the `rows`, as (epoch, row), one without the metric adds its time to the next."""
+    times = [0.0] * len(epochs)
+    for epoch, row in rows:
+        if seconds[row] is None or not 0 < float(seconds[row]) < math.inf:
+            found = "empty" if seconds[row] is None else seconds[row]
+            raise InputError(
+                f"{run}, epoch {epoch}: seconds must be a number above 0, and is {found}. "
+                "Mend or drop that configuration, or use --cost epochs."
+            )
+        times[bisect_left(epochs, epoch)] += float(seconds[row])
+    return times
 
 
 def _rows_by_run(path: Path, table: ParquetTable, id_column: str) -> dict[Any, "array[int]"]:

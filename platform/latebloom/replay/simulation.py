@@ -1,6 +1,7 @@
 """Drive a scheduler over recorded curves as a live search would, showing it only what it has paid for.
 
 Every epoch takes one unit of time on any worker, and a paused trial that goes on takes `pause_cost` units more.
+In a table with seconds, the unit is its mean epoch, and each epoch takes what it took when it was recorded.
 """
 
 import heapq
@@ -8,7 +9,7 @@ import math
 import statistics
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from latebloom.config.best import Best
 from latebloom.replay.curves import Curve, Curves
@@ -23,8 +24,8 @@ class Outcome:
     best: float  # the lowest value seen
     trials: int
     finished: int  # trials that reached the horizon
-    epochs: float  # spent, over all workers, with the cost of pauses
-    duration: float  # in epochs of one worker
+    epochs: float  # the units spent, over all workers, with the cost of pauses
+    duration: float  # in units
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,18 @@ def replay(
     seed: int = 0,
     trials: int | None = None,
     pause_cost: float = 0,
+    shows_seconds: bool = True,
 ) -> Replay:
-    """`budget` counts full-length runs and `trials` configurations. One seed gives every scheduler the same order."""
+    """`budget` counts full-length runs and `trials` configurations. One seed gives every scheduler the same order.
+
+    Without `shows_seconds`, a table's seconds are paid but the scheduler is not told of them.
+    """
     if budget is None and trials is None:
         raise ValueError("a replay needs a budget or a number of trials")
     coordinates = Coordinates(table.curves) if make_sampler else None
     epochs = None if budget is None else round(budget * table.horizon)
+    unit = table.epoch_seconds
+    limit = RemainingBudget(trials, epochs, workers)
     outcomes = []
     for repeat in range(repeats):
         own_seed = (seed << 32) + repeat
@@ -66,7 +73,10 @@ def replay(
             order = Shuffled(len(table.curves), own_seed)
         scheduler = make_scheduler(table.horizon)
         scheduler.pause_cost = pause_cost
-        search = _Search(table, scheduler, order, RemainingBudget(trials, epochs, workers))
+        if unit is None:
+            search = _Search(table, scheduler, order, limit)
+        else:
+            search = _TimedSearch(table, scheduler, order, limit, unit, shows_seconds)
         outcomes.append(search.run())
     return Replay(outcomes, regrets(table, [outcome.best for outcome in outcomes]))
 
@@ -101,6 +111,7 @@ class _Search:
         self._pause_cost = scheduler.pause_cost
         self._events = 0  # scheduled so far, which orders those that fall at the same time
         self._promised: float = 0  # epochs
+        self._pauses: float = 0  # the part of those that pauses took
         self._best = Best()
 
     def run(self) -> Outcome:
@@ -121,7 +132,7 @@ class _Search:
         while len(self._running) < limit.workers and self._epochs_left >= 1:
             trials = None if limit.trials is None else limit.trials - len(self._trials)
             epochs = None if limit.epochs is None else self._epochs_left
-            job = self._scheduler.choose(RemainingBudget(trials, epochs, limit.workers, self._now))
+            job = self._scheduler.choose(RemainingBudget(trials, epochs, limit.workers, self._now, is_wall_time=False))
             if job is None:
                 return
             trial = self._new_trial() if isinstance(job, NewTrial) else self._paused.pop(job.trial)
@@ -131,6 +142,7 @@ class _Search:
                 self._paused[trial.name] = trial
                 return
             self._promised += delay
+            self._pauses += delay
             self._start(trial, job, delay)
 
     def _new_trial(self) -> _Trial:
@@ -151,8 +163,11 @@ class _Search:
 
     def _schedule_evaluation(self, trial: _Trial, delay: float = 0) -> None:
         self._events += 1
-        wait = min(trial.curve.epochs[trial.paid], trial.until) - trial.epoch
-        heapq.heappush(self._running, (self._now + delay + wait, self._events, trial))
+        heapq.heappush(self._running, (self._now + delay + self._duration(trial), self._events, trial))
+
+    def _duration(self, trial: _Trial) -> float:
+        """To its next evaluation, or to the end of its job."""
+        return min(trial.curve.epochs[trial.paid], trial.until) - trial.epoch
 
     def _evaluate(self, trial: _Trial) -> None:
         curve = trial.curve
@@ -180,3 +195,55 @@ class _Search:
             elif self._epochs_left >= 1:
                 self._start(trial, decision)
         self._fill_workers(still_open=trial)
+
+
+class _TimedSearch(_Search):
+    """As in a live search, the epochs left are an estimate from the pace so far. No result comes past the budget."""
+
+    def __init__(
+        self,
+        table: Curves,
+        scheduler: Scheduler,
+        order: Shuffled,
+        budget: RemainingBudget,
+        unit: float,
+        shows_seconds: bool,
+    ) -> None:
+        super().__init__(table, scheduler, order, budget)
+        self._unit = unit
+        self._shows_seconds = shows_seconds
+        self._trained = 0  # epochs
+        self._spent = 0.0  # units, on those
+
+    def run(self) -> Outcome:
+        return replace(super().run(), epochs=self._spent + self._pauses)
+
+    @property
+    def _units_left(self) -> float:
+        return math.inf if self._budget.epochs is None else self._budget.epochs - self._spent - self._pauses
+
+    @property
+    def _epochs_left(self) -> float:
+        pace = self._spent / self._trained if self._trained else 1.0
+        under_way = self._promised - self._pauses - self._trained
+        return self._units_left / pace - under_way
+
+    def _duration(self, trial: _Trial) -> float:
+        curve = trial.curve
+        assert curve.seconds is not None
+        previous = curve.epochs[trial.paid - 1] if trial.paid else 0
+        share = super()._duration(trial) / (curve.epochs[trial.paid] - previous)
+        return share * curve.seconds[trial.paid] / self._unit
+
+    def _evaluate(self, trial: _Trial) -> None:
+        epochs = round(super()._duration(trial))
+        units = self._duration(trial)
+        if units > self._units_left * (1 + 1e-9):  # The margin is for rounding.
+            self._spent += self._units_left
+            self._running.clear()
+            return
+        self._spent += units
+        self._trained += epochs
+        if self._shows_seconds:
+            self._scheduler.spend(trial.name, epochs, units * self._unit)
+        super()._evaluate(trial)

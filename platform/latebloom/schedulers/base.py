@@ -1,6 +1,6 @@
 """The contract between a scheduler and whatever drives it: a live search or a replay.
 
-A scheduler sees nothing but these calls, and lower is always better. `observe`, `fail` and `end` alone must
+A scheduler sees nothing but these calls, and lower is always better. `spend`, `observe`, `fail` and `end` alone must
 rebuild its knowledge, because a resumed search makes a new scheduler and repeats just those from the record.
 """
 
@@ -38,6 +38,7 @@ class RemainingBudget:
     epochs: float | None  # over all workers, less those promised to running jobs
     workers: int
     elapsed: float = 0.0  # the search's wall time so far, in epochs of one worker; known only where pauses cost time
+    is_wall_time: bool = True  # so that one trial can use only one worker's part of `epochs`
 
 
 class Scheduler(ABC):
@@ -50,6 +51,12 @@ class Scheduler(ABC):
     def avoids_pauses(self) -> bool:
         """Whether `pause_cost` changes its decisions."""
         return False
+
+    def spend(self, trial: str, epochs: int, seconds: float) -> None:  # noqa: B027
+        """The trial took `seconds` over `epochs`, at least 1, on the way to the evaluation that `observe` gives next.
+
+        Seconds differ from run to run, so they must decide nothing unless time is the limit.
+        """
 
     def observe(self, trial: str, epoch: int, value: float, train: float | None) -> None:  # noqa: B027
         """Take in an evaluation, each once and in order of epoch.

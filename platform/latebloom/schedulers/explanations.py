@@ -3,26 +3,34 @@
 import math
 from bisect import bisect_left, bisect_right, insort
 
-from latebloom.schedulers.rung import Rung
+from latebloom.schedulers.rung import Order, Rung
 
 
-def why_waiting(rung: Rung, number: int, trust: float, is_first: bool) -> str:
-    place = rung.ahead_of(number, trust) + 1
+def why_waiting(rung: Rung, number: int, order: Order, is_first: bool, is_catching_up: bool) -> str:
+    place = rung.ahead_of(number, order) + 1
     if math.isinf(rung.values[number]):
         basis = "a value that is not finite"
-    elif trust < 1 and rung.agreement is not None:
+    elif order.trust < 1 and rung.agreement is not None:
         basis = "value and training metric" if is_first else "value, trend and training metric"
     else:
         basis = "value" if is_first else "value and trend"
+    if order.by_cost and rung.has_costs and math.isfinite(rung.values[number]):
+        basis += ", weighed by the time that an epoch takes"
     ranked = f"ranked {place} of {len(rung)} at epoch {rung.epoch} by {basis}"
+    if is_catching_up:
+        return f"{ranked}; it is catching up with the leader, and would go on given more time"
     if not rung.promoted:
         return f"{ranked}; none has gone on yet"
     if place <= len(rung.promoted):
-        return f"{ranked}; {len(rung.promoted)} went on, but the ranking has changed since"
+        if is_first:
+            return f"{ranked}; {len(rung.promoted)} went on, but the ranking has changed since"
+        return f"{ranked}; {len(rung.promoted)} went on, for their rank at the time or because they were catching up"
     return f"{ranked}; {len(rung.promoted)} went on"
 
 
-def rank_findings(rungs: list[Rung], leader: tuple[str, int] | None, trusts: list[float]) -> str | None:
+def rank_findings(
+    rungs: list[Rung], leader: tuple[str, int] | None, trusts: list[float], has_peaked: bool
+) -> str | None:
     """`leader` is the name and number of the best trial that reached the second rung."""
     first = rungs[0]
     deep = _deepest_comparable_rung(rungs)
@@ -46,6 +54,8 @@ def rank_findings(rungs: list[Rung], leader: tuple[str, int] | None, trusts: lis
     if trusts[0] < 0.5:
         sign = "Most trials got worse" if first.agreement is None else "Training and validation disagreed"
         sentences.append(f"{sign} early on, so more trials were continued.")
+    if has_peaked:
+        sentences.append("The leaders peaked early, which leaves time for slower trials to pass them.")
     return " ".join(sentences)
 
 

@@ -1,4 +1,4 @@
-"""Pause trials at rungs, and continue a fraction of each rung that grows when early rank proves a poor guide."""
+"""Pause trials at rungs, and continue the best of each rung and any trial that is catching up with the leader."""
 
 import math
 from bisect import bisect_right
@@ -7,14 +7,16 @@ from dataclasses import dataclass, field, replace
 from latebloom.config.best import Best
 from latebloom.schedulers.base import Job, NewTrial, RemainingBudget, Scheduler
 from latebloom.schedulers.explanations import rank_findings, why_waiting
+from latebloom.schedulers.pace import Lead, Streak
 from latebloom.schedulers.pause_cost import Unpruned, is_costly
-from latebloom.schedulers.rung import Rung
+from latebloom.schedulers.rung import Order, Rung
 from latebloom.schedulers.standings import Standings
 
-_FIRST_LOOK = 32  # the first rung is at most this many times shorter than the horizon, to a power of two
+_FIRST_LOOK = 64  # the first rung is at most this many times shorter than the horizon, to a power of two
 _LEADERS = 3
 # If rank said nothing, leaders would come from half way down the fraction. So a margin above 2 widens a useless cut.
-_MARGIN = 3
+_MARGIN = 2.5
+_PEAK = 1.5  # A trial has peaked once it has trained this many times as long as its best took.
 _SLACK = 1.25  # on the epochs kept for the leader, since a live budget in epochs is an estimate
 _FULL_AGREEMENT = 0.5  # Kendall's tau when three pairs in four agree; noise alone keeps it short of 1
 
@@ -49,6 +51,13 @@ class _Trial:
     resumed_at: int | None = None  # the epoch of its last pause
     ended: bool = False
     failed: bool = False
+    streak: Streak = field(default_factory=Streak)
+    timed_epochs: int = 0
+    seconds: float = 0.0  # that those took
+
+    @property
+    def epoch_seconds(self) -> float | None:
+        return self.seconds / self.timed_epochs if self.timed_epochs else None
 
 
 def _rung_epochs(horizon: int, grace: int | None, factor: float) -> list[int]:
@@ -80,10 +89,20 @@ class Promote(Scheduler):
         self._past_peak = Standings()  # ended after their best epoch
         self._changed: set[int] = set()  # since the last two were brought up to date
         self._between_rungs: dict[int, _Trial] = {}  # paused on the way to a rung, which they have already earned
+        self._timed_epochs = 0
+        self._seconds = 0.0
 
     @property
     def avoids_pauses(self) -> bool:
         return is_costly(self.pause_cost, self._stops)
+
+    def spend(self, trial: str, epochs: int, seconds: float) -> None:
+        state = self._trial(trial)
+        if 0 < seconds < math.inf:
+            state.timed_epochs += epochs
+            state.seconds += seconds
+            self._timed_epochs += epochs
+            self._seconds += seconds
 
     def observe(self, trial: str, epoch: int, value: float, train: float | None) -> None:
         state = self._trial(trial)
@@ -94,6 +113,8 @@ class Promote(Scheduler):
         improved = state.best.update(value, epoch)
         state.peaked = math.isfinite(value) and not improved
         state.epoch = epoch
+        is_at_rung = state.level + 1 < len(self._stops) and self._stops[state.level + 1] <= epoch
+        state.streak.add(epoch, value, is_at_rung)
         before = self._rungs[state.level].values[state.number] if state.level >= 0 else None
         while state.level < 0 or self._stops[state.level] < min(epoch, self.epochs):
             if state.level >= 0:
@@ -102,7 +123,8 @@ class Promote(Scheduler):
                 break
             state.level += 1
             finite_train = train if train is not None and math.isfinite(train) else math.inf
-            self._rungs[state.level].add(state.number, value, before, finite_train)
+            pace = state.streak.pace(self.epochs)
+            self._rungs[state.level].add(state.number, value, before, finite_train, pace, state.epoch_seconds)
         if state.level > 0 and state.best.value < math.inf and not state.failed:
             self._went_on.put(state.number, state.best.value)
 
@@ -177,7 +199,7 @@ class Promote(Scheduler):
         return is_recent and (state.level < 0 or math.isfinite(self._rungs[state.level].values[state.number]))
 
     def _goes_on_in_place(self, state: _Trial) -> bool:
-        """A pause would cost too much, so it waits for no free place if it ranks among those that go on."""
+        """A pause would cost too much, so it waits for no free place if it is among those that go on."""
         if state.level < 0 or state.number in self._rungs[state.level].promoted:
             return True
         rung = self._rungs[state.level]
@@ -186,8 +208,9 @@ class Promote(Scheduler):
         trusts = self._trusts()
         policy = self._latest_policy
         places = max(self._fractions(policy, trusts)[state.level] * len(rung), 1)
-        is_leader = self._went_on.best(1) == [state.number]
-        return is_leader or rung.ahead_of(state.number, trusts[state.level]) + 0.5 < places
+        if self._went_on.best(1) == [state.number] or rung.is_catching_up(state.number, self._lead()):
+            return True
+        return rung.ahead_of(state.number, self._order(trusts[state.level])) + 0.5 < places
 
     def _continue(self, state: _Trial) -> Job:
         if state.paused:
@@ -211,12 +234,11 @@ class Promote(Scheduler):
         # Keep enough of the budget for the leader to reach the horizon.
         cost = self._stops[0] if state is None else self._next_stop(state.epoch) - state.epoch + self._price(state)
         left_after = epochs_left - cost
-        # The budget may be wall time, of which one trial can use only one worker's part.
-        reserve = max(budget.workers, _SLACK)
-        if idle or left_after < reserve * self.epochs:
+        reserve = max(budget.workers if budget.is_wall_time else 1, _SLACK)
+        if idle or budget.epochs is not None:
             leader = self._leader(epochs_left)
             if leader is not None:
-                needed = self._epochs_to_horizon(leader)
+                needed = self._epochs_to_horizon(leader) * self._slowness(leader)
                 if leader.paused and (idle or left_after < reserve * needed):
                     state = leader
                 elif not leader.paused and max(left_after, 0) < needed:
@@ -226,6 +248,12 @@ class Promote(Scheduler):
             return None if idle else NewTrial(self._stops[0])
         return self._continue(state)
 
+    def _slowness(self, state: _Trial) -> float:
+        """The budget is in epochs at the search's mean pace, and this trial's may take longer."""
+        if state.epoch_seconds is None:
+            return 1.0
+        return max(state.epoch_seconds * self._timed_epochs / self._seconds, 1.0)
+
     def resume(self, trial: str, epoch: int) -> Job:
         return self._continue(self._trial(trial))
 
@@ -233,7 +261,10 @@ class Promote(Scheduler):
         state = self._by_name.get(trial)
         if state is None or not state.paused or state.number in self._between_rungs:
             return 0.0
-        return self._rungs[state.level].fraction_ahead(state.number, self._trusts()[state.level])
+        rung = self._rungs[state.level]
+        if rung.is_catching_up(state.number, self._lead()):
+            return 0.0
+        return rung.fraction_ahead(state.number, self._order(self._trusts()[state.level]))
 
     def why_paused(self, trial: str) -> str:
         state = self._by_name.get(trial)
@@ -242,13 +273,15 @@ class Promote(Scheduler):
             return f"stopped at epoch {epoch} on its way to epoch {self._next_stop(epoch)}, and goes on first"
         rung = self._rungs[state.level]
         trust = self._trusts()[min(state.level, len(self._rungs) - 2)]
-        return why_waiting(rung, state.number, trust, is_first=not state.level)
+        is_catching_up = rung.is_catching_up(state.number, self._lead())
+        return why_waiting(rung, state.number, self._order(trust), not state.level, is_catching_up)
 
     def findings(self) -> str | None:
         went_on = [self._trials[number] for number in self._went_on.best(len(self._went_on))]
         # Ties fall as on the leaderboard.
         leader = min(went_on, key=lambda state: (state.best.value, state.best.at or 0), default=None)
-        return rank_findings(self._rungs, (leader.name, leader.number) if leader else None, self._trusts())
+        named = (leader.name, leader.number) if leader else None
+        return rank_findings(self._rungs, named, self._trusts(), self._lead().has_peaked)
 
     def _next_to_continue(self, budget: RemainingBudget, epochs_left: float) -> _Trial | None:
         if self._between_rungs:
@@ -307,16 +340,33 @@ class Promote(Scheduler):
         return trusts
 
     def _fractions(self, policy: _Policy, trusts: list[float]) -> list[float]:
-        """The fraction of each rung to continue: more where trust is low, or the leaders once ranked far back."""
-        leaders = [self._trials[number] for number in self._went_on.best(_LEADERS)]
+        """The fraction of each rung to continue: more where trust is low."""
         fractions = []
-        for level, trust in enumerate(trusts):
-            rung = self._rungs[level]
-            leader_ranks = [rung.ahead_of(leader.number) / len(rung) for leader in leaders if leader.level > level]
-            learnt = (_LEAN.trusted + _MARGIN * sum(leader_ranks)) / (1 + len(leader_ranks))
-            fraction = max(policy.wary + (policy.trusted - policy.wary) * trust, min(learnt, policy.wary))
+        for rung, trust in zip(self._rungs, trusts, strict=False):
+            fraction = policy.wary + (policy.trusted - policy.wary) * trust
+            if not fractions:
+                fraction = max(fraction, self._where_leaders_started())
             fractions.append(1.0 if rung.is_tied else fraction**self._doublings)
         return fractions
+
+    def _where_leaders_started(self) -> float:
+        """The first rung shows no pace, so its fraction reaches well past the places that the leaders had there."""
+        first = self._rungs[0]
+        ranks = [first.ahead_of(number, Order()) / len(first) for number in self._went_on.best(_LEADERS)]
+        return min((_LEAN.trusted + _MARGIN * sum(ranks)) / (1 + len(ranks)), 1.0)
+
+    def _lead(self) -> Lead:
+        """The leaders have peaked if most of them have, and the best did so in the first half of the horizon."""
+        leaders = [self._trials[number] for number in self._went_on.best(_LEADERS)]
+        if not leaders:
+            return Lead(math.inf, has_peaked=False)
+        peaked = sum(state.peaked and state.epoch >= _PEAK * (state.best.at or 0) for state in leaders)
+        is_early = 2 * (leaders[0].best.at or 0) <= self.epochs
+        return Lead(leaders[0].best.value, has_peaked=is_early and 2 * peaked > _LEADERS)
+
+    def _order(self, trust: float) -> Order:
+        """Seconds count only where time is the limit, so that a fixed number of trials repeats exactly."""
+        return Order(trust, by_cost=self._latest_policy is _LEAN)
 
     def _policy(self, budget: RemainingBudget, epochs_left: float, trusts: list[float]) -> _Policy:
         """The generous policy, if the number of trials is fixed and the epochs can pay for it."""
@@ -353,26 +403,34 @@ class Promote(Scheduler):
 
     def _due(self, fractions: list[float], trusts: list[float]) -> _Trial | None:
         """From the highest rung with a free place: deep results show soonest how far rank can be trusted."""
+        lead = self._lead()
         for level in reversed(range(len(fractions))):
             rung = self._rungs[level]
             if rung.waiting and len(rung.promoted) + 1 <= fractions[level] * len(rung):
-                return self._trials[rung.first_waiting(trusts[level])]
+                return self._trials[rung.first_waiting(self._order(trusts[level]))]
+            if (number := rung.first_catching_up(lead)) is not None:
+                return self._trials[number]
         return None
 
     def _due_at_close(
         self, policy: _Policy, fractions: list[float], trusts: list[float], in_hand: float = math.inf
     ) -> _Trial | None:
         """From the lowest rung first, so that each rung above is complete when its places are given out."""
+        lead = self._lead()
         for rung, above, fraction, trust in zip(self._rungs, self._rungs[1:], fractions, trusts, strict=False):
-            if rung.waiting:
-                places = int(max(fraction * len(rung), self._fewest(policy, above)) + 0.5)
-                number = rung.first_waiting(trust)
-                if self._price(self._trials[number]) + max(self._unpruned.length, above.epoch) - rung.epoch > in_hand:
-                    continue
-                # A latecomer that ranks this high goes on even if the places are taken.
-                top = 1 if policy is _LEAN else places
-                if len(rung.promoted) < places or rung.ahead_of(number, trust) < top:
-                    return self._trials[number]
+            if not rung.waiting:
+                continue
+            places = int(max(fraction * len(rung), self._fewest(policy, above)) + 0.5)
+            order = self._order(trust)
+            first = rung.first_waiting(order)
+            # A latecomer that ranks this high goes on even if the places are taken.
+            top = 1 if policy is _LEAN else places
+            has_place = len(rung.promoted) < places or rung.ahead_of(first, order) < top
+            number = first if has_place else rung.first_catching_up(lead)
+            if number is None:
+                continue
+            if self._price(self._trials[number]) + max(self._unpruned.length, above.epoch) - rung.epoch <= in_hand:
+                return self._trials[number]
         return None
 
     def _runner_up(self, fractions: list[float], trusts: list[float]) -> _Trial | None:
@@ -385,7 +443,7 @@ class Promote(Scheduler):
         if not excess:
             return None
         level = min(excess, key=excess.__getitem__)
-        return self._trials[self._rungs[level].first_waiting(trusts[level])]
+        return self._trials[self._rungs[level].first_waiting(self._order(trusts[level]))]
 
     def _leader(self, epochs_left: float) -> _Trial | None:
         """The best trial that has finished or still can.

@@ -8,60 +8,42 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from latebloom.schedulers.pace import Lead, Pace, forecast
+from latebloom.schedulers.standings import Standings
+
 _PEERS = 30  # each arrival is compared with this many before it, so that its cost does not grow with the search
 _BENEFIT_OF_DOUBT = 4  # imagined trials in agreement, so that the first few real ones cannot swing the estimate
-_COUNTS_PER_SORT = 200  # sorting a rung costs about as much as counting the trials ahead of this many
+_YIELDS = 1 + 1e-9  # on a tie between rankings, the forecast goes first
 
 _Key = tuple[float, float, int]
-_Priority = tuple[float, bool, int]  # lower goes first: a weighted place, whether it yields on a tie, the trial
 
 
-def forecast(value: float, before: float | None) -> float:
-    """The value at the next rung, if the last change repeats. A loss falls by a ratio, and never through zero."""
-    if before is None or math.isinf(before) or math.isinf(value):
-        return value
-    if value > 0 and before > 0:
-        return value * (value / before)
-    return value + (value - before)
+@dataclass(frozen=True)
+class Order:
+    """How a rung's trials are put in line."""
+
+    trust: float = 1.0
+    by_cost: bool = False  # a trial whose epochs take twice as long counts as twice as far back
 
 
 class _Ranking:
-    """Trials sorted by one key. Those that wait are also listed apart, so that finding the first takes no search."""
+    """Trials sorted by one key."""
 
     def __init__(self) -> None:
         self.keys: dict[int, _Key] = {}
         self.numbers = array("q")  # which NumPy reads without converting each
-        self.waiting: list[int] = []
 
     def add(self, number: int, first: float, second: float) -> None:
         self.keys[number] = (first, second, number)
         insort(self.numbers, number, key=self.keys.__getitem__)
 
     def discard(self, number: int) -> None:
-        """For a trial that does not wait."""
         if number in self.keys:
             del self.numbers[self.place(number)]
             del self.keys[number]
 
-    def wait(self, number: int) -> None:
-        if number in self.keys:
-            insort(self.waiting, number, key=self.keys.__getitem__)
-
-    def wake(self, number: int) -> None:
-        if number in self.keys:
-            del self.waiting[bisect_left(self.waiting, self.keys[number], key=self.keys.__getitem__)]
-
     def place(self, number: int) -> int:
         return bisect_left(self.numbers, self.keys[number], key=self.keys.__getitem__)
-
-
-@dataclass
-class _MergedOrder:
-    """The rankings as one, for one degree of trust. It is worked out only if enough places are asked for."""
-
-    trust: float
-    asked: int = 0
-    places: dict[int, int] | None = None
 
 
 class Rung:
@@ -81,9 +63,16 @@ class Rung:
         self._by_forecast = _Ranking()
         self._by_train = _Ranking()
         self._by_change = _Ranking()
-        self._rankings = (self._by_forecast, self._by_train, self._by_change)
-        self._merged: _MergedOrder | None = None
-        self._highest_number = 0
+        self._paces: dict[int, Pace] = {}
+        # Those that wait, by their value at the horizon.
+        self._improving = Standings()
+        self._not_slowing = Standings()
+        # By trial number.
+        self._is_waiting = np.zeros(0, bool)
+        self._epoch_seconds = np.zeros(0)  # NaN if unknown
+        self._can_win = np.zeros(0, bool)
+        self._cached: tuple[Order, np.ndarray] | None = None
+        self.has_costs = False
         self._with_train = 0  # trials that came with a training metric
         self._peers: deque[tuple[float, float]] = deque(maxlen=_PEERS)
         self._compared = 0  # pairs of trials, by value and by training metric
@@ -95,15 +84,29 @@ class Rung:
     def __len__(self) -> int:
         return len(self.values)
 
-    def add(self, number: int, value: float, before: float | None, train: float) -> None:
+    def add(
+        self,
+        number: int,
+        value: float,
+        before: float | None,
+        train: float,
+        pace: Pace | None = None,
+        epoch_seconds: float | None = None,
+    ) -> None:
         """`before` is the trial's value at its previous rung."""
         self.values[number] = value
-        self._highest_number = max(self._highest_number, number)
-        self._merged = None
+        self._make_room(number)
+        self._cached = None
         expected = forecast(value, before)
         self._by_forecast.add(number, expected, train)
         if math.isinf(value):
             return
+        self._can_win[number] = True
+        if epoch_seconds:
+            self._epoch_seconds[number] = epoch_seconds
+            self.has_costs = True
+        if pace is not None:
+            self._paces[number] = pace
         if len(self._scores) < 2:
             self._scores.add((expected, train))
         if before is not None and math.isfinite(before):
@@ -119,26 +122,38 @@ class Rung:
                     self._agreeing += (value < other_value) == (train < other_train)
             self._peers.append((value, train))
 
+    def _make_room(self, number: int) -> None:
+        if number >= len(self._is_waiting):
+            more = number + 1 - len(self._is_waiting) + max(number // 4, 64)
+            self._is_waiting = np.append(self._is_waiting, np.zeros(more, bool))
+            self._can_win = np.append(self._can_win, np.zeros(more, bool))
+            self._epoch_seconds = np.append(self._epoch_seconds, np.full(more, math.nan))
+
     def rank_last(self, number: int) -> None:
         """For a trial that has failed. What its values have shown about trust stands."""
         self.wake(number)
-        self._merged = None
-        for ranking in self._rankings:
+        self._cached = None
+        self._can_win[number] = False
+        self._paces.pop(number, None)
+        for ranking in (self._by_forecast, self._by_train, self._by_change):
             ranking.discard(number)
         self._by_forecast.add(number, math.inf, math.inf)
 
     def wait(self, number: int) -> None:
-        if number not in self.waiting:
-            self.waiting.add(number)
-            for ranking in self._rankings:
-                ranking.wait(number)
+        self.waiting.add(number)
+        self._is_waiting[number] = True
+        if pace := self._paces.get(number):
+            self._improving.put(number, pace.at_horizon)
+            if not pace.is_slowing:
+                self._not_slowing.put(number, pace.at_horizon)
 
     def wake(self, number: int) -> None:
         if number in self.waiting:
             self.waiting.remove(number)
+            self._is_waiting[number] = False
             self.lost.discard(number)
-            for ranking in self._rankings:
-                ranking.wake(number)
+            self._improving.discard(number)
+            self._not_slowing.discard(number)
 
     @property
     def agreement(self) -> float | None:
@@ -164,63 +179,56 @@ class Rung:
         """The trial with the best forecast."""
         return next(iter(self._by_forecast.numbers), None)
 
-    def ahead_of(self, number: int, trust: float = 1.0) -> int:
-        """How many trials are more promising."""
-        if trust >= 1:
+    def ahead_of(self, number: int, order: Order) -> int:
+        """How many trials come before it."""
+        if not self._is_reordered(order):
             return self._by_forecast.place(number)
-        if self._merged is None or self._merged.trust != trust:
-            self._merged = _MergedOrder(trust)
-        merged = self._merged
-        merged.asked += 1
-        if merged.asked <= _COUNTS_PER_SORT:
-            return self._count_ahead(number, trust)
-        if merged.places is None:
-            merged.places = self._all_places(trust)
-        return merged.places[number]
+        places = self._places(order)
+        return int(np.count_nonzero(places < places[number]) + np.count_nonzero(places[:number] == places[number]))
 
-    def fraction_ahead(self, number: int, trust: float) -> float:
+    def fraction_ahead(self, number: int, order: Order) -> float:
         """In the order of `ahead_of`, but only roughly in proportion to it, which takes no counting."""
-        consulted = self._rankings if trust < 1 else [self._by_forecast]
-        rankings = [ranking for ranking in consulted if number in ranking.keys]
-        place, _, _ = min(self._priority(ranking, ranking.place(number), trust) for ranking in rankings)
+        place = float(self._places(order)[number])
+        if order.by_cost and self.has_costs:
+            return place / (place + len(self))  # An expensive trial's place may lie far past the last.
         return (place - 1) / len(self)
 
-    def first_waiting(self, trust: float) -> int:
-        """The most promising trial that waits here."""
-        if trust >= 1:
-            return self._by_forecast.waiting[0]
-        _, _, number = min(
-            self._priority(ranking, ranking.place(ranking.waiting[0]), trust)
-            for ranking in self._rankings
-            if ranking.waiting
-        )
-        return number
+    def first_waiting(self, order: Order) -> int:
+        return int(np.where(self._is_waiting, self._places(order), math.inf).argmin())
 
-    def _priority(self, ranking: _Ranking, place: int, trust: float) -> _Priority:
-        """Merges the rankings: the more the forecast is trusted, the further back a place in another counts."""
-        if ranking is self._by_forecast:
-            return place + 1, False, ranking.numbers[place]
-        return (place + 1) / (1 - trust), True, ranking.numbers[place]
+    def is_catching_up(self, number: int, lead: Lead) -> bool:
+        return number in self._paces and lead.is_threatened_by(self._paces[number])
 
-    def _count_ahead(self, number: int, trust: float) -> int:
-        priority = min(
-            self._priority(ranking, ranking.place(number), trust)
-            for ranking in self._rankings
-            if number in ranking.keys
-        )
-        is_ahead = np.zeros(self._highest_number + 1, bool)
-        for ranking in self._rankings:
-            is_ahead[self._ahead_in(ranking, priority, trust)] = True
-        return int(np.count_nonzero(is_ahead))
+    def first_catching_up(self, lead: Lead) -> int | None:
+        """Of those that wait, the one that is heading for the best value."""
+        for standings in (self._improving, self._not_slowing):
+            for number in standings.best(1) if standings else ():
+                if self.is_catching_up(number, lead):
+                    return number
+        return None
 
-    def _ahead_in(self, ranking: _Ranking, priority: _Priority, trust: float) -> np.ndarray:
-        places = range(len(ranking.numbers))
-        count = bisect_left(places, priority, key=lambda place: self._priority(ranking, place, trust))
-        return np.asarray(ranking.numbers[:count])
+    def _is_reordered(self, order: Order) -> bool:
+        return order.trust < 1 or (order.by_cost and self.has_costs)
 
-    def _all_places(self, trust: float) -> dict[int, int]:
-        priorities = [
-            self._priority(ranking, place, trust) for ranking in self._rankings for place in range(len(ranking.numbers))
-        ]
-        order = dict.fromkeys(number for _, _, number in sorted(priorities))
-        return {number: place for place, number in enumerate(order)}
+    def _places(self, order: Order) -> np.ndarray:
+        """By trial number, and lower goes first. The more the forecast is trusted, the less another ranking counts."""
+        if self._cached is not None and self._cached[0] == order:
+            return self._cached[1]
+        places = np.full(len(self._is_waiting), math.inf)
+        places[np.asarray(self._by_forecast.numbers)] = np.arange(1, len(self) + 1)
+        if order.trust < 1:
+            for ranking in (self._by_train, self._by_change):
+                numbers = np.asarray(ranking.numbers)
+                weighted = np.arange(1, len(numbers) + 1) / (1 - order.trust) * _YIELDS
+                places[numbers] = np.minimum(places[numbers], weighted)
+        if order.by_cost and self.has_costs:
+            places *= self._costs()
+        self._cached = (order, places)
+        return places
+
+    def _costs(self) -> np.ndarray:
+        """Over the mean. An untimed trial counts as average, and one that cannot win stays last however cheap."""
+        is_timed = ~np.isnan(self._epoch_seconds)
+        timed = self._epoch_seconds[is_timed]
+        costs = np.where(is_timed, self._epoch_seconds, timed.mean())
+        return np.where(self._can_win, costs, timed.max() * (len(self) + 1)) / timed.mean()

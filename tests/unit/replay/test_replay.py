@@ -146,6 +146,9 @@ def test_the_same_command_gives_the_same_answer(path):
         ("--budget nan", "--budget counts"),
         ("--workers 0", "--workers must be at least 1"),
         ("--repeats 0", "--repeats must be at least 1"),
+        ("--cost hours", '"epochs" or "seconds"'),
+        ("--cost seconds", '"seconds" is missing'),
+        ("--ignore-cost", "needs --cost seconds"),
     ],
 )
 def test_a_bad_option_is_explained(path, arguments, message):
@@ -167,6 +170,33 @@ def test_a_bad_option_is_explained(path, arguments, message):
 def test_a_bad_table_is_explained(tmp_path, table, message):
     with pytest.raises(InputError, match=message):
         cli(write(tmp_path / "t.parquet", table), "--sampler", "tpe")
+
+
+def test_a_budget_of_seconds_counts_mean_trials(tmp_path):
+    table = [row | {"seconds": 1.0 + row["config_id"]} for row in rows()]
+    table[1]["val_loss"] = None  # Its second still has to be paid for.
+    path = write(tmp_path / "t.parquet", table)
+    summary = json.loads(cli(path, "--cost", "seconds", "--budget", "5", "--scheduler", "none", "--json"))
+    assert summary["budget_seconds"] == pytest.approx(4 * (1 + 2 + 3 + 4 + 5)) == summary["mean_seconds"]
+    assert summary["regret"] == 0
+    assert " of 24.0 seconds spent" in cli(path, "--cost", "seconds", "--budget", "2", "--ignore-cost")
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "message"),
+    [
+        (None, None, '"seconds" is empty'),
+        (math.nan, math.nan, '"seconds" is empty'),
+        ("1 s", "2 s", "a column of numbers"),
+        (1.0, None, "config_id 1, epoch 2: seconds must be a number above 0, and is empty"),
+        *((1.0, odd, f"above 0, and is {odd}") for odd in (0.0, -1.0, math.inf, math.nan)),
+    ],
+)
+def test_bad_seconds_are_explained_only_if_they_are_to_be_counted(tmp_path, usual, odd, message):
+    path = write(tmp_path / "t.parquet", [row | {"seconds": odd if n == 5 else usual} for n, row in enumerate(rows())])
+    with pytest.raises(InputError, match=message):
+        cli(path, "--cost", "seconds")
+    assert cli(path, "--budget", "1").startswith("regret")
 
 
 def test_a_file_that_is_no_table_is_explained(tmp_path, path):

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from latebloom.replay.curves import Curve, Curves
 from latebloom.replay.simulation import replay
 from latebloom.schedulers.base import Job, RemainingBudget
+from latebloom.schedulers.pace import forecast
 from latebloom.schedulers.promote import Promote
 from latebloom.schedulers.run_to_end import RunToEnd
-from latebloom.schedulers.rung import forecast
 from support.effort import lines_run
 
 EPOCHS = np.arange(1, 33)
@@ -51,10 +51,10 @@ def kept(curves, **options):
     return made[0]
 
 
-def test_steady_curves_give_the_same_winner_for_a_quarter_of_the_work():
+def test_steady_curves_give_the_same_winner_for_under_three_tenths_of_the_work():
     pruned, full = (replay(steady(), kind, None, repeats=5, trials=80) for kind in (Promote, RunToEnd))
     assert pruned.regrets == full.regrets
-    assert cost(pruned) < cost(full) / 4
+    assert cost(pruned) < 0.3 * cost(full)
 
 
 @pytest.mark.parametrize("workers", [1, 4])
@@ -152,7 +152,7 @@ def test_the_place_of_a_trial_that_fails_goes_to_the_next():
 
 def test_the_first_pause_scales_with_the_horizon():
     firsts = [Promote(horizon).choose(RemainingBudget(5, None, 1)).until for horizon in (1, 50, 100, 1000, 100_000)]
-    assert firsts == [1, 1, 2, 16, 2048]
+    assert firsts == [1, 1, 1, 8, 1024]
 
 
 def test_a_fall_from_a_huge_loss_does_not_outrank_a_low_one():

@@ -3,7 +3,8 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from latebloom.schedulers.rung import Rung, forecast
+from latebloom.schedulers.pace import forecast
+from latebloom.schedulers.rung import Order, Rung
 
 VALUES = st.sampled_from([-1.0, 0.5, 1.0, 2.0, 3.0, math.inf])  # few, so that ties are common
 
@@ -39,7 +40,7 @@ def test_places_and_the_next_in_line_match_a_full_sort_as_trials_come_and_go(ste
         rung.wake(woken)
         waiting = (waiting | {number}) - {woken}
         order = merged_order(arrivals, trust)
-        assert [rung.ahead_of(trial, trust) for trial in order] == list(range(len(order)))
+        assert [rung.ahead_of(trial, Order(trust)) for trial in order] == list(range(len(order)))
         assert rung.waiting == waiting
         if waiting:
-            assert rung.first_waiting(trust) == min(waiting, key=order.index)
+            assert rung.first_waiting(Order(trust)) == min(waiting, key=order.index)

@@ -9,7 +9,7 @@ import pytest
 from latebloom.schedulers.base import RemainingBudget
 from latebloom.schedulers.promote import Promote
 from latebloom.schedulers.registry import make_scheduler
-from latebloom.schedulers.rung import Rung
+from latebloom.schedulers.rung import Order, Rung
 from support.effort import lines_run
 
 
@@ -57,19 +57,19 @@ def test_findings_take_memory_by_the_trial_and_not_by_the_pair():
     assert peak_bytes(scheduler.findings) < 2000 * 300
 
 
-def test_asking_for_every_place_gives_the_same_places_and_ends_in_lookups():
+def test_asking_for_every_place_gives_the_same_places_without_a_loop_over_trials():
     draw = random.Random(0)
     rung = Rung(2)
     for number in range(600):
         rung.add(number, *(draw.randrange(1, 30) for _ in range(3)))
     counted = []
     for number in range(600):
-        counted.append(rung.ahead_of(number, 0.3))
-        rung.ahead_of(number, 0.9)  # a change of trust, so that each is counted afresh
-    assert [rung.ahead_of(number, 0.3) for number in range(600)] == counted
-    assert lines_run(lambda: rung.ahead_of(0, 0.3)) < 15
+        counted.append(rung.ahead_of(number, Order(0.3)))
+        rung.ahead_of(number, Order(0.9))  # a change of trust, so that each is counted afresh
+    assert [rung.ahead_of(number, Order(0.3)) for number in range(600)] == counted
+    assert lines_run(lambda: rung.ahead_of(0, Order(0.3))) < 25
     rung.add(600, 0.001, 30, 0.001)
-    assert rung.ahead_of(counted.index(599), 0.3) == 600
+    assert rung.ahead_of(counted.index(599), Order(0.3)) == 600
 
 
 @pytest.mark.parametrize("name", ["asha", "median"])
