@@ -31,9 +31,10 @@ GROUPS = {
     "From scratch": {"nmtlc_scratch": ["val_perplexity"]},
     "Public": {"taskset": ["val_loss"], "lcbench": ["val_balanced_accuracy"], "nasbench": ["val_loss"]},
 }
-TIMED = {"lcbench": ["val_balanced_accuracy", "val_accuracy", "val_cross_entropy"]}
+TIMED = {"lcbench": ["val_balanced_accuracy"]}
 TUNED_ON = (
     "nmtlc_bloomz_fr_en",
+    "nmtlc_xglm_zh_en",
     "nmtlc_scratch_material_so_en",
     "taskset_imdb_patch128_lstm128_avg_bs64",
     "taskset_imdb_patch32_gru128_bs128",
@@ -157,7 +158,7 @@ def decision_time(trials: int) -> None:
                 times.append(1000 * (time.process_time() - start))
             return choice
 
-    replay(Curves(curves, 50, "val_loss", None, "min"), Timed, trials / 5, repeats=1)
+    replay(Curves(curves, 50, "val_loss", None, "min"), Timed, trials / 9, repeats=1)
     print(
         f"\nCPU time of {len(times):,} decisions from {trials:,} trials on: mean {statistics.fmean(times):.2f} ms, ",
         end="",

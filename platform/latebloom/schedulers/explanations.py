@@ -28,9 +28,7 @@ def why_waiting(rung: Rung, number: int, order: Order, is_first: bool, is_catchi
     return f"{ranked}; {len(rung.promoted)} went on"
 
 
-def rank_findings(
-    rungs: list[Rung], leader: tuple[str, int] | None, trusts: list[float], has_peaked: bool
-) -> str | None:
+def rank_findings(rungs: list[Rung], leader: tuple[str, int] | None, trusts: list[float]) -> str | None:
     """`leader` is the name and number of the best trial that reached the second rung."""
     first = rungs[0]
     deep = _deepest_comparable_rung(rungs)
@@ -54,8 +52,6 @@ def rank_findings(
     if trusts[0] < 0.5:
         sign = "Most trials got worse" if first.agreement is None else "Training and validation disagreed"
         sentences.append(f"{sign} early on, so more trials were continued.")
-    if has_peaked:
-        sentences.append("The leaders peaked early, which leaves time for slower trials to pass them.")
     return " ".join(sentences)
 
 

@@ -280,8 +280,7 @@ class Promote(Scheduler):
         went_on = [self._trials[number] for number in self._went_on.best(len(self._went_on))]
         # Ties fall as on the leaderboard.
         leader = min(went_on, key=lambda state: (state.best.value, state.best.at or 0), default=None)
-        named = (leader.name, leader.number) if leader else None
-        return rank_findings(self._rungs, named, self._trusts(), self._lead().has_peaked)
+        return rank_findings(self._rungs, (leader.name, leader.number) if leader else None, self._trusts())
 
     def _next_to_continue(self, budget: RemainingBudget, epochs_left: float) -> _Trial | None:
         if self._between_rungs:
@@ -345,15 +344,17 @@ class Promote(Scheduler):
         for rung, trust in zip(self._rungs, trusts, strict=False):
             fraction = policy.wary + (policy.trusted - policy.wary) * trust
             if not fractions:
-                fraction = max(fraction, self._where_leaders_started())
+                fraction = max(fraction, self._second_looks())
             fractions.append(1.0 if rung.is_tied else fraction**self._doublings)
         return fractions
 
-    def _where_leaders_started(self) -> float:
-        """The first rung shows no pace, so its fraction reaches well past the places that the leaders had there."""
+    def _second_looks(self) -> float:
+        """The first rung shows no pace, so more of it go on if leaders start far back, or many trials start slowly."""
         first = self._rungs[0]
         ranks = [first.ahead_of(number, Order()) / len(first) for number in self._went_on.best(_LEADERS)]
-        return min((_LEAN.trusted + _MARGIN * sum(ranks)) / (1 + len(ranks)), 1.0)
+        far_back = (_LEAN.trusted + _MARGIN * sum(ranks)) / (1 + len(ranks))
+        slow_starts = self._rungs[2].share_not_slowing if len(self._rungs) > 2 else 0.0
+        return min(max(far_back, slow_starts), 1.0)
 
     def _lead(self) -> Lead:
         """The leaders have peaked if most of them have, and the best did so in the first half of the horizon."""
@@ -366,7 +367,8 @@ class Promote(Scheduler):
 
     def _order(self, trust: float) -> Order:
         """Seconds count only where time is the limit, so that a fixed number of trials repeats exactly."""
-        return Order(trust, by_cost=self._latest_policy is _LEAN)
+        # Rounded, so that a rung is not put in line again for each result at another.
+        return Order(round(trust, 2), by_cost=self._latest_policy is _LEAN)
 
     def _policy(self, budget: RemainingBudget, epochs_left: float, trusts: list[float]) -> _Policy:
         """The generous policy, if the number of trials is fixed and the epochs can pay for it."""
@@ -406,8 +408,13 @@ class Promote(Scheduler):
         lead = self._lead()
         for level in reversed(range(len(fractions))):
             rung = self._rungs[level]
-            if rung.waiting and len(rung.promoted) + 1 <= fractions[level] * len(rung):
-                return self._trials[rung.first_waiting(self._order(trusts[level]))]
+            if not rung.waiting:
+                continue
+            places = fractions[level] * len(rung)
+            first, ahead = rung.first_waiting(self._order(trusts[level]))
+            # Earlier arrivals and trials that are catching up take places, but never keep the very best waiting.
+            if len(rung.promoted) + 1 <= places or ahead + 1 <= places / 2:
+                return self._trials[first]
             if (number := rung.first_catching_up(lead)) is not None:
                 return self._trials[number]
         return None
@@ -421,11 +428,10 @@ class Promote(Scheduler):
             if not rung.waiting:
                 continue
             places = int(max(fraction * len(rung), self._fewest(policy, above)) + 0.5)
-            order = self._order(trust)
-            first = rung.first_waiting(order)
+            first, ahead = rung.first_waiting(self._order(trust))
             # A latecomer that ranks this high goes on even if the places are taken.
             top = 1 if policy is _LEAN else places
-            has_place = len(rung.promoted) < places or rung.ahead_of(first, order) < top
+            has_place = len(rung.promoted) < places or ahead < top
             number = first if has_place else rung.first_catching_up(lead)
             if number is None:
                 continue
@@ -443,7 +449,8 @@ class Promote(Scheduler):
         if not excess:
             return None
         level = min(excess, key=excess.__getitem__)
-        return self._trials[self._rungs[level].first_waiting(self._order(trusts[level]))]
+        first, _ = self._rungs[level].first_waiting(self._order(trusts[level]))
+        return self._trials[first]
 
     def _leader(self, epochs_left: float) -> _Trial | None:
         """The best trial that has finished or still can.

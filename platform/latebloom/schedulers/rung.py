@@ -14,6 +14,7 @@ from latebloom.schedulers.standings import Standings
 _PEERS = 30  # each arrival is compared with this many before it, so that its cost does not grow with the search
 _BENEFIT_OF_DOUBT = 4  # imagined trials in agreement, so that the first few real ones cannot swing the estimate
 _YIELDS = 1 + 1e-9  # on a tie between rankings, the forecast goes first
+_HOPELESS = 1e100  # the cost of a trial that cannot win, which stays last however cheap it was
 
 _Key = tuple[float, float, int]
 
@@ -69,10 +70,13 @@ class Rung:
         self._not_slowing = Standings()
         # By trial number.
         self._is_waiting = np.zeros(0, bool)
-        self._epoch_seconds = np.zeros(0)  # NaN if unknown
-        self._can_win = np.zeros(0, bool)
-        self._cached: tuple[Order, np.ndarray] | None = None
-        self.has_costs = False
+        self._costs = np.zeros(0)  # the seconds of an epoch
+        self._untimed: set[int] = set()  # which count as average
+        self._timed = 0
+        self._timed_seconds = 0.0
+        self._cached: tuple[Order, np.ndarray] | None = None  # of `_places`
+        self._first: tuple[Order, int, int] | None = None  # of `first_waiting`
+        self._kept_pace = 0  # trials that came without slowing
         self._with_train = 0  # trials that came with a training metric
         self._peers: deque[tuple[float, float]] = deque(maxlen=_PEERS)
         self._compared = 0  # pairs of trials, by value and by training metric
@@ -96,17 +100,20 @@ class Rung:
         """`before` is the trial's value at its previous rung."""
         self.values[number] = value
         self._make_room(number)
-        self._cached = None
+        self._cached = self._first = None
         expected = forecast(value, before)
         self._by_forecast.add(number, expected, train)
         if math.isinf(value):
             return
-        self._can_win[number] = True
         if epoch_seconds:
-            self._epoch_seconds[number] = epoch_seconds
-            self.has_costs = True
+            self._costs[number] = epoch_seconds
+            self._timed += 1
+            self._timed_seconds += epoch_seconds
+        else:
+            self._untimed.add(number)
         if pace is not None:
             self._paces[number] = pace
+            self._kept_pace += not pace.is_slowing
         if len(self._scores) < 2:
             self._scores.add((expected, train))
         if before is not None and math.isfinite(before):
@@ -126,14 +133,14 @@ class Rung:
         if number >= len(self._is_waiting):
             more = number + 1 - len(self._is_waiting) + max(number // 4, 64)
             self._is_waiting = np.append(self._is_waiting, np.zeros(more, bool))
-            self._can_win = np.append(self._can_win, np.zeros(more, bool))
-            self._epoch_seconds = np.append(self._epoch_seconds, np.full(more, math.nan))
+            self._costs = np.append(self._costs, np.full(more, _HOPELESS))
 
     def rank_last(self, number: int) -> None:
         """For a trial that has failed. What its values have shown about trust stands."""
         self.wake(number)
-        self._cached = None
-        self._can_win[number] = False
+        self._cached = self._first = None
+        self._costs[number] = _HOPELESS
+        self._untimed.discard(number)
         self._paces.pop(number, None)
         for ranking in (self._by_forecast, self._by_train, self._by_change):
             ranking.discard(number)
@@ -142,6 +149,7 @@ class Rung:
     def wait(self, number: int) -> None:
         self.waiting.add(number)
         self._is_waiting[number] = True
+        self._first = None
         if pace := self._paces.get(number):
             self._improving.put(number, pace.at_horizon)
             if not pace.is_slowing:
@@ -151,6 +159,7 @@ class Rung:
         if number in self.waiting:
             self.waiting.remove(number)
             self._is_waiting[number] = False
+            self._first = None
             self.lost.discard(number)
             self._improving.discard(number)
             self._not_slowing.discard(number)
@@ -168,6 +177,14 @@ class Rung:
     def progress(self) -> float:
         """From 1, if every trial has improved since its previous rung, to -1."""
         return (self._improved - self._worsened) / (self._improved + self._worsened + _BENEFIT_OF_DOUBT)
+
+    @property
+    def has_costs(self) -> bool:
+        return self._timed > 0
+
+    @property
+    def share_not_slowing(self) -> float:
+        return self._kept_pace / (len(self) + 1)  # so that one trial does not make a rule
 
     @property
     def is_tied(self) -> bool:
@@ -193,8 +210,12 @@ class Rung:
             return place / (place + len(self))  # An expensive trial's place may lie far past the last.
         return (place - 1) / len(self)
 
-    def first_waiting(self, order: Order) -> int:
-        return int(np.where(self._is_waiting, self._places(order), math.inf).argmin())
+    def first_waiting(self, order: Order) -> tuple[int, int]:
+        """The most promising trial that waits here, and how many trials come before it."""
+        if self._first is None or self._first[0] != order:
+            number = int(np.where(self._is_waiting, self._places(order), math.inf).argmin())
+            self._first = (order, number, self.ahead_of(number, order))
+        return self._first[1:]
 
     def is_catching_up(self, number: int, lead: Lead) -> bool:
         return number in self._paces and lead.is_threatened_by(self._paces[number])
@@ -222,13 +243,8 @@ class Rung:
                 weighted = np.arange(1, len(numbers) + 1) / (1 - order.trust) * _YIELDS
                 places[numbers] = np.minimum(places[numbers], weighted)
         if order.by_cost and self.has_costs:
-            places *= self._costs()
+            mean = self._timed_seconds / self._timed
+            self._costs[list(self._untimed)] = mean
+            places *= self._costs / mean
         self._cached = (order, places)
         return places
-
-    def _costs(self) -> np.ndarray:
-        """Over the mean. An untimed trial counts as average, and one that cannot win stays last however cheap."""
-        is_timed = ~np.isnan(self._epoch_seconds)
-        timed = self._epoch_seconds[is_timed]
-        costs = np.where(is_timed, self._epoch_seconds, timed.mean())
-        return np.where(self._can_win, costs, timed.max() * (len(self) + 1)) / timed.mean()

@@ -62,6 +62,24 @@ def test_a_fixed_number_of_trials_gives_the_winner_of_no_pruning_for_less():
     assert max(outcome.epochs for outcome in pruned.outcomes) < 0.7 * 16 * 32
 
 
+def test_small_models_that_start_best_do_not_hide_the_large_ones():
+    """Two in five are small, so they alone fill the first rung's usual fraction, and lead."""
+    draw = np.random.default_rng(0)
+    epochs = np.arange(1, 25)
+    curves = []
+    for start, floor in [(5.0, 3.2), (5.0, 3.2), (6.0, 2.8), (6.0, 2.8), (6.0, 2.8)] * 8:
+        values = floor + 0.02 * draw.random() + (start - floor) * np.exp(-((epochs / draw.uniform(6, 16)) ** 2))
+        curves.append(Curve(epochs.tolist(), values.tolist(), [None] * 24, {}))
+    outcomes = replay(Curves(curves, 24, "val_loss", None, "min"), Promote, 10, repeats=10).outcomes
+    assert all(outcome.best < 3 for outcome in outcomes)
+
+
+def test_trials_that_took_a_rungs_places_do_not_keep_its_best_waiting():
+    earlier = {f"poor{n}": [3.0 + n, 9.0] for n in range(5)}
+    scheduler = paused(earlier | {"best": [1.0]}, horizon=2)
+    assert scheduler.choose(BY_TIME) == Job("best", 2)
+
+
 def test_a_loss_keeps_its_ratio_and_a_score_its_step():
     assert pace([8.0, 4.0], horizon=4).at_horizon == pytest.approx(1.0)
     assert pace([-0.1, -0.2], horizon=4).at_horizon == pytest.approx(-0.4)
@@ -99,7 +117,6 @@ PEAKED = [3.0, 2.0, *[2.5] * 30]
 def test_the_last_of_a_rung_goes_on_only_if_it_is_catching_up(leader, slow, goes_on):
     scheduler = paused({"a": leader, "b": leader, "c": leader, "slow": slow})
     assert ("is catching up" in scheduler.why_paused("slow")) == goes_on
-    assert ("leaders peaked" in scheduler.findings()) == (leader is PEAKED)
     assert (scheduler.rivals_ahead("slow") == 0) == goes_on
     assert scheduler.choose(BY_TIME) == (Job("slow", 8) if goes_on else NewTrial(1))
 

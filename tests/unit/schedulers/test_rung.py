@@ -43,4 +43,4 @@ def test_places_and_the_next_in_line_match_a_full_sort_as_trials_come_and_go(ste
         assert [rung.ahead_of(trial, Order(trust)) for trial in order] == list(range(len(order)))
         assert rung.waiting == waiting
         if waiting:
-            assert rung.first_waiting(Order(trust)) == min(waiting, key=order.index)
+            assert rung.first_waiting(Order(trust)) == next((n, place) for place, n in enumerate(order) if n in waiting)
