@@ -87,8 +87,9 @@ def compare(title: str, tables: Tables, budget: int, workers: int, repeats: int)
     for name, table in tables.items():
         rows.append([run(table, scheduler, budget, workers, repeats) for scheduler in schedulers])
         show(name, *map(cell, rows[-1]))
-    columns = list(zip(*rows, strict=True))
-    show("over ASHA's, geometric mean", *(ratio(column, columns[1]) for column in columns))
+    if title == "Public":  # Elsewhere ASHA's regret can be 0.
+        columns = list(zip(*rows, strict=True))
+        show("over ASHA's, geometric mean", *(ratio(column, columns[1]) for column in columns))
 
 
 def fixed_trials(title: str, tables: Sequence[Curves], trials: int, repeats: int) -> None:
