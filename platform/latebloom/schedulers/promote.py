@@ -340,7 +340,7 @@ class Promote(Scheduler):
 
     def _fractions(self, policy: _Policy, trusts: list[float]) -> list[float]:
         """The fraction of each rung to continue: more where trust is low."""
-        fractions = []
+        fractions: list[float] = []
         for rung, trust in zip(self._rungs, trusts, strict=False):
             fraction = policy.wary + (policy.trusted - policy.wary) * trust
             if not fractions:
