@@ -3,22 +3,28 @@
 import math
 from bisect import bisect_left, bisect_right, insort
 
-from latebloom.schedulers.rung import Rung
+from latebloom.schedulers.rung import Order, Rung
 
 
-def why_waiting(rung: Rung, number: int, trust: float, is_first: bool) -> str:
-    place = rung.ahead_of(number, trust) + 1
+def why_waiting(rung: Rung, number: int, order: Order, is_first: bool, is_catching_up: bool) -> str:
+    place = rung.ahead_of(number, order) + 1
     if math.isinf(rung.values[number]):
         basis = "a value that is not finite"
-    elif trust < 1 and rung.agreement is not None:
+    elif order.trust < 1 and rung.agreement is not None:
         basis = "value and training metric" if is_first else "value, trend and training metric"
     else:
         basis = "value" if is_first else "value and trend"
+    if order.by_cost and rung.has_costs and math.isfinite(rung.values[number]):
+        basis += ", weighed by the time that an epoch takes"
     ranked = f"ranked {place} of {len(rung)} at epoch {rung.epoch} by {basis}"
+    if is_catching_up:
+        return f"{ranked}; it is catching up with the leader, and would go on given more time"
     if not rung.promoted:
         return f"{ranked}; none has gone on yet"
     if place <= len(rung.promoted):
-        return f"{ranked}; {len(rung.promoted)} went on, but the ranking has changed since"
+        if is_first:
+            return f"{ranked}; {len(rung.promoted)} went on, but the ranking has changed since"
+        return f"{ranked}; {len(rung.promoted)} went on, for their rank at the time or because they were catching up"
     return f"{ranked}; {len(rung.promoted)} went on"
 
 
