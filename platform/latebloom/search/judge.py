@@ -47,6 +47,7 @@ class Judge:
     def observe_next(self, trial: TrialState) -> None:
         """Take in the first of its evaluations that is still unseen."""
         evaluation = trial.evaluations[self._shown[trial.name]]
+        self._show_seconds(trial, self._shown[trial.name])
         self._shown[trial.name] += 1
         goal = self._goal
         history = self._by_name[trial.name]
@@ -107,6 +108,12 @@ class Judge:
         if latest and self._goal.violation(metrics := trial.all_metrics(latest[0])):
             return f"at epoch {trial.epochs}, {'; '.join(self._goal.broken(metrics))}"
         return self.scheduler.why_paused(trial.name)
+
+    def _show_seconds(self, trial: TrialState, index: int) -> None:
+        evaluation = trial.evaluations[index]
+        epochs = evaluation.epoch - (trial.evaluations[index - 1].epoch if index else 0)
+        if epochs > 0:
+            self.scheduler.spend(trial.name, epochs + evaluation.repeated, evaluation.seconds)
 
     def _training_value(self, evaluation: Evaluated) -> float | None:
         """The signed value of a validation metric on the training set, if the task reports it there."""

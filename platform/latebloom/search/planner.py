@@ -341,7 +341,9 @@ class Planner:
         elapsed = self._state.seconds_searched(time.time()) / pause_cost.epoch_seconds if pause_cost else 0.0
         elapsed *= min(workers / self._runs_each, 1)
         side_by_side = max(workers // self._runs_each, 1)
-        choice = self._judge.choose(RemainingBudget(self._trials_left, self._epochs_left(), side_by_side, elapsed))
+        is_wall_time = bool(self._sweep.search.budget.time)
+        budget = RemainingBudget(self._trials_left, self._epochs_left(), side_by_side, elapsed, is_wall_time)
+        choice = self._judge.choose(budget)
         if choice is None:
             return None
         if isinstance(choice, NewTrial):
