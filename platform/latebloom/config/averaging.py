@@ -9,7 +9,7 @@ from typing import Any
 
 from latebloom.config.differences import flattened
 from latebloom.config.space import Point
-from latebloom.config.space_notation import full_key
+from latebloom.config.space_notation import KINDS, full_key
 from latebloom.config.values import copied, likeness
 from latebloom.errors import SettingError
 
@@ -27,12 +27,20 @@ def member_points(average_over: Mapping[Any, Any]) -> list[Point]:
     return [dict(zip(listed, values, strict=True)) for values in itertools.product(*listed.values()) if values]
 
 
-def check_averaging(average_over: Mapping[Any, Any], searched: Collection[str]) -> None:
+def check_averaging(average_over: Mapping[Any, Any], searched: Collection[str], sections: Mapping[str, Any]) -> None:
+    """`sections` are `params` and `loop` as written."""
     listed = averaged_values(average_over)
+    conditions = {full_key(key.partition(".when.")[2]) for key in flattened(sections) if ".when." in key}
     for key, values in listed.items():
         where = f"search.average_over.{key.removeprefix('params.')}"
         if not isinstance(values, list) or not values:
             raise SettingError(where, f"needs a list of values, as in [0, 1, 2, 3, 4], got {values!r:.80}.")
+        if key.rpartition(".")[2] in KINDS:
+            raise SettingError(where, "takes a plain list, as in fold: [0, 1, 2], and no distribution.")
+        if key.startswith("params.task_args."):
+            raise SettingError(where, "all runs share task_args. Make it a parameter, and read it from hp.")
+        if key in conditions:
+            raise SettingError(where, "a `when` depends on it, but all runs of a trial share the other values.")
         if len(set(map(likeness, values))) < len(values):
             raise SettingError(where, "lists a value twice, which would narrow the interval falsely. Remove one.")
         if key == "loop.epochs":

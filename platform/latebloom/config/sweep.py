@@ -189,7 +189,8 @@ class Sweep(Checked):
         ours = {"grace": self.search.grace, "factor": self.search.factor}
         check_own_scheduler(self.search.scheduler, self.metric, self.mode, ours)
         self._check_grid()
-        check_averaging(self.search.average_over, [dimension.key for dimension in self.space.dimensions])
+        searched = [dimension.key for dimension in self.space.dimensions]
+        check_averaging(self.search.average_over, searched, {"params": self.params, "loop": self.loop})
         for point in self.probes():
             self._check_configuration(self.configuration(point))
         if text := max_t_warning(self.search.scheduler, self.epochs):

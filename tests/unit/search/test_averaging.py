@@ -139,6 +139,9 @@ def test_a_script_gets_its_fold_as_a_flag_and_can_skip(tmp_path):
     ("average_over", "problem"),
     [
         ({"fold": 5}, "needs a list"),
+        ({"fold": {"grid": [0, 1]}}, "plain list"),
+        ({"task_args.fold": [0, 1]}, "Make it a parameter"),
+        ({"split": [0, 1]}, "`when` depends"),
         ({"fold": [1, 1]}, "twice"),
         ({"lr": [0.1, 0.2]}, "searched too"),
         ({"loop.epochs": [1, 2]}, "horizon"),
@@ -148,7 +151,7 @@ def test_a_script_gets_its_fold_as_a_flag_and_can_skip(tmp_path):
 )
 def test_bad_averaging_is_refused(average_over, problem):
     with pytest.raises(lb.InputError, match=problem):
-        sweep_of(search={"average_over": average_over})
+        sweep_of({"split": 0, "size": {"value": 2, "when": {"split": 1}}}, search={"average_over": average_over})
 
 
 def test_a_wider_space_keeps_the_means_and_a_fold_that_always_failed_is_tried_again(tmp_path):
