@@ -3,7 +3,7 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
-from latebloom.cli.options import Overrides, SweepFile, Verbose
+from latebloom.cli.options import Dir, Overrides, SweepFile, Verbose
 from latebloom.errors import InputError, SearchError, SettingError
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _MOST_NAMES = 30
 
 
-def check(sweep: SweepFile, overrides: Overrides = None, verbose: Verbose = False) -> None:
+def check(sweep: SweepFile, overrides: Overrides = None, dir: Dir = "runs", verbose: Verbose = False) -> None:
     """Validate a sweep, try its first steps and estimate the cost. Keeps no results."""
     from latebloom.config.sweep_file import read_sweep
 
@@ -22,6 +22,7 @@ def check(sweep: SweepFile, overrides: Overrides = None, verbose: Verbose = Fals
     from latebloom.search.advice import opening_notes
     from latebloom.search.devices import devices_for_check
     from latebloom.search.dry_run import validated
+    from latebloom.search.learning import checked_learning
     from latebloom.search.trying import try_a_possible_point
     from latebloom.worker.mlflow_capture import capture_mlflow
     from latebloom.worker.task_loading import users_traceback
@@ -29,6 +30,7 @@ def check(sweep: SweepFile, overrides: Overrides = None, verbose: Verbose = Fals
     for warning in read.warnings.values():  # now, as the task may well fail on such a value
         print(f"Warning: {warning}", flush=True)
     try:
+        learnt = checked_learning(read, dir)
         with devices_for_check(read.resources) as of_devices, capture_mlflow():
             reference = validated(read)
             is_task = reference.command is None and isinstance(reference.code(), type)
@@ -44,8 +46,27 @@ def check(sweep: SweepFile, overrides: Overrides = None, verbose: Verbose = Fals
     print(f"{read.name} is valid. It searches {searched}.")
     if stand_in:
         print(stand_in)
+    facts += learnt
     for line in [*facts, *opening_notes(read), *(f"Warning: {warning}" for warning in [*warnings, *of_devices])]:
         print(line)
+    for line in _on_resuming(read, dir):
+        print(line)
+
+
+def _on_resuming(sweep: "Sweep", dir: str) -> list[str]:
+    """What `run` would say of the results that are there already."""
+    from latebloom.search.resume import refuse_incomparable
+    from latebloom.search.space_change import change_notes
+    from latebloom.storage.record_files import RecordReader
+    from latebloom.storage.state import fold
+    from latebloom.storage.store import Store
+
+    try:
+        state = fold(RecordReader(Store(dir) / sweep.name))
+        refuse_incomparable(state, sweep)
+    except InputError as error:
+        return [f"Warning: `latebloom run` would refuse it: {error}"]
+    return change_notes(state, sweep)
 
 
 def _try_task(sweep: "Sweep", reference: "TaskRef", point: "Point") -> tuple[list[str], list[str]]:

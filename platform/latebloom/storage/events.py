@@ -53,6 +53,7 @@ class RecordedTask:
 @dataclass(frozen=True, kw_only=True)
 class Environment:
     arguments: list[str] = field(default_factory=list)  # the sweep and its overrides, as typed
+    options: list[str] = field(default_factory=list)  # --tracking-uri and --address, if given, without passwords
     git: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
 
@@ -124,6 +125,17 @@ class WarningRaised(Event):
 
     topic: Prose
     text: Prose
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class EarlierSweepRead(Event):
+    """What a sweep in `search.learn_from` had found, so that a resume does not depend on it."""
+
+    source: str  # as the sweep file names it
+    metric: str  # that its trials are ranked by
+    trials: int  # that had a result, of which `points` may be a selection
+    points: list[dict[str, Any]]  # the best first
+    ranks: list[float]  # one for each point, from 0 for the best to 1 for a failure
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -292,6 +304,8 @@ STORED_KINDS: dict[type[Event], str] = {
     Retrained: "retrained",
     FilesMeasured: "files",
     PauseMeasured: "timed",
+    # Since format 4:
+    EarlierSweepRead: "learnt_from",
 }
 STORED_FIELDS = {"rerun_of": "confirms"}
 # JSON's keys are text. In these fields, a mapping with any other key is stored as {"$pairs": [[key, value], ...]}.
@@ -299,6 +313,7 @@ _USERS_VALUES: dict[type[Event], tuple[str, ...]] = {
     SweepOpened: ("sweep",),
     TrialSampled: ("point", "params", "loop", "members"),
     ModelBuilt: ("params",),
+    EarlierSweepRead: ("points",),
 }
 _PAIRS = "$pairs"
 _CLASSES = {kind: cls for cls, kind in STORED_KINDS.items()}
@@ -340,6 +355,8 @@ def _stored_fields(value: Any) -> dict[str, Any]:
     if not isinstance(value, Event | RecordedTask | Environment):
         raise TypeError(f"a {type(value).__name__} cannot be recorded.")
     names = [declared.name for declared in dataclasses.fields(value)]
+    if isinstance(value, Environment) and not value.options:
+        names.remove("options")
     return {STORED_FIELDS.get(name, name): getattr(value, name) for name in names}
 
 

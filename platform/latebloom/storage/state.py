@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from latebloom.config.averaging import with_values, without_keys
 from latebloom.config.objectives import Criteria
+from latebloom.config.space_changes import Placement
 from latebloom.errors import InputError, nearest
 from latebloom.storage.averaged import AveragedTrial
 from latebloom.storage.disk_use import DiskUse
@@ -13,11 +14,13 @@ from latebloom.storage.events import (
     BaselinesScored,
     CheckpointSaved,
     CheckpointsRemoved,
+    EarlierSweepRead,
     Environment,
     Evaluated,
     Event,
     FilesMeasured,
     FindingsUpdated,
+    ModelBuilt,
     ModelExported,
     Outcome,
     ParamsRead,
@@ -59,6 +62,7 @@ class SweepState:
     pausing: Pausing | None = None  # known once a function or a command has given a result, and None for a task
     warnings: dict[str, str] = field(default_factory=dict)  # by topic
     params_read: dict[str, bool] = field(default_factory=dict)  # by dotted key: whether any trial has read it
+    earlier: dict[str, EarlierSweepRead] = field(default_factory=dict)  # by source
     created: float = 0.0
     updated: float = 0.0
     trials: dict[str, TrialState] = field(default_factory=dict)  # those that workers train, so members for a mean
@@ -72,6 +76,7 @@ class SweepState:
     pause_cost: PauseMeasured | None = None
     _searching_since: float | None = None
     _goal: tuple[dict[str, Any], Criteria] | None = None  # with the `sweep` that it was read from
+    _placement: Placement | None = None  # once the space has changed
 
     @property
     def name(self) -> str:
@@ -164,6 +169,8 @@ class SweepState:
                 self._close(event)
             case FindingsUpdated():
                 self.findings = event.findings
+            case EarlierSweepRead():
+                self.earlier[event.source] = event
             case SourcesFound():
                 self.found_sources |= event.sources
             case PausingFound():
@@ -194,14 +201,22 @@ class SweepState:
                 self.trials[event.trial].apply(event)
             case TrialEvent():
                 self.trials[event.trial].apply(event)
-        if self.averaged and isinstance(event, TrialEvent):
-            run = self.trials.get(event.trial)
-            if run and run.member_of:
-                self.averaged[run.member_of].follow_members(self.goal)
+        run = self.trials.get(event.trial) if self.averaged and isinstance(event, TrialEvent) else None
+        if run and run.member_of:
+            self.averaged[run.member_of].follow_members(self.goal)
+        if self._placement and isinstance(event, TrialSampled | ModelBuilt):
+            whole = self.whole(event.trial)
+            for trial in (whole, *whole.members):
+                trial.point = self._placement.whole_point(trial)
 
     def _open(self, event: SweepOpened) -> None:
         if event.id != self.id:
             self._start_over(event)
+        has_changed = any(event.sweep.get(key) != self.sweep.get(key) for key in ("params", "loop"))
+        if self.trials and (has_changed or self._placement):
+            self._placement = Placement.in_recorded(event.sweep, self.searched_trials)
+            for trial in self.trials_and_means:
+                trial.point = self._placement.whole_point(trial)
         self.sweep = event.sweep
         self.task = event.task
         self.environment = event.environment
@@ -216,10 +231,12 @@ class SweepState:
         self.created = event.time
         self.trials = {}
         self.averaged = {}
+        self._placement = None
         self.pausing = None
         self.found_sources = {}
         self.warnings = {}
         self.params_read = {}
+        self.earlier = {}
         self.baselines = None
         self.last_export = None
         self.search_seconds = 0.0
@@ -249,7 +266,8 @@ class SweepState:
             member.member_of = mean.name
             mean.members.append(member)
         shared = without_keys({"params": event.params, "loop": event.loop}, event.members[0])
-        mean.params, mean.loop = shared["params"], shared["loop"]
+        mean.params = mean.given_params = shared["params"]
+        mean.loop = shared["loop"]
 
     def _count_search_time(self, trial: TrialState, now: float) -> None:
         if not trial.rerun_of:
