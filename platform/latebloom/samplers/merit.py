@@ -34,6 +34,17 @@ def ranks(trials: Sequence[TrialHistory]) -> np.ndarray:
     return places / max(len(trials), 1)
 
 
+def leads(best_first: Sequence[TrialHistory]) -> np.ndarray | None:
+    """How far each trial but the last is ahead of the last. None if no one number says so, or none is ahead.
+
+    Where most configurations learn nothing, ranks would make as much of their tiny differences as of one that learns.
+    """
+    if any(trial.failed or trial.others or trial.violation for trial in best_first):
+        return None
+    gains = [best_first[-1].best.value - trial.best.value for trial in best_first[:-1]]
+    return np.array(gains) if 0 < sum(gains) < math.inf else None
+
+
 def _places(values: np.ndarray) -> np.ndarray:
     """From 0. Equal values share the middle of their places."""
     in_order = np.sort(values)

@@ -8,16 +8,15 @@ import numpy as np
 from latebloom.config.space import Choice, Dimension, Point, Space
 from latebloom.samplers.base import TPE_STARTUP, EarlierSweep, TrialHistory
 from latebloom.samplers.earlier import varied_keys
-from latebloom.samplers.merit import has_result, ranks
+from latebloom.samplers.merit import has_result, leads, ranks
 from latebloom.samplers.parzen import Group, Kernel, joined, split
 from latebloom.samplers.positions import positions
 from latebloom.samplers.prior import Prior
 from latebloom.samplers.random import Random
 
-_RANDOM_EVERY = 3  # most results are early ones, and TPE alone would crowd around whatever starts fastest
-_CANDIDATES = 12
+_RANDOM_EVERY = 6  # most results are early ones, and TPE alone would crowd around whatever starts fastest
+_CANDIDATES = 24
 _MOST_STARTING = 64
-_GAIN = 0.0
 
 
 class Tpe(Random):
@@ -61,11 +60,9 @@ class Tpe(Random):
         (best, weights), (rest, rest_weights) = split(own)
         shown = np.concatenate([best, rest])
         rows = self._positions([scored[number] for number in shown])
-        if _GAIN and len(rest):
-            gains = scored[rest[0]].best.value - np.array([scored[number].best.value for number in best])
-            if np.isfinite(gains).all() and gains.sum() > 0:
-                gains = gains ** (0.5 if _GAIN > 1 else 1)
-                weights = (1 - min(_GAIN, 1)) * weights + min(_GAIN, 1) * gains / gains.mean()
+        gains = leads([scored[number] for number in shown[: len(best) + 1]]) if len(rest) else None
+        if gains is not None:
+            weights = gains / gains.sum() * len(gains)
         good = [Group(rows[: len(best)], weights)]
         others = [Group(rows[len(best) :], rest_weights)]
         for prior in self._priors:
