@@ -86,12 +86,12 @@ class Nearest(Shuffled):
 
     def take(self, progress: Callable[[], list[tuple[int, int]]]) -> int:
         """`progress` gives each trial so far as its row and the number of its evaluations that have been paid for."""
-        for number, (row, paid) in enumerate(progress()):
-            history = self._history[number]
-            curve = self._curves[row]
-            for index in range(len(history.epochs), paid):
-                history.add(curve.epochs[index], curve.values[index])
-            history.failed = paid == len(curve.epochs) and curve.diverged
+        for history, (row, paid) in zip(self._history, progress(), strict=True):
+            if paid > len(history.epochs):
+                curve = self._curves[row]
+                for index in range(len(history.epochs), paid):
+                    history.add(curve.epochs[index], curve.values[index])
+                history.failed = paid == len(curve.epochs) and curve.diverged
         self._refill()
         distances = self._coordinates.distances(self._sampler.sample(len(self._history), {}, self._history))
         row = self._unused.pop(int(distances[self._unused].argmin()))

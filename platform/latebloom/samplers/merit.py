@@ -25,7 +25,7 @@ def ranks(trials: Sequence[TrialHistory]) -> np.ndarray:
     is_feasible = (violations == 0) & np.isfinite(values)
     is_infeasible = (violations > 0) & np.isfinite(violations)
     values = values[is_feasible]
-    if count := max((len(trial.others) for trial in trials), default=0):
+    if count := len(max([trial.others for trial in trials], key=len, default=())):
         others = np.array([trial.others or (math.inf,) * count for trial in trials])[is_feasible]
         values = _places_by_front(np.column_stack([values, np.where(np.isfinite(others), others, math.inf)]))
     places = np.full(len(trials), float(len(trials)))
@@ -47,8 +47,8 @@ def leads(best_first: Sequence[TrialHistory]) -> np.ndarray | None:
 
 def _places(values: np.ndarray) -> np.ndarray:
     """From 0. Equal values share the middle of their places."""
-    in_order = np.sort(values)
-    return (np.searchsorted(in_order, values, "left") + np.searchsorted(in_order, values, "right") - 1) / 2
+    _, kinds, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - (counts + 1) / 2)[kinds]
 
 
 def _places_by_front(objectives: np.ndarray) -> np.ndarray:

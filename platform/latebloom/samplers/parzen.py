@@ -13,9 +13,7 @@ _FEWEST_GOOD = 2
 _MOST_GOOD = 25
 _MOST_OTHERS = 200  # bounds the cost of a sample, which the driver pays between jobs
 _EVEN_VARIANCE = 1 / 12  # of a quantile that is drawn evenly
-_WIDTH = 1.0
-_PRIOR = 1.0
-_ARD = 0.5
+_WIDTH = 0.7  # of what Scott's rule gives
 
 
 class Group(NamedTuple):
@@ -54,13 +52,13 @@ class Kernel:
         self._options = np.array([each.count if isinstance(each, Choice) else 0 for each in distributions])
         self._is_choice = self._options > 0
         weights = good.weights[:, None] * ~np.isnan(good.rows)  # (trials, dimensions)
-        rows = np.nan_to_num(good.rows)
+        rows = np.where(np.isnan(good.rows), 0, good.rows)
         counts = weights.sum(axis=0)
         means = (weights * rows).sum(axis=0) / np.maximum(counts, 1e-9)
-        variances = ((weights * (rows - means) ** 2).sum(axis=0) + _PRIOR * _EVEN_VARIANCE) / (counts + _PRIOR)
+        variances = ((weights * (rows - means) ** 2).sum(axis=0) + _EVEN_VARIANCE) / (counts + 1)
         agreement = np.maximum(1 - variances / _EVEN_VARIANCE, 0.05)
         scott = (counts + 1) ** (-1 / (len(distributions) + 4))
-        self._widths = np.minimum(_WIDTH * scott * np.sqrt(variances) / agreement**_ARD, 1)
+        self._widths = np.minimum(_WIDTH * scott * np.sqrt(variances / agreement), 1)
         self._switch_chances = np.clip(2 / (counts + 2), 0.15, 1)
 
     def draw(self, group: Group, count: int, generator: np.random.Generator) -> np.ndarray:
@@ -74,14 +72,22 @@ class Kernel:
 
     def density(self, group: Group, at: np.ndarray) -> np.ndarray:
         """The logarithm of the group's density at each row, over the even one. One more trial is spread evenly."""
-        gaps = at[:, None, :] - group.rows  # (rows, trials, dimensions)
-        logs = -0.5 * (gaps / self._widths) ** 2 - np.log(np.minimum(2.5 * self._widths, 1))
-        if self._is_choice.any():
-            other = self._switch_chances
-            same = other + (1 - other) * np.maximum(self._options, 1)
-            logs = np.where(self._is_choice, np.where(gaps == 0, np.log(same), np.log(other)), logs)
-        logs[np.isnan(gaps)] = 0
-        totals = logs.sum(axis=2)
+        # The squared gaps along the ranges are summed as products of matrices, which is many times faster.
+        ours, ours_known = self._in_widths(at)
+        theirs, theirs_known = self._in_widths(group.rows)
+        heights = -np.log(np.minimum(math.sqrt(2 * math.pi) * self._widths, 1))
+        totals = (ours_known * heights - ours**2 / 2) @ theirs_known.T  # (rows, trials)
+        totals += ours @ theirs.T - ours_known @ (theirs**2 / 2).T
+        for column in np.flatnonzero(self._is_choice):
+            other = self._switch_chances[column]
+            same = other + (1 - other) * self._options[column]
+            gaps = at[:, column, None] - group.rows[:, column]
+            totals += np.where(np.isnan(gaps), 0, np.where(gaps == 0, math.log(same), math.log(other)))
         peaks = totals.max(axis=1, initial=0)  # taken out, or hundreds of dimensions would overflow
         sums = np.exp(totals - peaks[:, None]) @ group.weights + np.exp(-peaks)
         return peaks + np.log(sums / (group.weights.sum() + 1))
+
+    def _in_widths(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The values of the ranges, with 0 for everything else, and a 1 for each such value."""
+        is_known = ~(np.isnan(rows) | self._is_choice)
+        return np.where(is_known, rows / self._widths, 0), is_known.astype(float)

@@ -59,7 +59,7 @@ class Tpe(Random):
         own = ranks(scored)
         (best, weights), (rest, rest_weights) = split(own)
         shown = np.concatenate([best, rest])
-        rows = self._positions([scored[number] for number in shown])
+        rows = self._positions([scored[number] for number in shown.tolist()])
         gains = leads([scored[number] for number in shown[: len(best) + 1]]) if len(rest) else None
         if gains is not None:
             weights = gains / gains.sum() * len(gains)
@@ -72,10 +72,10 @@ class Tpe(Random):
         return joined(good), joined(others)
 
     def _positions(self, trials: Sequence[TrialHistory]) -> np.ndarray:
-        for trial in trials:
-            if id(trial.point) not in self._rows:
-                self._rows[id(trial.point)] = trial.point, positions(self.space, [trial.point])[0]
-        return np.array([self._rows[id(trial.point)][1] for trial in trials]).reshape(-1, len(self._columns))
+        points = [trial.point for trial in trials]
+        if new := [point for point in points if id(point) not in self._rows]:
+            self._rows.update(zip(map(id, new), zip(new, positions(self.space, new), strict=True), strict=True))
+        return np.array([self._rows[id(point)][1] for point in points]).reshape(-1, len(self._columns))
 
     def _point(self, row: np.ndarray, fixed: Point) -> Point:
         def value(dimension: Dimension) -> Any:
