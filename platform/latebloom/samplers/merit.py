@@ -25,7 +25,7 @@ def ranks(trials: Sequence[TrialHistory]) -> np.ndarray:
     is_feasible = (violations == 0) & np.isfinite(values)
     is_infeasible = (violations > 0) & np.isfinite(violations)
     values = values[is_feasible]
-    if count := max((len(trial.others) for trial in trials), default=0):
+    if count := len(max([trial.others for trial in trials], key=len, default=())):
         others = np.array([trial.others or (math.inf,) * count for trial in trials])[is_feasible]
         values = _places_by_front(np.column_stack([values, np.where(np.isfinite(others), others, math.inf)]))
     places = np.full(len(trials), float(len(trials)))
@@ -34,10 +34,21 @@ def ranks(trials: Sequence[TrialHistory]) -> np.ndarray:
     return places / max(len(trials), 1)
 
 
+def leads(best_first: Sequence[TrialHistory]) -> np.ndarray | None:
+    """How far each trial but the last is ahead of the last. None if no one number says so, or none is ahead.
+
+    Where most configurations learn nothing, ranks would make as much of their tiny differences as of one that learns.
+    """
+    if any(trial.failed or trial.others or trial.violation for trial in best_first):
+        return None
+    gains = [best_first[-1].best.value - trial.best.value for trial in best_first[:-1]]
+    return np.array(gains) if 0 < sum(gains) < math.inf else None
+
+
 def _places(values: np.ndarray) -> np.ndarray:
     """From 0. Equal values share the middle of their places."""
-    in_order = np.sort(values)
-    return (np.searchsorted(in_order, values, "left") + np.searchsorted(in_order, values, "right") - 1) / 2
+    _, kinds, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - (counts + 1) / 2)[kinds]
 
 
 def _places_by_front(objectives: np.ndarray) -> np.ndarray:
