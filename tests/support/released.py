@@ -73,20 +73,15 @@ def assert_sweep_is(expected, dir="runs"):
 
 
 def assert_sweep_goes_on(dir="runs"):
-    """Which trials are sampled and promoted is today's choice. Those that were stored train on as the release's did."""
+    """After a resume without pruning. New trials are today's choice; the stored ones train on as the release's did."""
     result = lb.load("sweep", dir)
     trials = {trial.name: trial for trial in result.trials}
     assert trials.keys() == EXPECTED["resumed"]["trials"].keys()
-    new_epochs = 0
-    for name, stored in EXPECTED["interrupted"]["trials"].items():
+    for name in EXPECTED["interrupted"]["trials"]:
         wanted = EXPECTED["resumed"]["trials"][name]
         assert trials[name].params == pytest.approx(wanted["params"], rel=1e-9)
         curve = [[row["epoch"], row["val/loss"], row["val/noise"]] for row in trials[name].history]
-        shared = min(len(curve), len(wanted["curve"]))
-        assert shared >= len(stored["curve"])
-        assert curve[:shared] == [pytest.approx(row, rel=1e-4) for row in wanted["curve"][:shared]]
-        new_epochs += shared - len(stored["curve"])
-    assert new_epochs > 1
+        assert curve[: len(wanted["curve"])] == [pytest.approx(row, rel=1e-4) for row in wanted["curve"]]
     released = EXPECTED["resumed"]["finalists"]
     same = {each.trial: each.values for each in result.finalists if each.trial in released}
     assert same and same == {name: pytest.approx(released[name], rel=1e-4) for name in same}

@@ -111,7 +111,7 @@ def released_task():
 
 def test_an_interrupted_sweep_resumes_to_the_numbers_that_the_release_gave():
     with unpack() as folder:
-        sweep = read_sweep("sweep.yaml", [f"task={folder}/released_task.py:Untyped"])
+        sweep = read_sweep("sweep.yaml", [f"task={folder}/released_task.py:Untyped", "search.scheduler=none"])
         assert search_locally(folder / "runs", sweep).error is None
         assert_sweep_goes_on()
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from latebloom.config.objectives import Criteria
 from latebloom.config.space import Choice, Distribution, Point
+from latebloom.config.space_changes import is_under
 from latebloom.config.sweep import Sweep
 from latebloom.config.values import key_text
 from latebloom.errors import InputError, SettingError, nearest
@@ -69,16 +70,33 @@ def _describe(sweep: Sweep, event: EarlierSweepRead, trials: EarlierSweep) -> st
     count = "1 trial" if event.trials == 1 else f"{event.trials:,} trials"
     text = f"Learning from {event.source}: {count}, ranked by {event.metric}"
     text += "." if event.metric == sweep.metric else f", as it has no {sweep.metric}."
+    kept = [trial.point for trial in trials]
     if left_out := len(event.points) - len(trials):
-        text += f" Left out: {left_out} with a value that this sweep does not use."
+        cause = _listed(_narrowed(sweep, event)[1])
+        best = "" if event.points[0] in kept else ", its best among them,"
+        text += f" Left out: {left_out}{best} with a value of {cause} that this sweep does not use."
+    ours = {dimension.key for dimension in sweep.space.dimensions} | sweep.space.fixed_keys
+    if unset := [key for key in _keys_of(kept) if key not in ours and not is_under(key, ours)]:
+        text += f" This sweep does not set {_listed(unset)}, which it searched."
     varied = varied_keys(sweep.space, trials)
     if unknown := [dimension.key for dimension in sweep.space.dimensions if dimension.key not in varied]:
         text += f" It did not vary {_listed(unknown)}."
-    best = trials[0].point
-    inside = moved_inside(sweep.space, best)
-    if moved := [key for key, value in inside.items() if is_number(value) and value != best[key]]:
-        text += f" Its best trial is moved to the nearest {_listed(moved)} that this sweep allows."
+    moves = [
+        {
+            key: value
+            for key, value in moved_inside(sweep.space, point).items()
+            if is_number(value) and value != point[key]
+        }
+        for point in kept[: len(kept) // 3 + 1]
+    ]
+    if moved := _keys_of(moves):
+        which = "Its best trial is" if moves[0] else "Some of its best trials are"
+        text += f" {which} moved to the nearest {_listed(moved)} that this sweep allows."
     return text
+
+
+def _keys_of(points: Sequence[Point]) -> list[str]:
+    return list(dict.fromkeys(key for point in points for key in point))
 
 
 def _listed(keys: Sequence[str]) -> str:
@@ -192,11 +210,19 @@ def _dotted(node: Any, under: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _relevant_trials(sweep: Sweep, event: EarlierSweepRead) -> EarlierSweep:
-    """Without the trials of an option that this sweep has dropped: the best rate for SGD says little about Adam's."""
+    return _narrowed(sweep, event)[0]
+
+
+def _narrowed(sweep: Sweep, event: EarlierSweepRead) -> tuple[EarlierSweep, list[str]]:
+    """Without the trials of an option that this sweep has dropped, and the keys of those options.
+
+    The best rate for SGD says little about Adam's.
+    """
+    causes = []
     trials = [EarlierTrial(point, rank) for point, rank in zip(event.points, event.ranks, strict=True)]
     allowed: dict[str, Distribution] = {dimension.key: dimension.distribution for dimension in sweep.space.dimensions}
     fixed = dict(_dotted(sweep.space.configuration(sweep.space.middle())))
-    for key in dict.fromkeys(key for point in event.points for key in point):
+    for key in _keys_of(event.points):
         if key in allowed:
             alike = [each for each in trials if key not in each.point or can_stand_for(allowed[key], each.point[key])]
         elif key in fixed:
@@ -206,8 +232,9 @@ def _relevant_trials(sweep: Sweep, event: EarlierSweepRead) -> EarlierSweep:
                 continue  # Near numbers teach more than the few that happen to be equal.
         else:
             continue
-        if any(each.rank < 1 and key in each.point for each in alike):
+        if len(alike) < len(trials) and any(each.rank < 1 and key in each.point for each in alike):
             trials = alike
-    if len(trials) == len(event.points):
-        return trials
-    return rank_trials([(point, None if rank == 1 else rank) for point, rank in trials])
+            causes.append(key)
+    if causes:
+        trials = rank_trials([(point, None if rank == 1 else rank) for point, rank in trials])
+    return trials, causes

@@ -22,7 +22,7 @@ def run_ids(dir, name):
 def test_an_interrupted_sweep_resumes_in_its_own_mlflow_runs():
     with unpack():
         before = run_ids("runs", "sweep")
-        lb.search("sweep.yaml")
+        lb.search("sweep.yaml", ["search.scheduler=none"])
         assert_sweep_goes_on()
         assert_whole("runs", "sweep", trials=16)
         assert len(before) == 14 and run_ids("runs", "sweep").items() > before.items()
