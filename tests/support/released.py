@@ -56,6 +56,10 @@ def unpack():
                 del sys.modules[name]
 
 
+# Which trials are sampled next, and which go on, is for today's algorithms to choose.
+JUST_THE_STORED = ["search.scheduler=none", "search.trials=13"]
+
+
 def assert_sweep_is(expected, dir="runs"):
     """The same trials in the same order. Another processor may round training differently."""
     result = lb.load("sweep", dir)
@@ -73,16 +77,16 @@ def assert_sweep_is(expected, dir="runs"):
 
 
 def assert_sweep_goes_on(dir="runs"):
-    """After a resume without pruning. New trials are today's choice; the stored ones train on as the release's did."""
+    """After a resume with `JUST_THE_STORED`: its trials, their reruns and the test give the release's numbers."""
     result = lb.load("sweep", dir)
     trials = {trial.name: trial for trial in result.trials}
-    assert trials.keys() == EXPECTED["resumed"]["trials"].keys()
+    assert trials.keys() == EXPECTED["interrupted"]["trials"].keys()
     for name in EXPECTED["interrupted"]["trials"]:
         wanted = EXPECTED["resumed"]["trials"][name]
         assert trials[name].params == pytest.approx(wanted["params"], rel=1e-9)
         curve = [[row["epoch"], row["val/loss"], row["val/noise"]] for row in trials[name].history]
         assert curve[: len(wanted["curve"])] == [pytest.approx(row, rel=1e-4) for row in wanted["curve"]]
-    released = EXPECTED["resumed"]["finalists"]
-    same = {each.trial: each.values for each in result.finalists if each.trial in released}
-    assert same and same == {name: pytest.approx(released[name], rel=1e-4) for name in same}
-    assert result.best.test
+    assert {each.trial: each.values for each in result.finalists} == {
+        name: pytest.approx(values, rel=1e-4) for name, values in EXPECTED["resumed"]["finalists"].items()
+    }
+    assert result.best.test == pytest.approx(EXPECTED["resumed"]["test"], rel=1e-4)

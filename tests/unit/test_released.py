@@ -14,7 +14,15 @@ from latebloom import _legacy
 from latebloom.config.sweep_file import read_sweep
 from latebloom.training import rng
 from support.public_surface import public_surface
-from support.released import EXPECTED, SAMPLES, assert_sweep_goes_on, assert_sweep_is, needs_the_samples_python, unpack
+from support.released import (
+    EXPECTED,
+    JUST_THE_STORED,
+    SAMPLES,
+    assert_sweep_goes_on,
+    assert_sweep_is,
+    needs_the_samples_python,
+    unpack,
+)
 from support.searches import search_locally
 
 OLD_HOMES = {
@@ -111,7 +119,7 @@ def released_task():
 
 def test_an_interrupted_sweep_resumes_to_the_numbers_that_the_release_gave():
     with unpack() as folder:
-        sweep = read_sweep("sweep.yaml", [f"task={folder}/released_task.py:Untyped", "search.scheduler=none"])
+        sweep = read_sweep("sweep.yaml", [f"task={folder}/released_task.py:Untyped", *JUST_THE_STORED])
         assert search_locally(folder / "runs", sweep).error is None
         assert_sweep_goes_on()
 

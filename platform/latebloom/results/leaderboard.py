@@ -1,5 +1,6 @@
 """A sweep's ranked trials, for a terminal and as data."""
 
+import math
 from dataclasses import asdict
 from typing import Any
 
@@ -72,8 +73,9 @@ def further_headings(state: SweepState) -> list[str]:
 def further_cells(state: SweepState, trial: TrialState) -> list[Any]:
     metrics = values_at_best(trial) if state.goal.also_needs else {}
     interval = [_span(member_interval(state, trial))] if state.averaged else []
-    sizes = {PARAMETERS: trial.parameters} if trial.parameters else {}
-    return [*interval, *((metrics | sizes).get(name) for name in state.goal.also_needs)]
+    size = metrics.get(PARAMETERS, trial.parameters)
+    cells: dict[str, Any] = {**metrics, PARAMETERS: round(size) if size and math.isfinite(size) else size}
+    return [*interval, *map(cells.get, state.goal.also_needs)]
 
 
 def front_table(state: SweepState, front: list[OnFront]) -> tuple[list[str], list[list[Any]]]:

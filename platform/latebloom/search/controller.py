@@ -71,6 +71,7 @@ class SearchController:
         self.is_patient: Callable[[], bool] = lambda: False  # whether saving may last until a second signal
         self.stops: Sequence[int] = ()  # further epochs at which a job halts, which evaluates its trial
         self.error: Exception | None = None
+        self.has_lost_a_worker = False
         self.output = TrialOutput(journal.state, display)
         self.disk = DiskBound(journal, planner, sweep.keep, display)
         self._sweep = sweep
@@ -201,6 +202,7 @@ class SearchController:
         if worker is None:
             return
         logger.info("Lost worker %s: %s", name, why)
+        self.has_lost_a_worker = True
         self.pool.out_of_jobs = False
         now = time.monotonic()
         was_closing = bool(worker.closing)  # Then it had not begun its next job.

@@ -60,7 +60,7 @@ def remove_own_files(state: SweepState, trial: TrialState) -> None:
 
 
 def remove_strays(state: SweepState) -> None:
-    """Files that a crash left on storage but not in the record. Call it before any worker starts."""
+    """Files that a crash left on storage but not in the record. Call it while no worker has a trial."""
     remove_stray_frozen_files(state)
     for name in state.folder.names("trials"):
         trial = state.trials.get(name)

@@ -8,7 +8,7 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -234,6 +234,9 @@ class SearchRun:
         self.journal.append(closed)
         self.journal.close()
         self.controller.disk.enforce(busy=set())  # What waited for the record to be stored goes now.
+        if outcome == "finished" and self.controller.has_lost_a_worker and not self.journal.failure:
+            with suppress(OSError):  # The next run removes what is left.
+                remove_strays(self.state)
 
     def _write_derived_files(self) -> str | None:
         """Returns what went wrong, if anything."""

@@ -22,7 +22,7 @@ from latebloom.training.lr_schedule import multiplier
 from latebloom.training.rules import History, Rules
 from latebloom.training.state import TrainerState
 from latebloom.training.train_step import TrainStep
-from latebloom.training.weights import listed
+from latebloom.training.weights import listed, parameter_count
 
 _GPU_CHECK_STEPS = 16  # between looks at a loss on a GPU, each of which sees what the one before sent for
 
@@ -36,7 +36,6 @@ class Trainer:
         self.ending: Ending | None = None
         self.passes: list[Pass] = []  # for whoever drives the trainer to take away
         self.callback_list = CallbackList([*(learner.task.callbacks(learner.hp) or ()), *callbacks])
-        self._size = sum(parameter.numel() for parameter in learner.model.parameters())
         self._settings = learner.settings
         self._context = learner.context
         self._scheduled_epochs = scheduled_evaluations(self._settings)
@@ -335,7 +334,7 @@ class Trainer:
             metrics["steps_per_second"] = (state.step - state.evaluated_step) / max(state.training_seconds, 1e-9)
         if self.metric is None:
             self.metric = next((name for name in ("val/loss", "full_train/loss") if name in metrics), "train/loss")
-        metrics = self.goal.with_size(metrics, self._size)
+        metrics = self.goal.with_size(metrics, parameter_count(learner.model))
         for name in (self.metric, *self.goal.also_needs):
             if name not in metrics and (epoch or not name.startswith(("train/", "steps_per_second"))):
                 raise UnreportedMetric.among(name, learner.name, metrics)

@@ -154,3 +154,8 @@ def _prune_alike(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
                 module, name = _owner(model, own[key])
                 if name in dict(module.named_parameters(recurse=False)):  # A shared module has several names.
                     prune.identity(module, name)
+
+
+def parameter_count(model: nn.Module) -> int:
+    """A lazy layer counts from its first batch on."""
+    return sum(parameter.numel() for parameter in model.parameters() if not nn.parameter.is_lazy(parameter))

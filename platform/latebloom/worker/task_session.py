@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from torch.nn.parameter import is_lazy
+
 from latebloom.config.loop_settings import LoopSettings
 from latebloom.config.params import watch_reads
 from latebloom.config.validation import check
@@ -27,6 +29,7 @@ from latebloom.training.events import Ending, Evaluation
 from latebloom.training.learner import Learner
 from latebloom.training.trainer import Trainer
 from latebloom.training.weight_copies import recommend_saving_frozen_once
+from latebloom.training.weights import parameter_count
 from latebloom.worker.code_history import VERSION
 from latebloom.worker.protocol import CheckpointFiles, CheckpointsDamaged, Closed, Failed, Open, RunTest, Waiting
 from latebloom.worker.session import WorkerServices
@@ -72,9 +75,10 @@ class TaskSession:
         if command.resume:
             self._logged_until = max(self._logged_until or self._position, self._position)
         else:
-            size = sum(parameter.numel() for parameter in learner.model.parameters())
+            size = parameter_count(learner.model)
             services.report(ModelBuilt(trial=self.name, parameters=size, params=learner.described_params))
-            command.goal.check_size(size)
+            if not any(map(is_lazy, learner.model.parameters())):
+                command.goal.check_size(size)
         if self._logged_when_built and self._logged_until is None:
             services.report(replace(self._logged_when_built, trial=self.name))
         if command.baselines:

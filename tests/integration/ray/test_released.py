@@ -9,7 +9,7 @@ import torch
 
 import latebloom as lb
 from support.checks import assert_whole, mlflow_runs
-from support.released import EXPECTED, assert_sweep_goes_on, needs_the_samples_python, unpack
+from support.released import EXPECTED, JUST_THE_STORED, assert_sweep_goes_on, needs_the_samples_python, unpack
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 
@@ -22,9 +22,9 @@ def run_ids(dir, name):
 def test_an_interrupted_sweep_resumes_in_its_own_mlflow_runs():
     with unpack():
         before = run_ids("runs", "sweep")
-        lb.search("sweep.yaml", ["search.scheduler=none"])
+        lb.search("sweep.yaml", JUST_THE_STORED)
         assert_sweep_goes_on()
-        assert_whole("runs", "sweep", trials=16)
+        assert_whole("runs", "sweep", trials=13)
         assert len(before) == 14 and run_ids("runs", "sweep").items() > before.items()
         client, parent, _ = mlflow_runs("runs", "sweep")
         report = client.download_artifacts(parent.info.run_id, "report.html")

@@ -25,7 +25,7 @@ from transformers import (
 from latebloom.errors import InputError, SearchError
 from latebloom.integrations.transformers import LatebloomCallback
 from latebloom.schedulers.base import Job, NewTrial, Scheduler
-from latebloom.search import planner
+from latebloom.search import judge
 from support.file_searches import search_with_sources, working_in
 from support.own_code import log_of, own_sweep, search_script, values
 
@@ -176,7 +176,7 @@ def small_heap():
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
-    monkeypatch.setattr(planner, "make_scheduler", lambda name, epochs, *_: TakingTurns(epochs))
+    monkeypatch.setattr(judge, "make_scheduler", lambda name, epochs, *_: TakingTurns(epochs))
     SETTINGS.clear()
     CALLS.clear()
     with working_in(tmp_path, monkeypatch):

@@ -182,6 +182,7 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, text, said):
         convert(tmp_path / "w.yaml", tmp_path)
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_sweep_and_neither_overwrites_nor_runs_anything(tmp_path):
     original = "program: train.py\nmethod: bayes\nmetric: {name: loss}\nparameters: {x: {min: 0.0, max: 1.0}}\n"
     (tmp_path / "w.yaml").write_text(original)

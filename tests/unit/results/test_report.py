@@ -314,6 +314,7 @@ def test_a_report_that_cannot_be_written_is_a_sentence(tmp_path):
     assert write_report(invented(tmp_path, 1, 1, bowl)).startswith(f"cannot write {tmp_path}/report.html")
 
 
+@pytest.mark.slow
 def test_the_command_writes_it_again_and_names_a_wrong_sweep(hostile):
     file = hostile.dir / hostile.name / "report.html"
     before = file.read_bytes()

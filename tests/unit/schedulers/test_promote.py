@@ -161,6 +161,7 @@ def test_a_fall_from_a_huge_loss_does_not_outrank_a_low_one():
 
 
 @pytest.mark.parametrize("curves", [steady, memorising])
+@pytest.mark.slow
 def test_the_work_for_each_trial_hardly_grows_with_ten_times_the_trials(curves):
     def per_trial(trials):
         def search_and_explain():

@@ -16,11 +16,18 @@ from latebloom.replay.curves import read_curves
 from latebloom.results.leaderboard import as_data
 from latebloom.search.dry_run import dry_run
 from support.averaged_histories import AveragedHistory
+from support.file_searches import forget_modules
 from support.own_code import own_sweep, search_function, search_script
 from support.searches import search_locally, sweep_of
 from support.tasks import Line, straight
 
 FOLDS = {"fold": [0, 1, 2]}
+
+
+@pytest.fixture(autouse=True)
+def own_modules(tmp_path):
+    yield
+    forget_modules(tmp_path)
 
 
 class Folded(Line):
@@ -154,6 +161,7 @@ def test_bad_averaging_is_refused(average_over, problem):
         sweep_of({"split": 0, "size": {"value": 2, "when": {"split": 1}}}, search={"average_over": average_over})
 
 
+@pytest.mark.slow
 def test_a_wider_space_keeps_the_means_and_a_fold_that_always_failed_is_tried_again(tmp_path):
     code = """
     import pathlib
@@ -192,6 +200,7 @@ def test_constraints_are_on_the_mean_and_a_model_that_breaks_one_is_pointed_out(
     assert any("t0001-m1, does not: ms is 7" in warning for warning in result.warnings)
 
 
+@pytest.mark.slow
 def test_a_run_that_stops_past_its_peak_keeps_its_best_and_runs_without_a_shared_epoch_are_refused(tmp_path):
     code = """
     def train(trial):

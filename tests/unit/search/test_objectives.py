@@ -14,9 +14,16 @@ from latebloom.schedulers.front import NearFront
 from latebloom.search import planner
 from latebloom.search.dry_run import dry_run
 from latebloom.search.trying import try_a_possible_point
+from support.file_searches import forget_modules
 from support.own_code import own_sweep, search_function
 from support.searches import search_locally, sweep_of
 from support.tasks import Line
+
+
+@pytest.fixture(autouse=True)
+def own_modules(tmp_path):
+    yield
+    forget_modules(tmp_path)
 
 
 def brute_force(rows):
@@ -93,6 +100,7 @@ def test_a_paused_search_finds_the_front_of_a_full_one(tmp_path, scheduler):
     assert data[-1]["confirmed"]["val/accuracy"]["mean"] == pytest.approx(result.front[-1].best_value)
 
 
+@pytest.mark.slow
 def test_a_constraint_picks_the_best_that_meets_it_on_fresh_seeds_too(tmp_path):
     keys = {"metric": "val/accuracy", "constraints": {"val/latency_ms": {"max": 4}}}
     result = search_function(tmp_path, TRADE_OFF, GRID, 8, search={"scheduler": "promote"}, **keys)

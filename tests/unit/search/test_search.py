@@ -169,6 +169,7 @@ def test_a_trial_that_keeps_losing_its_worker_runs_out_of_retries(tmp_path):
     assert state.trials["t0002"].reason == "max_epochs"
 
 
+@pytest.mark.slow
 def test_a_budget_is_kept_the_leader_finishes_and_raising_it_extends(tmp_path, monkeypatch):
     def budgeted(seconds):
         return sweep_of(search={"trials": None, "budget": {"worker_hours": seconds / 3600}})
