@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from latebloom.results.confirmation import LEVEL, Interval
 
 _ROUNDING = 1e-12  # of the values' size: a spread below it is none
+_FEWEST_ALIKE = 3  # A coarse metric often gives the same difference on two seeds by chance.
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,10 @@ def gap_between(a: Mapping[str, float], b: Mapping[str, float], choices: tuple[i
     # Picking flatters both sides, and the two partly cancel. So the wider choice bounds it, and shares the 5%.
     widest = max(choices)
     interval = adjusted = None
-    if error > _ROUNDING * max(map(abs, first + second)):
+    rounding = _ROUNDING * max(map(abs, first + second))
+    # Where the seed moves both by the same amount, a difference without spread is a sure one.
+    is_exact = len(shared) >= _FEWEST_ALIKE and statistics.stdev(first) > rounding < abs(means[1] - means[0])
+    if error > rounding or is_exact:
         interval = _around(means[1] - means[0], error, freedom, LEVEL)
         adjusted = _around(means[1] - means[0], error, freedom, 1 - (1 - LEVEL) / widest)
     return Gap(paired, (len(first), len(second)), means, interval, adjusted, widest)

@@ -171,17 +171,24 @@ def test_both_units_are_shown_and_the_resources_choose_between_them(tmp_path, co
     ("reruns", "said"),
     [
         (None, "may be luck"),
-        ({"t1": on_seeds(0.5)}, "by the same on each"),
+        ({"t1": [0.5] * 5}, "by the same on each"),
         ({"t1": [*on_seeds(0.5, 1)[:4], None]}, "leaves out 1 seed on which it failed"),
     ],
     ids=["one seed", "no spread", "diverged"],
 )
 def test_a_lead_without_evidence_wins_nothing(tmp_path, compared, reruns, said):
-    record(tmp_path / "a", [1.0], {"t1": on_seeds(1.0)})
+    record(tmp_path / "a", [1.0], {"t1": [1.0] * 5})
     record(tmp_path / "b", [0.5], reruns)
     data = compared()
     assert (data["outcome"], data["winner"], data["at_end"]["ahead"]) == ("uncertain", None, "b")
     assert said in data["verdict"]
+
+
+def test_the_same_difference_on_seeds_that_move_both_is_a_win(tmp_path, compared):
+    record(tmp_path / "a", [1.0], {"t1": on_seeds(1.0)})
+    record(tmp_path / "b", [0.5], {"t1": on_seeds(0.5)})
+    data = compared()
+    assert (data["outcome"], data["winner"]) == ("better", "b")
 
 
 def test_what_differs_is_listed_and_what_limits_the_answer_is_noted(tmp_path, compared):
