@@ -180,7 +180,7 @@ def test_once_the_search_is_over_add_gives_the_overrides_that_try_the_values(tmp
 @pytest.mark.slow
 @pytest.mark.parametrize(("status", "workers"), [("running", 3), ("paused", 1), ("closing", 2)])
 def test_a_stopped_trial_keeps_its_results_and_never_trains_again(tmp_path, workers, status):
-    sweep = sweep_of({"lr": {"grid": [0.05, 0.001, 0.002, 0.003]}}, epochs=4, search={"trials": 4})
+    sweep = sweep_of({"lr": {"grid": [0.05, 0.1, 0.002, 0.003]}}, epochs=4, search={"trials": 4})
 
     def is_time(run, messages):
         trial = run.state.trials.get("t0001")
