@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import optuna
+from pruning import cell, heading, show
 
 from latebloom.config.space import Choice, Point, Space
 from latebloom.config.sweep import MAX_TRIALS
@@ -149,20 +150,6 @@ def earlier_search(table: Curves, sampler: str, seed: int) -> EarlierSweep:
 
 def reversed_sweep(earlier: EarlierSweep) -> EarlierSweep:
     return rank_trials([(trial.point, -trial.rank) for trial in reversed(earlier)])
-
-
-def show(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def heading(title: str, *columns: str) -> None:
-    print(f"\n{title}\n")
-    show(*columns)
-    show(*["---"] * len(columns))
-
-
-def cell(result: Replay) -> str:
-    return f"{result.regret:.3f} ± {result.standard_error or 0:.3f}"
 
 
 def ratio(result: Replay, peer: Replay) -> float:

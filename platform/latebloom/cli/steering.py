@@ -20,14 +20,14 @@ def add(
 ) -> None:
     """Add a trial to a running sweep. A key that you leave out has the best trial's value."""
     from latebloom.config.added_point import as_words, completed, read_values
-    from latebloom.config.space_notation import read_space
+    from latebloom.config.space_changes import space_of
     from latebloom.results.ranking import ranked
     from latebloom.search.steering import trial_at
     from latebloom.storage.lease import holder
     from latebloom.storage.requests import Request, send, wait_for_answer
 
     state = find_state(name, dir)
-    space = read_space({section: state.sweep[section] for section in ("params", "loop")})
+    space = space_of(state.sweep)
     given = read_values(space, values)
     leader = next((trial for trial in ranked(state) if trial.usable), None)
     point = completed(space, given, leader.point if leader else {})

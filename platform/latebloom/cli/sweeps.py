@@ -67,7 +67,8 @@ def _train_afresh(
 ) -> None:
     from latebloom.cli.debugging import for_debugger, read_repeat
     from latebloom.config.sweep_file import one_configuration, read_sweep
-    from latebloom.search.repeating import compare_curves, job_ends
+    from latebloom.search.repeating import compare_curves
+    from latebloom.search.retraining import job_ends
     from latebloom.storage.store import Store
     from latebloom.tracking.location import locate_tracker
 

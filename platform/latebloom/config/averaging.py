@@ -9,6 +9,7 @@ from typing import Any
 
 from latebloom.config.differences import flattened
 from latebloom.config.space import Point
+from latebloom.config.space_changes import is_under
 from latebloom.config.space_notation import KINDS, full_key
 from latebloom.config.values import copied, likeness
 from latebloom.errors import SettingError
@@ -45,7 +46,7 @@ def check_averaging(average_over: Mapping[Any, Any], searched: Collection[str], 
             raise SettingError(where, "lists a value twice, which would narrow the interval falsely. Remove one.")
         if key == "loop.epochs":
             raise SettingError(where, "is the horizon that all runs share. Average over loop.seed or a parameter.")
-        if any(overlaps(key, other) for other in searched):
+        if is_under(key, searched) or any(is_under(other, [key]) for other in searched):
             raise SettingError(where, f"{key} is searched too. Remove its range, as every trial takes all its values.")
     count = math.prod(map(len, listed.values()))
     if count > MAX_MEMBERS:
@@ -53,11 +54,6 @@ def check_averaging(average_over: Mapping[Any, Any], searched: Collection[str], 
             "search.average_over",
             f"makes {count:,} runs of each trial; the limit is {MAX_MEMBERS}. List fewer.",
         )
-
-
-def overlaps(key: str, other: str) -> bool:
-    """Whether two dotted keys are the same, or one lies under the other."""
-    return f"{key}.".startswith(f"{other}.") or f"{other}.".startswith(f"{key}.")
 
 
 def with_values(configuration: Mapping[str, Any], values: Point) -> dict[str, Any]:

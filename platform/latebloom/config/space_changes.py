@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeGuard
 
 from latebloom.config.differences import flattened
 from latebloom.config.loop_settings import CHANGEABLE, LoopSettings
@@ -82,8 +82,8 @@ def as_drawn(distribution: Distribution, value: Any) -> Any:
     return nearest if is_on_a_step else UNKNOWN
 
 
-def is_number(value: Any) -> bool:
-    return type(value) is int or (type(value) is float and math.isfinite(value))
+def is_number(value: Any) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool) and -math.inf < value < math.inf
 
 
 class Placement:

@@ -13,8 +13,8 @@ from torch import nn
 from latebloom.errors import UnreportedMetric
 from latebloom.training import rng
 from latebloom.training.checkpoints import deserialize
+from latebloom.training.weights import parameter_count
 from latebloom.worker.own_code.link import Channel, Files, LoopLeft, Paused, Resume
-from latebloom.worker.own_code.loop_state import parameter_count
 from latebloom.worker.own_code.script_hooks import script_channel
 from latebloom.worker.own_code.shared_weights import refuse_inherited
 

@@ -2,18 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 
 from latebloom.config.space import Choice, Distribution, Point, Range, Space
+from latebloom.config.space_changes import is_number
 
 _FAR = 1.0  # in widths of a range: a value further outside it than this counts as that far
 NOT_LISTED = -1.0  # the position of a value that a choice does not offer
-
-
-def is_number(value: Any) -> TypeGuard[float]:
-    return isinstance(value, int | float) and not isinstance(value, bool) and -math.inf < value < math.inf
 
 
 def position(distribution: Distribution, value: Any) -> float:

@@ -26,6 +26,7 @@ from latebloom.training.parallel import DistributedContext
 from latebloom.training.task import Task
 from latebloom.training.trainer import Trainer
 from latebloom.training.weight_copies import recommend_saving_frozen_once
+from latebloom.training.weights import parameter_count
 from latebloom.worker.task_loading import TaskRef, locate_code
 from latebloom.worker.task_validation import Demands, validate_task
 
@@ -208,7 +209,7 @@ def dry_run(sweep: Sweep, reference: TaskRef | None = None, point: Point | None 
     fraction = min((whole.max_steps or steps) / steps, 1)
     return DryRun(
         device=learner.context.device.type,
-        parameters=sum(parameter.numel() for parameter in learner.model.parameters()),
+        parameters=parameter_count(learner.model),
         samples=sizes.samples,
         unfinished=sizes.unfinished,
         metrics=tried.metrics,

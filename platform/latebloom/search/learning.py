@@ -7,7 +7,7 @@ from typing import Any
 
 from latebloom.config.objectives import Criteria
 from latebloom.config.space import Choice, Distribution, Point
-from latebloom.config.space_changes import is_under
+from latebloom.config.space_changes import is_number, is_under
 from latebloom.config.sweep import Sweep
 from latebloom.config.values import key_text
 from latebloom.errors import InputError, SettingError, nearest
@@ -15,7 +15,7 @@ from latebloom.results.selection import select_winner
 from latebloom.samplers.base import EarlierSweep, EarlierTrial, TrialHistory
 from latebloom.samplers.earlier import moved_inside, opening_points, rank_trials, varied_keys
 from latebloom.samplers.merit import ranks
-from latebloom.samplers.positions import can_stand_for, is_number
+from latebloom.samplers.positions import can_stand_for
 from latebloom.search.points import trial_limit
 from latebloom.storage.events import EarlierSweepRead
 from latebloom.storage.journal import Journal

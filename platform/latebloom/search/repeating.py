@@ -12,7 +12,6 @@ from latebloom.config.space_notation import as_constant
 from latebloom.config.sweep import Sweep
 from latebloom.config.sweep_file import read_sweep
 from latebloom.errors import InputError, nearest
-from latebloom.storage.events import TrialStarted
 from latebloom.storage.state import SweepState
 from latebloom.storage.trial_state import TrialState
 from latebloom.worker.code_history import has_no_file
@@ -63,12 +62,6 @@ def repeat_of(state: SweepState, trial: TrialState, file: Sweep | None, changes:
     if sweep.space.dimensions:
         raise InputError(f"--trial trains one configuration, so {sweep.space.dimensions[0].key} needs a single value.")
     return sweep
-
-
-def job_ends(trial: TrialState) -> list[int]:
-    """A task is evaluated where a job ends, so its repeat must stop there too to give the same curve."""
-    ends = {event.until for event in trial.log if isinstance(event, TrialStarted)}
-    return sorted(ends & {evaluation.epoch for evaluation in trial.evaluations})
 
 
 def compare_curves(metric: str, original: TrialState, repeat: TrialState) -> str:

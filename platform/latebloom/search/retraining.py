@@ -41,10 +41,15 @@ def unrepeatable_warning(state: SweepState, retrained: Retrained) -> WarningRais
     )
 
 
+def job_ends(trial: TrialState) -> list[int]:
+    """The epochs at which a job of its has ended, with an evaluation."""
+    ends = {event.until for event in trial.log if isinstance(event, TrialStarted)}
+    return sorted(ends & {evaluation.epoch for evaluation in trial.evaluations})
+
+
 def next_stop(state: SweepState, trial: TrialState, epoch: int, until: int) -> int:
     """A task is evaluated where a job ends, so it must stop where it first did to find the same best and endings."""
     if state.pausing or epoch >= trial.epochs:
         return until
-    stops = {event.until for event in trial.log if isinstance(event, TrialStarted)}
-    stops &= {evaluation.epoch for evaluation in trial.evaluations}
+    stops = job_ends(trial)
     return min((stop for stop in stops if epoch < stop < until and not is_power_of_two(stop)), default=until)

@@ -9,7 +9,8 @@ import pytest
 import latebloom as lb
 from latebloom.cli.debugging import for_debugger, read_repeat
 from latebloom.errors import InputError
-from latebloom.search.repeating import compare_curves, job_ends
+from latebloom.search.repeating import compare_curves
+from latebloom.search.retraining import job_ends
 from latebloom.search.run import RunOptions, SearchRun
 from latebloom.search.signals import Signals
 from latebloom.storage.store import Store

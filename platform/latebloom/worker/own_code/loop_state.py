@@ -10,14 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from latebloom.errors import InputError
 from latebloom.training import rng, trees
 from latebloom.training.checkpoints import deserialize
-from latebloom.training.weights import are_same_weights, load_tensors, weights_of
+from latebloom.training.weights import are_same_weights, load_tensors, parameter_count, weights_of
 from latebloom.worker.own_code.link import Files, Resume
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -29,10 +28,6 @@ def unwrapped(module: nn.Module) -> nn.Module:
     while isinstance(module, DistributedDataParallel | nn.DataParallel):
         module = module.module
     return module
-
-
-def parameter_count(model: nn.Module) -> int:
-    return sum(weight.numel() for weight in model.parameters() if not is_lazy(weight))
 
 
 def spread(objects: Mapping[str, Any]) -> dict[str, Any]:
