@@ -40,6 +40,7 @@ def test_an_unknown_kind_is_refused(project):
         ("print('a last word')", "No line of its output matched(.|\n)*a last word"),
     ],
 )
+@pytest.mark.slow
 def test_it_finds_a_script_that_gives_no_result(project, code, said):
     (project / "script.py").write_text(code)
     (project / "sweep.yaml").write_text("command: [python, script.py]\nmetrics: {loss: 'loss (.+)'}")

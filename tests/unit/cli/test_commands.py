@@ -27,6 +27,7 @@ finally:
         (["run", "groking"], 2, 'Did you mean "grokking"?'),
     ],
 )
+@pytest.mark.slow
 def test_quick_commands_load_neither_torch_nor_ray(tmp_path, arguments, status, said):
     search_locally(tmp_path, sweep_of(search={"trials": 10}))
     (tmp_path / "bad.yaml").write_text("task: grokking\nloop: {epoch: 3}\n")

@@ -58,6 +58,7 @@ def agent_line(tmp_path, monkeypatch):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_line_is_the_agents(tmp_path, monkeypatch, agent_line, command):
     monkeypatch.setenv("DATA", "/data {seed}")
     sweep, _ = imported(tmp_path, command=command, parameters=PARAMETERS)

@@ -226,6 +226,7 @@ def test_a_users_text_stays_text(tmp_path, caplog, text, shown):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_any_values_make_sound_charts(tmp_path, trials, values):
     draw = random.Random(1)
     state = invented(tmp_path, trials, 3, lambda *_: draw.choice(values), {"lr": PARAMS["lr"]}, ["val/loss"])

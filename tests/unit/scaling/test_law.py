@@ -171,6 +171,7 @@ def test_the_command_prints_json(command):
     assert found["best_split"]["size"] * found["best_split"]["data"] == pytest.approx(1e20)
 
 
+@pytest.mark.slow
 def test_the_command_says_which_way_it_misses_and_draws_the_fit(command, tmp_path):
     status, said = command("--plot", "fit.svg", "--forecast", "1e10", "--budget", "1e21")
     assert status == 0 and "the worst 2.0% too low" in said and "All are too low" in said

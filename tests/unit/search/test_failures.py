@@ -208,6 +208,7 @@ def test_a_rerun_that_fails_once_is_tried_again(tmp_path):
 
 
 @pytest.mark.parametrize("reruns", [["t0001-s2"], ["t0001-s1", "t0001-s2", "t0001-s3"]])
+@pytest.mark.slow
 def test_a_lasting_error_in_reruns_costs_no_win_and_the_next_run_mends_it(tmp_path, reruns):
     sweep = sweep_of(GOOD_AND_BAD, epochs=4, search=CONFIRM)
     search_locally(tmp_path, sweep, intercept=failing_reruns(reruns, 100))

@@ -6,6 +6,7 @@ QUICK = 30
 
 
 @pytest.mark.parametrize("seed", range(QUICK))
+@pytest.mark.slow
 def test_the_promises_hold_after_any_history(tmp_path, seed):
     History(seed, tmp_path).play()
 

@@ -25,6 +25,7 @@ def assert_as_if_straight(state, epochs=8):
         assert curve(trial) == expected[: trial.epochs]
 
 
+@pytest.mark.slow
 def test_continued_trials_match_straight_runs_and_repeat_no_epoch(tmp_path):
     sweep = sweep_of({"dropout": 0.2}, search={"trials": 10}, task_args={"notes": str(tmp_path)})
     state = search_locally(tmp_path, sweep).state
@@ -36,6 +37,7 @@ def test_continued_trials_match_straight_runs_and_repeat_no_epoch(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_no_evaluation_is_lost_or_doubled_whatever_dies(tmp_path, seed):
     chance = random.Random(seed)
     scheduler, sampler = ("promote", "none")[seed % 2], ("random", "tpe")[seed // 2]
@@ -185,6 +187,7 @@ def test_a_budget_is_kept_the_leader_finishes_and_raising_it_extends(tmp_path, m
     assert state.epochs_trained > first.epochs_trained and state.id == first.id
 
 
+@pytest.mark.slow
 def test_finalists_share_fresh_seeds_and_the_test_split_is_scored_once(tmp_path):
     sweep = sweep_of(search={"confirm": {"top": 2, "seeds": 3}})
     search_locally(tmp_path, sweep)

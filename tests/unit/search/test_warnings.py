@@ -100,6 +100,7 @@ class Scored(Line):
     ("metric", "mode", "advice"),
     [("quality", "min", "mode: max"), ("loss", "max", "mode: min"), ("quality", "max", None), ("cost", "min", None)],
 )
+@pytest.mark.slow
 def test_a_metric_that_gets_worse_as_the_model_learns_is_warned_of(tmp_path, metric, mode, advice):
     said = warnings_of(tmp_path, sweep_of(task=Scored, epochs=4, metric=f"val/{metric}", mode=mode))
     assert advice in said if advice else "mode:" not in said
@@ -124,6 +125,7 @@ class Typed(Line):
 
 @pytest.mark.parametrize("task", [Line, Typed])
 @pytest.mark.parametrize(("name", "remedy"), [("learning_rate", "params.lr"), ("seed", "loop.seed")])
+@pytest.mark.slow
 def test_a_parameter_that_nothing_reads_is_named(tmp_path, monkeypatch, capsys, task, name, remedy):
     monkeypatch.setattr(maintenance, "_FINDINGS_SECONDS", 0)
     monkeypatch.setattr(maintenance._Periodic, "run_if_due", lambda self: self.action())

@@ -46,6 +46,7 @@ def test_damage_before_the_end_and_a_newer_format_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("kept", [0.0, 0.5, 0.95])
+@pytest.mark.slow
 def test_a_search_goes_on_after_losing_the_end_of_its_record(tmp_path, kept):
     search_locally(tmp_path, sweep_of(search={"trials": 3}))
     last = max((tmp_path / "s/record").iterdir())

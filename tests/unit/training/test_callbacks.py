@@ -157,6 +157,7 @@ class Break(lb.Callback):
 
 @pytest.mark.parametrize("crash", [False, True])
 @pytest.mark.parametrize("batch", [22, 25, 28])
+@pytest.mark.slow
 def test_a_resume_repeats_no_row(batch, crash, tmp_path):
     def run(name, *more):
         callbacks = [lb.Statistics("batch"), lb.CsvLog(per="batch"), *more]

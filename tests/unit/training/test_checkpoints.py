@@ -71,6 +71,7 @@ def weights(checkpoint):
 @pytest.mark.parametrize("name", TRIALS)
 @settings(max_examples=4, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.tuples(st.integers(1, 12), st.integers(1, 5)), min_size=2, max_size=4))
+@pytest.mark.slow
 def test_any_pauses_and_interruptions_give_the_uninterrupted_run(name, breaks):
     task, options = TRIALS[name][0], EVERYTHING | TRIALS[name][1]
     whole, saved, metrics = drive(task, **options), None, {}

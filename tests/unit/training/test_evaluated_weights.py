@@ -46,6 +46,7 @@ class Halved(Blobs):
 
 @pytest.mark.parametrize("task", [Halved(24), Normed(24, dropout=0.3)])
 @pytest.mark.parametrize("halt", [2, 9, 22])
+@pytest.mark.slow
 def test_the_average_goes_on_exactly_after_a_pause(task, halt):
     options = {"epochs": 5, "average": {"kind": "ema"}}
     whole = drive(task, **options)
@@ -145,6 +146,7 @@ def test_a_schedule_free_optimizer_is_scored_and_saved_as_its_authors_say(name, 
 
 @pytest.mark.parametrize("name", SCHEDULE_FREE)
 @pytest.mark.parametrize("average", [None, {"at_latest": 1}])
+@pytest.mark.slow
 def test_neither_pauses_nor_evaluations_change_schedule_free_training(name, average):
     task, options = schedule_free(name, Normed), {"epochs": 3, "average": average}
     whole = drive(task, **options)

@@ -62,6 +62,7 @@ def assert_like_whole_checkpoints(folder, whole):
 @pytest.mark.filterwarnings("error:.*other frozen weights")
 @pytest.mark.parametrize("how", ["not at all", "data", "one number", "replaced", "refrozen"])
 @pytest.mark.parametrize("pauses", [(), pytest.param((1, 2, 3), marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_every_checkpoint_loads_as_a_whole_one_would_however_frozen_weights_change(tmp_path, how, pauses):
     whole = fit(Tuned(), epochs=4, average={}, callbacks=[Meddler(how)], dir=tmp_path / "whole")
     for epochs in (*pauses, 4):
@@ -104,6 +105,7 @@ class Sharing(Tuned):
 
 @pytest.mark.filterwarnings("ignore:.*other frozen weights")
 @pytest.mark.parametrize("cause", ["a callback", "another base"])
+@pytest.mark.slow
 def test_a_base_that_trials_share_is_refused_once_one_has_changed_it(tmp_path, cause):
     task = Sharing()
     for epochs in (1, 2):
@@ -189,6 +191,7 @@ def test_a_spoilt_frozen_file_is_refused_and_a_resume_mends_it_from_the_model(tm
 
 
 @pytest.mark.parametrize(("how", "said"), [("missing", "frozen weights of .* not found"), ("flipped", "is damaged")])
+@pytest.mark.slow
 def test_with_the_file_and_the_base_model_both_gone_a_trial_starts_again_and_says_so(tmp_path, monkeypatch, how, said):
     fit(Tuned(), epochs=1, dir=tmp_path, save_frozen=False)
     spoil(tmp_path, how)

@@ -35,6 +35,7 @@ def assert_pauses_change_nothing(task, **options):
 
 
 @pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.slow
 def test_a_callbacks_change_survives_pauses(name):
     whole = assert_pauses_change_nothing(Changed(name))
     assert whole.metrics[4]["val/loss"] != drive(Changed(), **LOOP).metrics[4]["val/loss"]

@@ -102,6 +102,7 @@ def test_extra_evaluations_advance_no_rule():
 
 @settings(max_examples=30, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.integers(0, 6), min_size=8, max_size=8), st.integers(1, 3), st.integers(1, 6), st.booleans())
+@pytest.mark.slow
 def test_a_pause_or_a_shorter_first_horizon_changes_no_decision(values, patience, epoch, extended):
     task = Scripted(values)
     options = {"metric": "val/value", "eval_at_start": True, "full_train": False, "stop": {"patience": patience}}

@@ -38,6 +38,7 @@ def curve(result):
 @pytest.mark.parametrize("event", ["on_eval_start", "on_eval_end", "on_evaluation", "on_epoch_end"])
 @pytest.mark.parametrize("average", [None, {}])
 @pytest.mark.parametrize(("metric", "split"), [("val/loss", "val"), ("full_train/loss", "train")])
+@pytest.mark.slow
 def test_the_best_weights_give_the_best_value_and_a_resume_keeps_the_change(event, average, metric, split, tmp_path):
     def run(epochs, folder=None):
         callbacks = [meddler(event), lb.Statistics()]

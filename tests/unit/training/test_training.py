@@ -83,6 +83,7 @@ def test_an_overflow_under_loss_scaling_skips_the_step_and_is_no_divergence():
 
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(st.integers(1, 20), st.integers(1, 21), st.integers(1, 9), st.integers(1, 2), st.integers(1, 2))
+@pytest.mark.slow
 def test_any_accumulation_gives_the_gradient_of_the_weighted_mean(count, batch_size, micro, losses, repeats):
     names, params = ("square", "absolute")[:losses], {"batch_size": batch_size, "lr": 0}
     task, options = recording(Masked(names, train=count)), {"epochs": 2, "max_steps": 5, "full_train": False}

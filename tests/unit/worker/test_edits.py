@@ -174,6 +174,7 @@ def loss_of(model, split="val"):
 
 @pytest.mark.parametrize("given", ["class", "file", "notebook"])
 @pytest.mark.parametrize(("file", "old", "new"), [("layers.py", "ReLU", "Tanh"), ("parts/sizes.py", "4", "5")])
+@pytest.mark.slow
 def test_an_edit_to_a_helper_is_noticed_whenever_it_is_imported(helped, given, file, old, new):
     task = importlib.import_module("task").Helped
     if given == "notebook":
@@ -200,6 +201,7 @@ def test_a_worker_that_starts_after_an_edit_runs_the_recorded_code(helped):
 
 
 @pytest.mark.parametrize("manifests_name_code", [True, False])
+@pytest.mark.slow
 def test_old_and_new_trials_load_with_the_code_that_trained_each(helped, manifests_name_code):
     def sweep(trials):
         return plane_sweep("task.py:Helped", [0.1, 0.0001], search={"trials": trials}, tracking={"model": trials > 1})

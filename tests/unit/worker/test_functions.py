@@ -125,6 +125,7 @@ def unsaving(trial):
 
 
 @pytest.mark.parametrize("function", [gan, everything, cosine])
+@pytest.mark.slow
 def test_a_paused_curve_equals_that_of_the_function_run_alone(project, function):
     result = search_with_sources(project, own_sweep(function, RATES, 8, {"scheduler": "promote"}))
     assert was_resumed(result) and result._state.pausing == "checkpoint"
@@ -135,6 +136,7 @@ def test_a_paused_curve_equals_that_of_the_function_run_alone(project, function)
 
 @pytest.mark.parametrize("function", [gan, unsaving])
 @pytest.mark.parametrize("delivery", [2, 4])
+@pytest.mark.slow
 def test_a_killed_driver_loses_nothing(project, function, delivery):
     sweep = own_sweep(function, RATES, 6, {"scheduler": "promote"})
     deliveries = iter(range(1000))
@@ -310,6 +312,7 @@ def test_the_stopping_rules_hold(project, curve, loop, reason, epochs):
         ("import time\n    while True: time.sleep(0.01)", "hung: it reported nothing in 0.5 s"),
     ],
 )
+@pytest.mark.slow
 def test_a_function_that_cannot_give_a_result_says_why(project, body, said):
     with pytest.raises((SearchError, lb.InputError)):
         search_function(project, f"def train(trial):\n    {body}", epochs=2, search={"timeout": 0.5})

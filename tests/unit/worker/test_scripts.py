@@ -56,6 +56,7 @@ def test_a_script_in_another_language_is_pruned_while_it_runs(project):
 
 
 @pytest.mark.parametrize("order", [("train", "val", "acc"), ("val", "acc", "train"), ("acc", "train", "val")])
+@pytest.mark.slow
 def test_values_on_separate_lines_stay_with_their_epoch(project, order):
     code = f"""
     import time
@@ -98,6 +99,7 @@ def test_a_script_that_gives_more_or_fewer_values_than_epochs(project):
         ("input()", "EOFError", "EOFError"),
     ],
 )
+@pytest.mark.slow
 def test_a_script_that_fails_ends_its_trial_with_the_reason_and_its_last_lines(project, code, said, logged):
     with pytest.raises(SearchError):
         search_script(project, code, epochs=2, metrics=LOSS, search={"timeout": 1})
@@ -390,6 +392,7 @@ def test_a_flag_that_argparse_would_misread_is_refused_with_a_remedy_that_works(
     assert [(trial.params["norm"], trial.best_value) for trial in trials] == [(False, 0), (True, 1)]
 
 
+@pytest.mark.slow
 def test_a_metric_in_a_progress_bar_is_named_as_the_cause(project):
     code = "for n in range(4): print(f'\\rloss {n}', end='')"
     result = search_script(project, code, {"x": {"grid": [1, 2]}}, 4, metrics=LOSS)
