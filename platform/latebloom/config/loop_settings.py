@@ -98,6 +98,7 @@ class LoopSettings(Checked):
     lr_drop: RateDrop | None = None
     average: Average | None = None
     stop: StopRules | None = None
+    mup: dict[str, Count] | None = None  # each parameter that sets a width, and its base value
 
     eval_at_start: bool = False
     eval_every: Count = 1
