@@ -49,6 +49,11 @@ class Document:
         origin = f"override {text[:80]}"
         if len(path) > 2 * MAX_DEPTH:
             raise InputError(f"{origin}: nested over {MAX_DEPTH} deep. Flatten it.")
+        self.set(key.strip(), _Reader(origin, numbered=False).read(value), origin)
+
+    def set(self, key: str, value: Any, origin: str) -> None:
+        """`key` is dotted, and `origin` says where the value comes from."""
+        path = key.split(".")
         node: Any = self.values
         depth = 0
         while depth < len(path):
@@ -62,13 +67,12 @@ class Document:
                     self.origins[".".join(path[: depth + 1])] = origin
             depth += parts
             if depth == len(path):
-                node[place] = _Reader(origin, numbered=False).read(value)
+                node[place] = copied(value)
             else:
                 child = node[place] if isinstance(node, list) else node.get(place)
                 if not isinstance(child, dict | list):
                     node[place] = {}
                 node = node[place]
-        key = ".".join(path)
         self.origins = {known: at for known, at in self.origins.items() if not known.startswith(key + ".")}
         self.origins[key] = origin
 

@@ -13,8 +13,10 @@ from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError, model
 
 from latebloom.config.averaging import averaged_values, check_averaging, member_points, with_values
 from latebloom.config.command import DEFAULT_FLAGS, Command, check_placeholders, read_command
+from latebloom.config.differences import flattened
 from latebloom.config.direction import known_mode
 from latebloom.config.document import Document
+from latebloom.config.ladder import MAX_NAME_BYTES, TRAINING_SECTIONS, Ladder, section_of
 from latebloom.config.lookalikes import check_lookalikes
 from latebloom.config.loop_settings import LoopSettings, check_own_loop
 from latebloom.config.objectives import Criteria, Limits, Mode, check_objectives, leading_objective
@@ -146,8 +148,10 @@ class Sweep(Checked):
     resources: Resources = Resources()
     keep: Keep = Keep()
     tracking: Tracking = Tracking()
+    ladder: Ladder | None = None
 
     _document: Document | None = PrivateAttr(None)
+    _overrides: tuple[str, ...] = PrivateAttr(())
     _mode_was_given: bool = PrivateAttr(False)
     _warnings: dict[str, str] = PrivateAttr(default_factory=dict)
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
@@ -167,6 +171,8 @@ class Sweep(Checked):
             given["mode"] = "max"
         if isinstance(given.get("task_args"), dict):  # They are keywords.
             given["task_args"] = {key_text(name): value for name, value in given["task_args"].items()}
+        if "ladder" in given:
+            given = _with_first_step(given)
         try:
             super().__init__(**{"loop": {}, **given})
         except ValidationError as error:
@@ -177,6 +183,7 @@ class Sweep(Checked):
         if not self.metric:
             raise SettingError("metric", "is empty. Name one, such as val/loss.")
         self._check_criteria()
+        self._check_ladder()
         self._mode_was_given = mode_was_given
         self._warnings = check_lookalikes(self.params, self.loop, self.task_args)
         if self.metric.startswith(("test/", "test_")) and not self._must_be_a_task:
@@ -225,6 +232,14 @@ class Sweep(Checked):
             for name in names:
                 if name.startswith("test/") and self._must_be_a_task:
                     raise SettingError(f"{section}.{name}", TEST_METRIC)
+
+    def _check_ladder(self) -> None:
+        if self.ladder and self.objectives:
+            raise SettingError(
+                "objectives", "a ladder follows one best setting from size to size. Use metric, with constraints."
+            )
+        if self.ladder and len(self.name.encode()) > MAX_NAME_BYTES:
+            raise SettingError("name", f"is over {MAX_NAME_BYTES} bytes, the limit for a ladder. Shorten it.")
 
     def _check_configuration(self, configuration: dict[str, Any]) -> None:
         loop = configuration["loop"]
@@ -377,6 +392,7 @@ class Sweep(Checked):
     def recorded(self) -> dict[str, Any]:
         """Plain data, with a class or a function by its name, and a command as text in `task` too."""
         keys = self.model_dump(exclude={"task"} if self.script else {"task", "command", "flags", "metrics"})
+        del keys["ladder"]  # Each of its steps is recorded as a sweep without one.
         if self.script:
             keys["task"] = shlex.join(self.script.arguments)
         else:
@@ -397,6 +413,22 @@ class Sweep(Checked):
         if "sampler" not in self.search.model_fields_set:
             del keys["search"]["sampler"]
         return keys
+
+
+def _with_first_step(given: dict[str, Any]) -> dict[str, Any]:
+    """What only a ladder's steps set has the first one's value, so that the sweep can also be trained alone."""
+    document = Document("", {section: given.get(section, {}) for section in TRAINING_SECTIONS})
+    if not all(isinstance(section, dict) for section in document.values.values()):
+        return given
+    present = list(flattened(document.values))
+    for key, value in check(Ladder, given["ladder"], "ladder").set_everywhere().items():
+        if section_of(key) in TRAINING_SECTIONS and not any(_overlap(key, other) for other in present):
+            document.set(key, value, "")
+    return given | document.values
+
+
+def _overlap(key: str, other: str) -> bool:
+    return "." in other and (f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}."))
 
 
 def _with_leading_objective(given: dict[str, Any]) -> dict[str, Any]:

@@ -2,12 +2,14 @@
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 from latebloom.config.averaging import averaged_values
 from latebloom.config.document import Document, read_document
+from latebloom.config.ladder import RUNNING_SECTIONS, section_of, without_key
 from latebloom.config.space_notation import as_constant
 from latebloom.config.sweep import Sweep
 from latebloom.config.values import key_text
@@ -47,10 +49,13 @@ def read_sweep(source: str | os.PathLike[str] | Sweep, overrides: Sequence[str] 
 def _build(document: Document, folder: Path, overrides: Sequence[str]) -> Sweep:
     for override in overrides:
         document.override(override)
+        key = override.partition("=")[0].strip()
+        if "ladder" in document.values and section_of(key) in RUNNING_SECTIONS:  # It holds for every step.
+            document.values["ladder"] = without_key(document.values["ladder"], key)
     try:
         sweep = Sweep(**{key_text(key): value for key, value in document.values.items()})
     except SettingError as error:
-        raise document.locate(error) from None
+        raise document.locate(_in_first_step(error, document)) from None
     for override in overrides:
         key = override.partition("=")[0]
         if key in averaged_values(sweep.search.average_over):
@@ -60,7 +65,25 @@ def _build(document: Document, folder: Path, overrides: Sequence[str]) -> Sweep:
             )
     sweep._document = document
     sweep._folder = folder
+    sweep._overrides = tuple(overrides)
     return sweep
+
+
+def _in_first_step(error: SettingError, document: Document) -> SettingError:
+    """A key that the file has only in its ladder is at fault there."""
+    for written in (error.key, error.key.removeprefix("params.")):
+        if error.key not in document.origins and f"ladder.steps.0.{written}" in document.origins:
+            return SettingError(f"ladder.steps.0.{written}", error.problem)
+    return error
+
+
+def changed_sweep(sweep: Sweep, changes: Mapping[str, Any], written_at: Mapping[str, str]) -> Sweep:
+    """With values set by dotted key. `written_at` gives the key of the sweep's file that a change comes from."""
+    origins = dict(sweep._document.origins) if sweep._document else {}
+    document = Document(sweep._document.name if sweep._document else sweep.name, sweep._keys(), dict(origins))
+    for key, value in changes.items():
+        document.set(key, value, origins.get(written_at.get(key, key), document.name))
+    return _build(document, sweep._folder, ())
 
 
 def one_configuration(sweep: Sweep) -> Sweep:
@@ -72,6 +95,7 @@ def one_configuration(sweep: Sweep) -> Sweep:
     params = {key: as_constant(value) for key, value in values.items()}
     changed = {
         "name": f"{sweep.name}-train",
+        "ladder": None,
         "search": search,
         "params": params,
         "loop": middle["loop"],

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from latebloom.errors import InputError
 from latebloom.storage.store import Store
@@ -50,6 +50,7 @@ class LadderRecord:
     data_unit: str  # likewise "samples"
     steps: list[Stage]  # from the smallest up
     target: Stage | None
+    warnings: list[str] = field(default_factory=list)  # those about the whole ladder
     former: list[Stage] = field(default_factory=list)  # those that the sweep file no longer lists
 
     @property
@@ -70,16 +71,14 @@ def read_ladder(folder: Store) -> LadderRecord | None:
         return None
     try:
         stored = json.loads(folder.read(FILE))
-        if stored["format"] > FORMAT:
-            raise InputError(f"{folder}/{FILE} is from a later version of latebloom. Upgrade to open it.")
-        return TypeAdapter(LadderRecord).validate_python(stored)
-    except (ValueError, KeyError, TypeError, ValidationError) as error:
-        if isinstance(error, InputError):
-            raise
+        if stored["format"] <= FORMAT:
+            return TypeAdapter(LadderRecord).validate_python(stored)
+    except (ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"{folder}/{FILE} is damaged: {error!r:.200}. Remove that file and run the ladder again; "
             "its steps keep their results."
         ) from None
+    raise InputError(f"{folder}/{FILE} is from a later version of latebloom. Upgrade to open it.")
 
 
 def write_ladder(folder: Store, record: LadderRecord) -> None:
