@@ -13,7 +13,7 @@ from latebloom.config.sweep import Sweep
 from latebloom.config.sweep_file import read_sweep
 from latebloom.errors import InputError, SettingError
 from latebloom.results.report.process import ReportProcess
-from latebloom.results.result import Result
+from latebloom.results.result import LadderResult, Result
 from latebloom.search.backend import Backend
 from latebloom.search.devices import announce_devices
 from latebloom.search.display import Display
@@ -56,12 +56,30 @@ def run_sweep(sweep: Sweep, options: RunOptions) -> Result:
     _refuse_temporary_dir(options.dir)
     try:
         with Signals() as signals:
+            if sweep.ladder:
+                return _run_ladder(sweep, options, signals)
             return _run_sweep(sweep, options, signals)
     except SettingError as error:
         raise sweep.located(error) from None
 
 
-def _run_sweep(sweep: Sweep, options: RunOptions, signals: Signals) -> Result:
+def _run_ladder(sweep: Sweep, options: RunOptions, signals: Signals) -> Result:
+    from latebloom.ladder.run import run_ladder
+
+    locate_tracker(Store(options.dir), options.tracking_uri)  # A bad one is refused before anything is made.
+
+    def run_stage(stage: Sweep, stage_options: RunOptions, sources: dict[str, str]) -> None:
+        try:
+            _run_sweep(stage, stage_options, signals, sources)
+        except SettingError as error:
+            raise stage.located(error) from None
+
+    ladder = run_ladder(sweep, options, signals, run_stage)
+    return LadderResult(ladder, locate_code(sweep))
+
+
+def _run_sweep(sweep: Sweep, options: RunOptions, signals: Signals, sources: dict[str, str] | None = None) -> Result:
+    """`sources` are those of a task that has been checked already."""
     root = Store(options.dir)
     tracker = locate_tracker(root, options.tracking_uri)
     reference = locate_code(sweep)
@@ -70,7 +88,8 @@ def _run_sweep(sweep: Sweep, options: RunOptions, signals: Signals) -> Result:
         sync = stack.enter_context(SyncProcess(root / sweep.name, tracker))
         # This process is then the worker, and the task may start CUDA as soon as it is imported.
         hidden = 0 if on_ray or sweep.resources.gpus else stack.enter_context(hidden_gpus())
-        sources = _validate(sweep, reference, on_ray)
+        if sources is None:
+            sources = _validate(sweep, reference, on_ray)
         reference = replace(reference, sources=sources)
         run = stack.enter_context(SearchRun(sweep, reference, sources, options, signals))
         sync.start(run.display.say)
@@ -115,9 +134,9 @@ def _validate(sweep: Sweep, reference: TaskRef, on_ray: bool) -> dict[str, str]:
     examples = [sweep.configuration(point)["params"] for point in sweep.probes()]
     if not on_ray or not isinstance(sweep.task, str):  # Torch is loaded in this process anyway, or is not needed.
         return validate_task(reference, examples, Demands.of(sweep))
-    with ValidationProcess(reference, examples, Demands.of(sweep)) as validation:
+    with ValidationProcess(validate_task, reference, examples, Demands.of(sweep)) as validation:
         import_module("latebloom.backends.ray.backend")  # Ray loads while the other process loads torch.
-        return validation.sources()
+        return validation.answer()
 
 
 def _make_backend(

@@ -30,6 +30,12 @@ def check(sweep: SweepFile, overrides: Overrides = None, dir: Dir = "runs", verb
     for warning in read.warnings.values():  # now, as the task may well fail on such a value
         print(f"Warning: {warning}", flush=True)
     try:
+        if read.ladder:
+            from latebloom.cli.ladders import check_stages
+
+            with devices_for_check(read.resources):
+                read, lines = check_stages(read, dir)
+            print(*lines, sep="\n", flush=True)
         learnt = checked_learning(read, dir)
         with devices_for_check(read.resources) as of_devices, capture_mlflow():
             reference = validated(read)
@@ -70,13 +76,14 @@ def _on_resuming(sweep: "Sweep", dir: str) -> list[str]:
 
 
 def _try_task(sweep: "Sweep", reference: "TaskRef", point: "Point") -> tuple[list[str], list[str]]:
+    from latebloom.results.formatting import format_duration
     from latebloom.search.dry_run import dry_run
 
     tried = dry_run(sweep, reference, point)
     more = dict.fromkeys(tried.unfinished, "more than ")
     samples = ", ".join(f"{more.get(split, '')}{count:,} {split}" for split, count in tried.samples.items())
     reported = ", ".join(name for name in tried.metrics if name.startswith(("val/", "full_train/", "train/")))
-    each = _duration(tried.trial_seconds)
+    each = format_duration(tried.trial_seconds)
     cost = [
         f"A whole trial is {tried.steps:,} steps, about {each} on one {tried.device} worker here.",
         *_total_cost(sweep, tried.trial_seconds, can_prune=True),
@@ -96,6 +103,7 @@ def _try_task(sweep: "Sweep", reference: "TaskRef", point: "Point") -> tuple[lis
 
 
 def _try_own_code(sweep: "Sweep", reference: "TaskRef", point: "Point") -> tuple[list[str], list[str]]:
+    from latebloom.results.formatting import format_duration
     from latebloom.search.advice import pausing_note
     from latebloom.search.own_dry_run import needs_ray_train, own_dry_run
 
@@ -107,7 +115,7 @@ def _try_own_code(sweep: "Sweep", reference: "TaskRef", point: "Point") -> tuple
     facts = [
         f"It reports {', '.join(list(first.metrics)[:_MOST_NAMES])}. "
         f"The middle configuration has {sweep.metric} {first.metrics[sweep.metric]:.4g} at epoch {first.epoch}.",
-        f"A whole trial takes about {_duration(seconds)} on one worker here.",
+        f"A whole trial takes about {format_duration(seconds)} on one worker here.",
         *_total_cost(sweep, seconds, can_prune=tried.pausing != "none"),
         pausing_note(sweep, tried.pausing),
     ]
@@ -118,6 +126,7 @@ def _try_own_code(sweep: "Sweep", reference: "TaskRef", point: "Point") -> tuple
 
 def _total_cost(sweep: "Sweep", trial_seconds: float, can_prune: bool) -> list[str]:
     from latebloom.config.averaging import describe_members
+    from latebloom.results.formatting import format_duration
     from latebloom.search.points import trial_limit
 
     budget = sweep.search.budget
@@ -128,16 +137,8 @@ def _total_cost(sweep: "Sweep", trial_seconds: float, can_prune: bool) -> list[s
     trials = "1 whole trial comes" if count == 1 else f"{count:,} whole trials come"
     runs = max(len(sweep.members), 1)
     each = f"Each trial is the mean of {describe_members(sweep.search.average_over)}. " if sweep.members else ""
-    lines = [f"{each}{trials} to about {_duration(count * runs * trial_seconds)} of one worker{pruned}."]
+    lines = [f"{each}{trials} to about {format_duration(count * runs * trial_seconds)} of one worker{pruned}."]
     if confirm := sweep.search.confirm:
         reruns = min(confirm.top, count) * confirm.seeds * runs
-        lines.append(f"The finalists' {reruns:,} reruns add about {_duration(reruns * trial_seconds)}.")
+        lines.append(f"The finalists' {reruns:,} reruns add about {format_duration(reruns * trial_seconds)}.")
     return lines
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.2g} s"
-    if seconds < 6000:
-        return f"{seconds / 60:.0f} min"
-    return f"{seconds / 3600:,.1f} h"

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from latebloom.cli.options import Dir, Json, Name, TrackingUri, Verbose, command_for, find_state
+from latebloom.cli.options import Dir, Json, Name, TrackingUri, Verbose, command_for, find_ladder, find_state
 from latebloom.cli.printing import print_json
 from latebloom.errors import InputError, SearchError, nearest
 
 if TYPE_CHECKING:
+    from latebloom.results.ladder import LadderState
     from latebloom.storage.store import Store
     from latebloom.tracking.location import Tracker
 
@@ -58,6 +59,7 @@ def delete(
 ) -> None:
     """Delete a sweep's files, and its runs in MLflow. Registered models stay."""
     from latebloom.storage import deletion
+    from latebloom.storage.ladder import read_ladder
     from latebloom.storage.lease import Lease, is_held
     from latebloom.storage.store import Store
     from latebloom.tracking.location import locate_tracker
@@ -66,28 +68,35 @@ def delete(
     name = name.removesuffix("/")  # as a shell completes it
     tracker = locate_tracker(root, tracking_uri)
     folder = _folder_to_delete(root, name, tracker)
-    if is_held(folder):
-        raise InputError(f"{name} is running. Stop it first: {command_for('stop', name, dir)}")
+    ladder = read_ladder(folder)
+    present = _sweep_names(root) if ladder else []
+    parts = [stage.sweep for stage in [*ladder.stages, *ladder.former] if stage.sweep in present] if ladder else []
+    for each in [name, *parts]:
+        if is_held(_folder_to_delete(root, each, tracker)):
+            raise InputError(f"{each} is running. Stop it first: {command_for('stop', each, dir)}")
     sweep = _describe(root, name)
-    size = _in_units(sweep["bytes"])
     if not yes:
         trials = "" if sweep["trials"] is None else f"{sweep['trials']} trial{'' if sweep['trials'] == 1 else 's'}, "
+        own = f", its sweeps {', '.join(parts)}," if parts else ""
         runs = "" if keep_mlflow else f" and its runs in MLflow at {tracker.shown}"
-        _ask(f"{folder} ({sweep['status']}, {trials}{size}){runs}")
+        _ask(f"{folder} ({sweep['status']}, {trials}{_in_units(sweep['bytes'])}){own}{runs}")
     with Lease(folder):
-        notes = [] if keep_mlflow else _clear_mlflow(folder, tracker)
+        for part in parts:
+            delete(part, dir, tracking_uri, yes=True, keep_mlflow=keep_mlflow)
+        notes = [] if keep_mlflow or ladder else _clear_mlflow(folder, tracker)
         try:
             deletion.remove_files(folder)
         except OSError as error:
             raise SearchError(f"{folder} is only partly deleted: {error}. Mend that, and delete it again.") from None
     others = deletion.remove_if_empty(folder)
-    print(f"Deleted {name}, which held {size}.", *notes, sep="\n")
+    print(f"Deleted {name}, which held {_in_units(sweep['bytes'])}.", *notes, sep="\n")
     if others:
         print(f"{folder} stays, for what is not the sweep's: {', '.join(others[:10])}.")
 
 
 def _sweep_names(root: "Store") -> list[str]:
     from latebloom.storage.deletion import is_sweep
+    from latebloom.storage.ladder import is_ladder
 
     try:
         inside = root.names()
@@ -96,7 +105,7 @@ def _sweep_names(root: "Store") -> list[str]:
     names = []
     for name in inside:
         with suppress(OSError):  # such as lost+found
-            if is_sweep(root / name):
+            if is_sweep(root / name) or is_ladder(root / name):
                 names.append(name)
     return names
 
@@ -110,6 +119,8 @@ def _describe(root: "Store", name: str) -> dict[str, Any]:
         sweep["bytes"] = root.size(name)
         if is_half_deleted(root / name):
             return sweep | {"status": "deleting", "problem": "it is half deleted. `latebloom delete` finishes that."}
+        if ladder := find_ladder(name, str(root)):
+            return sweep | _describe_ladder(ladder, sweep["bytes"])
         state = find_state(name, str(root))
         winner = select_winner(state).winner
         return sweep | {
@@ -119,13 +130,36 @@ def _describe(root: "Store", name: str) -> dict[str, Any]:
             "mode": state.sweep["mode"],
             "best_trial": winner.name if winner else None,
             "best_value": winner.best_value if winner else None,
-            "created": datetime.fromtimestamp(state.created, UTC).isoformat(timespec="milliseconds"),
-            "updated": datetime.fromtimestamp(state.updated, UTC).isoformat(timespec="milliseconds"),
+            "created": _moment(state.created),
+            "updated": _moment(state.updated),
         }
     except Exception as error:  # One sweep's trouble must not hide the others.
         logger.debug("%s cannot be read.", name, exc_info=True)
         is_explained = isinstance(error, InputError) and not str(error).startswith("there is no sweep")
         return sweep | {"problem": str(error) if is_explained else "its record cannot be read."}
+
+
+def _describe_ladder(ladder: "LadderState", own_bytes: int) -> dict[str, Any]:
+    """With the totals of its sweeps, and the result of the largest."""
+    states = ladder.states
+    if not states:
+        return {"status": ladder.status, "trials": 0}
+    largest = ladder.stages[-1]
+    return {
+        "status": ladder.status,
+        "trials": sum(len(state.searched_trials) for state in states),
+        "metric": states[0].metric,
+        "mode": states[0].sweep["mode"],
+        "best_trial": largest.winner.name if largest.winner else None,
+        "best_value": largest.best_value,
+        "bytes": own_bytes + sum(state.folder.size("") for state in states),
+        "created": _moment(min(state.created for state in states)),
+        "updated": _moment(max(state.updated for state in states)),
+    }
+
+
+def _moment(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
 
 
 def _row(sweep: dict[str, Any]) -> list[Any]:

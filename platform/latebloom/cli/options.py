@@ -8,6 +8,7 @@ import typer
 from latebloom.logs import enable_verbose
 
 if TYPE_CHECKING:
+    from latebloom.results.ladder import LadderState
     from latebloom.storage.state import SweepState
 
 SweepFile = Annotated[str, typer.Argument(metavar="SWEEP", help="A sweep file, or the name of a shipped one.")]
@@ -41,6 +42,13 @@ def command_for(verb: str, name: str, dir: str, tracking_uri: str | None = None)
     if tracking_uri:
         words += ["--tracking-uri", Tracker(tracking_uri, None).shown]
     return shlex.join(words)
+
+
+def find_ladder(name: str, dir: str) -> "LadderState | None":
+    from latebloom.results.ladder import LadderState
+    from latebloom.storage.store import Store
+
+    return LadderState.read(Store(dir) / name)
 
 
 def find_state(name: str, dir: str) -> "SweepState":

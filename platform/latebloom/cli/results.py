@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from latebloom.cli.options import Dir, Json, Name, Overrides, TrackingUri, Verbose, find_state
+from latebloom.cli.options import Dir, Json, Name, Overrides, TrackingUri, Verbose, find_ladder, find_state
 from latebloom.cli.printing import print_json
 from latebloom.errors import InputError, SearchError, nearest
 
@@ -18,9 +18,21 @@ def status(
 ) -> None:
     """Show a sweep's leaderboard, and why each trial is paused or ended."""
     from latebloom.results.formatting import make_console
+    from latebloom.results.ladder_summary import ladder_as_data, print_ladder
     from latebloom.results.leaderboard import as_data, print_leaderboard
     from latebloom.results.selection import select_winner
 
+    if ladder := find_ladder(name, dir):
+        if as_json:
+            print_json(ladder_as_data(ladder))
+            return
+        console = make_console()
+        for step in ladder.steps if every else ():
+            if step.state and step.selection:
+                print_leaderboard(console, step.state, step.selection, len(step.state.trials), explain=True)
+                console.print()
+        print_ladder(console, ladder)
+        return
     state = find_state(name, dir)
     if as_json:
         print_json(as_data(state, select_winner(state)))
@@ -30,6 +42,20 @@ def status(
 
 def sync(name: Name, dir: Dir = "runs", tracking_uri: TrackingUri = None, verbose: Verbose = False) -> None:
     """Bring MLflow, the report and the Parquet tables up to date with a sweep's record."""
+    ladder = find_ladder(name, dir)
+    if ladder is None:
+        _sync(name, dir, tracking_uri)
+        return
+    from latebloom.ladder.report import write_report
+
+    if problem := write_report(ladder):
+        print(f"Warning: {problem}")
+    for each in ladder.stages:
+        if each.state:
+            _sync(each.stage.sweep, dir, tracking_uri)
+
+
+def _sync(name: str, dir: str, tracking_uri: str | None) -> None:
     from latebloom.results.report import hide_scikit_learn
     from latebloom.storage.store import Store
     from latebloom.storage.tables import write_tables
@@ -74,6 +100,9 @@ def evaluate(
     """Score a checkpoint on a split. Overrides of params, loop and task_args change how."""
     from latebloom.results.selection import select_winner
 
+    ladder = find_ladder(name, dir)
+    if ladder and ladder.target and ladder.target.state and trial is None:
+        name = ladder.target.stage.sweep
     state = find_state(name, dir)
     if trial is not None and state.find(trial) is None:
         raise InputError(f'{name} has no trial "{trial}". {nearest(trial, list(state.trials)[:50])}')

@@ -19,6 +19,7 @@ from latebloom.errors import Interrupted, SearchError
 from latebloom.results.result import Result
 from latebloom.search.run import RunOptions
 from latebloom.search.signals import Signals
+from latebloom.storage.ladder import read_ladder
 from latebloom.storage.lease import is_held
 from latebloom.storage.record_files import RecordReader
 from latebloom.storage.state import fold
@@ -124,10 +125,12 @@ def _requeue(job: SlurmJob) -> None:
 
 
 def _progress(folder: Store) -> Progress:
+    ladder = read_ladder(folder)
     progress = {}
-    for name, trial in fold(RecordReader(folder)).trials.items():
-        step = max((saved.step for saved in trial.checkpoints.values()), default=0)
-        progress[name] = (trial.epochs, step, trial.status.is_finished)
+    for sweep in [folder.parent / stage.sweep for stage in ladder.stages] if ladder else [folder]:
+        for name, trial in fold(RecordReader(sweep)).trials.items():
+            step = max((saved.step for saved in trial.checkpoints.values()), default=0)
+            progress[f"{sweep}/{name}"] = (trial.epochs, step, trial.status.is_finished)
     return progress
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from latebloom.cli.options import Dir, Name, Verbose, find_state
+from latebloom.cli.options import Dir, Name, Verbose, find_ladder, find_state
 from latebloom.errors import InputError, SearchError
 
 if TYPE_CHECKING:
@@ -68,6 +68,11 @@ def stop(
     from latebloom.storage.lease import holder
     from latebloom.storage.requests import Request, look_seconds, send, wait_for_answer
 
+    if trial is None and (ladder := find_ladder(name, dir)):
+        from latebloom.cli.ladders import stop_ladder
+
+        stop_ladder(ladder)
+        return
     state = find_state(name, dir)
     folder = state.folder
     run = holder(folder)

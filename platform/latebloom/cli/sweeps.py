@@ -16,6 +16,7 @@ AcceptEdits = Annotated[
     bool,
     typer.Option("--accept-edits", help="Keep earlier results though the task's code changed; retry failed trials."),
 ]
+_NO_LADDER = "This leaves the ladder out, and takes from its first step only what the file sets nowhere else."
 Slurm = Annotated[
     bool, typer.Option("--slurm", help="In a batch job: start Ray on its nodes, and requeue it before its time limit.")
 ]
@@ -122,6 +123,8 @@ def _run(
     if job:
         hold_warning()
     sweep = read_sweep(source, overrides)
+    if single and sweep.ladder:
+        print(_NO_LADDER, file=sys.stderr)
     if single:
         sweep = one_configuration(sweep)
 
@@ -154,7 +157,13 @@ def _run(
 def _print_result(result: "Result", dir: str, tracking_uri: str | None) -> None:
     from latebloom.results.formatting import make_console
     from latebloom.results.leaderboard import print_leaderboard
+    from latebloom.results.result import LadderResult
 
+    if isinstance(result, LadderResult):
+        from latebloom.cli.ladders import print_outcome
+
+        print_outcome(result._ladder, dir, tracking_uri)
+        return
     console = make_console()
     console.print()
     print_leaderboard(console, result._state, result._selection, top=10)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from latebloom.cli.options import Dir, Name, TrackingUri, Verbose, find_state
+from latebloom.cli.options import Dir, Name, TrackingUri, Verbose, find_ladder, find_state
 from latebloom.errors import InputError, SearchError, nearest
 
 if TYPE_CHECKING:
@@ -19,14 +19,20 @@ _LISTED = 10
 
 def report(name: Name, dir: Dir = "runs", verbose: Verbose = False) -> None:
     """Write a sweep's report.html: one file that works offline."""
-    state = find_state(name, dir)
+    ladder = find_ladder(name, dir)
+    states = ladder.states if ladder else [find_state(name, dir)]
     from latebloom.results.report import FILE, hide_scikit_learn
     from latebloom.results.report.page import write_report
 
     hide_scikit_learn()
-    if problem := write_report(state):
+    problems = list(map(write_report, states))
+    if ladder:
+        from latebloom.ladder import report as ladder_report
+
+        problems.append(ladder_report.write_report(ladder))
+    if problem := next(filter(None, problems), None):
         raise SearchError(problem)
-    print(f"{state.folder}/{FILE}")
+    print(f"{ladder.folder if ladder else states[0].folder}/{FILE}")
 
 
 def ui(
@@ -45,7 +51,10 @@ def ui(
     root = Store(dir)
     tracker = locate_tracker(root, tracking_uri)
     recorded = sweep_names(root)
-    states = [find_state(name, dir)] if name and name in recorded else _readable([] if name else recorded, dir)
+    if name and (ladder := find_ladder(name, dir)):
+        states = ladder.states[::-1]
+    else:
+        states = [find_state(name, dir)] if name and name in recorded else _readable([] if name else recorded, dir)
     if not states and tracker.database and not tracker.database.exists():
         raise _unknown(name, recorded, dir)
     if tracker.is_databricks:
@@ -91,7 +100,9 @@ def _look(tracker: "Tracker", root: "Store", states: "list[SweepState]", name: s
     try:
         for line in catch_up(tracker, root, states):
             print(tracker.censored(line))
-        return sweep_listing(tracker, root, states[0]) if name and states else experiments(tracker, name, _LISTED)
+        if name and states:
+            return [listing for state in states for listing in sweep_listing(tracker, root, state)]
+        return experiments(tracker, name, _LISTED)
     except Exception as error:
         remedy = "Move the file away, and this command rebuilds it." if tracker.database else "Check --tracking-uri."
         raise SearchError(f"cannot use MLflow at {tracker.shown}: {tracker.explain(error)}. {remedy}") from None
@@ -101,7 +112,8 @@ def _print_links(listings: "list[Listing]", address: str) -> None:
     from latebloom.tracking.view import links
 
     for experiment, parent in listings[:_LISTED]:
-        print(experiment.name)
+        is_shared = parent and sum(each.experiment.name == experiment.name for each in listings) > 1
+        print(parent.info.run_name if is_shared else experiment.name)
         for shows, link in links(experiment, parent, address).items():
             print(f"  {shows + ':':9}{link}")
     if listings[_LISTED:]:

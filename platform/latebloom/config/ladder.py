@@ -77,7 +77,9 @@ def _entry(written_at: str, written: Mapping[Any, Any]) -> Entry:
         key = key_text(name)
         where = f"{written_at}.{key}"
         if key in _SHARED_KEYS:
-            raise SettingError(where, f"is the same for the whole ladder. For a parameter so named, write params.{key}.")
+            raise SettingError(
+                where, f"is the same for the whole ladder. For a parameter so named, write params.{key}."
+            )
         if section_of(key) not in (*TRAINING_SECTIONS, *RUNNING_SECTIONS):
             key = f"params.{key}"
         for change in _leaves(Change(key, value, where)):
@@ -121,4 +123,8 @@ def without_key(ladder: Any, key: str) -> Any:
 
     if not isinstance(ladder, Mapping) or not isinstance(ladder.get("steps"), list):
         return ladder
-    return {**ladder, "steps": [pruned(step, "") for step in ladder["steps"]], "target": pruned(ladder.get("target"), "")}
+    return {
+        **ladder,
+        "steps": [pruned(step, "") for step in ladder["steps"]],
+        "target": pruned(ladder.get("target"), ""),
+    }

@@ -48,7 +48,7 @@ def print_leaderboard(
         console.print(_finalists_table(state, selection.finalists), soft_wrap=False)
     console.print()
     console.print(selection.verdict, style="bold")
-    for line in _facts(state, selection.winner):
+    for line in winner_facts(state, selection.winner):
         console.print(line)
     for warning in selection.warnings:
         console.print(f"Warning: {warning}", style="yellow")
@@ -121,7 +121,7 @@ def _comparison(finalist: Finalist, is_leader: bool) -> str:
     return ", ".join(words)
 
 
-def _facts(state: SweepState, winner: TrialState | None) -> list[str]:
+def winner_facts(state: SweepState, winner: TrialState | None) -> list[str]:
     lines = [text for text in (state.detail, state.findings) if text]
     if state.sign > 0 and known_mode(state.metric) is None:
         lines.append(f"Lower {state.metric} counts as better (mode: min).")

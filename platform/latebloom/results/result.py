@@ -1,12 +1,15 @@
 """A sweep's outcome, for Python."""
 
 import os
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from latebloom.config.values import copied
 from latebloom.errors import SearchError
 from latebloom.results.confirmation import Interval
+from latebloom.results.formatting import short_key
 from latebloom.results.front import values_at_best
+from latebloom.results.ladder import LadderState
 from latebloom.results.members import member_interval
 from latebloom.results.pretrained import pretrained_path
 from latebloom.results.selection import select_winner
@@ -105,6 +108,45 @@ class Result:
         return f"Result({self.name}: {self.verdict})"
 
 
+class LadderResult(Result):
+    """A ladder's. `best` is the target's one trial or, for a ladder without a target, the largest step's winner.
+
+    `steps` and `target` are the results of its sweeps, and `trials` holds all theirs, from the largest size down.
+    `predicted` has the settings that the target was given, and `forecast` what was expected of its `best_value`.
+    """
+
+    def __init__(self, ladder: LadderState, reference: TaskRef | None = None) -> None:
+        def result_of(state: SweepState) -> Result:
+            own = reference and replace(reference, args=state.sweep["task_args"], sources=state.task.sources)
+            return Result(state, own)
+
+        self._ladder = ladder
+        self.name = ladder.name
+        self.path = str(ladder.folder)
+        self.verdict = ladder.verdict
+        self.warnings = ladder.warnings
+        self.steps = [result_of(step.state) for step in ladder.steps if step.state]
+        target = ladder.target
+        self.target = result_of(target.state) if target and target.state else None
+        self.predicted = {short_key(key): each.value for key, each in (target.stage.settings if target else {}).items()}
+        self.forecast = target.stage.forecast if target else None
+        results = [*self.steps, self.target] if self.target else self.steps
+        self.trials = [trial for result in reversed(results) for trial in result.trials]
+        self._largest = results[-1] if ladder.stages[-1].winner else None
+        self.baselines = self._largest.baselines if self._largest else {}
+        self.finalists = self._largest.finalists if self._largest else []
+        self.pretrained = self._largest.pretrained if self._largest else None
+        self.front = []
+
+    @property
+    def best(self) -> Trial:
+        if self._largest is None:
+            raise SearchError(self.verdict)
+        return self._largest.best
+
+
 def load(name: str, dir: str | os.PathLike[str] = "runs") -> Result:
-    """The result of a sweep that has run, or is running."""
+    """The result of a sweep or a ladder that has run, or is running."""
+    if ladder := LadderState.read(Store(dir) / name):
+        return LadderResult(ladder)
     return Result(read_state(Store(dir), name))

@@ -42,11 +42,19 @@ def standing_warnings(state: SweepState) -> dict[str, str]:
 
 def verdict_warnings(state: SweepState, winner: TrialState) -> list[str]:
     standing = standing_warnings(state)
+    return [*standing.values(), *_closing_warnings(state, winner), *_edge_warnings(state, winner, standing)]
+
+
+def warnings_but_edges(state: SweepState, winner: TrialState) -> list[str]:
+    return [*standing_warnings(state).values(), *_closing_warnings(state, winner)]
+
+
+def _closing_warnings(state: SweepState, winner: TrialState) -> list[str]:
     closing = [_unguided_tpe(state), _errors(state), _all_end_early(state), other_weights_warning(winner.model_run)]
     closing.append(pretrained_warning(state, winner))
     closing += [state.warnings.get(f"test/{run.name}") for run in winner.runs if run.test is None]
     closing.append(_outside_warning(state, winner))
-    return [*standing.values(), *filter(None, closing), *_edge_warnings(state, winner, standing)]
+    return list(filter(None, closing))
 
 
 def unread_warning(key: str, when: str = "so far", is_task: bool = True) -> str:

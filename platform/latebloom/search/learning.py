@@ -19,6 +19,7 @@ from latebloom.samplers.positions import can_stand_for
 from latebloom.search.points import trial_limit
 from latebloom.storage.events import EarlierSweepRead
 from latebloom.storage.journal import Journal
+from latebloom.storage.ladder import refuse_ladder
 from latebloom.storage.record_files import RecordReader
 from latebloom.storage.state import SweepState, fold, sweep_names
 from latebloom.storage.status import TrialStatus
@@ -145,6 +146,7 @@ def _open(source: str, own_folder: Store) -> SweepState:
     state = fold(RecordReader(folder))
     if state.id:
         return state
+    refuse_ladder(folder)
     if is_path and (inside := sweep_names(folder)):
         raise InputError(f"{folder} is a results folder. Name a sweep in it, such as {source.rstrip('/')}/{inside[0]}.")
     name = folder.location.rpartition("/")[2]

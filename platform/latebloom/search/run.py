@@ -33,6 +33,7 @@ from latebloom.search.steering import Steering
 from latebloom.storage.deletion import refuse_half_deleted
 from latebloom.storage.events import Environment, Outcome, RecordedTask, SweepClosed, SweepOpened, WarningRaised
 from latebloom.storage.journal import Journal
+from latebloom.storage.ladder import is_ladder
 from latebloom.storage.lease import Lease
 from latebloom.storage.outages import on_storage_wait
 from latebloom.storage.requests import Inbox
@@ -80,6 +81,8 @@ class SearchRun:
         self._raised: BaseException | None = None
         self._told_how_to_resume = False
         check_own_sampler(sweep)
+        if is_ladder(self._folder):
+            raise InputError(f"{self._folder} holds a ladder, and this sweep is none. Give it another name=NAME.")
         with ExitStack() as stack:
             self._lease = stack.enter_context(Lease(self._folder))
             stack.enter_context(on_storage_wait(lambda: signals.received))

@@ -31,6 +31,13 @@ class Signals:
         self._respond = respond
         self.take_back()
 
+    def stop_deferring(self) -> None:
+        """Between one search and the next. Raises for a signal that came too late to stop the last."""
+        self._respond = None
+        self.take_back()
+        if self.received:
+            raise Interrupted(self.received)
+
     def take_back(self) -> None:
         """`ray.init` replaces the handler of SIGTERM. Tune replaces that of SIGUSR1, and ends as if all were done."""
         for number in self._before:

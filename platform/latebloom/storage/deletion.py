@@ -6,7 +6,7 @@ import shutil
 from contextlib import suppress
 
 from latebloom.errors import InputError
-from latebloom.storage import lease, record_files, requests
+from latebloom.storage import ladder, lease, record_files, requests
 from latebloom.storage.frozen_files import FROZEN
 from latebloom.storage.state import MODEL
 from latebloom.storage.store import Store
@@ -34,7 +34,7 @@ def refuse_half_deleted(folder: Store) -> None:
 def remove_files(folder: Store) -> None:
     """Hold the lease. A link is removed, and what it points to stays. Raises OSError."""
     folder.write(_MARK, b"", durable=True)
-    for name in [*_OURS, *filter(_DRAFT.fullmatch, folder.names()), record_files.FOLDER]:
+    for name in [*_OURS, *filter(_DRAFT.fullmatch, folder.names()), record_files.FOLDER, ladder.FILE]:
         if folder.path is None:
             folder.remove(name)
         elif (folder.path / name).is_dir() and not (folder.path / name).is_symlink():

@@ -1,6 +1,7 @@
 """What a ladder keeps beside its sweeps' records: which sweeps are its own, and what it predicted for each."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -63,7 +64,19 @@ def is_ladder(folder: Store) -> bool:
 
 
 def ladder_names(root: Store) -> list[str]:
-    return [name for name in root.names() if is_ladder(root / name)]
+    names = []
+    for name in root.names():
+        with suppress(OSError):  # such as lost+found
+            if is_ladder(root / name):
+                names.append(name)
+    return names
+
+
+def refuse_ladder(folder: Store) -> None:
+    """For what needs one sweep."""
+    if record := read_ladder(folder):
+        sweeps = ", ".join(stage.sweep for stage in record.stages)
+        raise InputError(f"{record.name} is a ladder. Name one of its sweeps: {sweeps}.")
 
 
 def read_ladder(folder: Store) -> LadderRecord | None:

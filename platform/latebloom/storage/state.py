@@ -39,6 +39,7 @@ from latebloom.storage.events import (
     WarningRaised,
     WorkerLost,
 )
+from latebloom.storage.ladder import ladder_names, refuse_ladder
 from latebloom.storage.record_files import FOLDER, RecordReader
 from latebloom.storage.store import Store
 from latebloom.storage.trial_state import TrialState
@@ -335,7 +336,8 @@ def read_state(root: Store, name: str) -> SweepState:
     """The sweep of that name in a results folder."""
     state = fold(RecordReader(root / name))
     if not state.id:
-        known = sweep_names(root)
+        refuse_ladder(root / name)
+        known = [*sweep_names(root), *ladder_names(root)]
         hint = nearest(name, known) if known else "Give --dir the folder that it was run with."
         raise InputError(f'there is no sweep "{name}" in {root}. {hint}')
     return state

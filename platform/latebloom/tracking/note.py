@@ -3,6 +3,8 @@
 import re
 
 from latebloom.results.formatting import count_trials
+from latebloom.results.ladder import ladder_with_target
+from latebloom.results.ladder_summary import target_settings
 from latebloom.results.selection import Selection, reproduce_command
 from latebloom.storage.state import SweepState
 
@@ -18,6 +20,8 @@ def _plain(text: str) -> str:
 def note(state: SweepState, selection: Selection, model: str) -> str:
     """MLflow shows only the start until it is expanded, so the verdict comes first."""
     said = [selection.verdict, *selection.warnings, state.detail[:500], state.findings or "", f"{count_trials(state)}."]
+    if ladder := ladder_with_target(state):
+        said[:1] = [ladder.verdict, *target_settings(ladder), *(ladder.target.stage.warnings if ladder.target else ())]
     parts = [_plain(text) for text in said if text]
     command = reproduce_command(state, selection.winner) if selection.winner else None
     for lead, code in (("To train the winner alone:", command), ("Its model:", model)):

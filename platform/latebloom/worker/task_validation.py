@@ -6,7 +6,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -111,11 +111,11 @@ def _describe_class(task_class: type, root: Path) -> dict[str, str]:
 
 
 class ValidationProcess:
-    """Starts `validate_task` elsewhere at once; `sources` waits for it."""
+    """Starts `validate_task`, or a function that calls it, elsewhere at once; `answer` waits for it."""
 
-    def __init__(self, reference: TaskRef, examples: Sequence[dict[str, Any]], demands: Demands | None = None) -> None:
+    def __init__(self, validate: Callable[..., Any], *arguments: Any) -> None:
         self._file = tempfile.NamedTemporaryFile(prefix="latebloom-")  # noqa: SIM115
-        self._file.write(pickle.dumps((reference, examples, demands)))
+        self._file.write(pickle.dumps((validate, arguments)))
         self._file.flush()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, self._file.name],
@@ -131,7 +131,7 @@ class ValidationProcess:
         with self._file, self._process:
             self._process.kill()
 
-    def sources(self) -> dict[str, str]:
+    def answer(self) -> Any:
         try:
             said = self._process.communicate(timeout=_IMPORT_SECONDS)[1]
         except subprocess.TimeoutExpired:
@@ -148,10 +148,10 @@ class ValidationProcess:
 
 
 def _answer(file: Path) -> None:
-    question = pickle.loads(file.read_bytes())
+    validate, arguments = pickle.loads(file.read_bytes())
     file.write_bytes(b"")  # An import that exits with status 0 leaves it so.
     try:
-        answer: Any = validate_task(*question)
+        answer = validate(*arguments)
     except InputError as error:
         answer = error if isinstance(error, SettingError) else SettingError("task", str(error))
     file.write_bytes(pickle.dumps(answer))

@@ -7,10 +7,8 @@ Importing this module loads what rendering needs, so that it can be done ahead o
 import json
 from collections import Counter
 from dataclasses import dataclass
-from importlib import resources
 from typing import Any
 
-import jinja2
 import scipy.special  # noqa: F401  # The finalists' intervals would otherwise load it while rendering.
 
 from latebloom.config.differences import flattened
@@ -19,7 +17,8 @@ from latebloom.results.formatting import count_trials, format_value
 from latebloom.results.importance import FEWEST_TRIALS, importances
 from latebloom.results.leaderboard import front_table, further_cells, further_headings
 from latebloom.results.members import describe_model
-from latebloom.results.report import FILE, charts
+from latebloom.results.report import charts
+from latebloom.results.report.templates import load_template, write_page
 from latebloom.results.selection import reproduce_command, select_winner
 from latebloom.results.warnings import searched_dimensions
 from latebloom.storage.state import SweepState
@@ -48,28 +47,12 @@ class _Ending:
     traceback: str | None
 
 
-def _short_key(key: str) -> str:
-    return key.removeprefix("params.")
-
-
-def _load_template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters |= {"shown": format_value, "short_key": _short_key}
-    return environment.from_string(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
-
-
-_TEMPLATE = _load_template()
+_TEMPLATE = load_template("page.html")
 
 
 def write_report(state: SweepState) -> str | None:
-    """Returns what went wrong, if anything: no search should be lost for its report."""
-    try:
-        state.folder.write(FILE, render(state).encode(errors="backslashreplace"))
-    except Exception as error:
-        return f"cannot write {state.folder}/{FILE}: {getattr(error, 'strerror', None) or repr(error)}."
-    return None
+    """Returns what went wrong, if anything."""
+    return write_page(state.folder, lambda: render(state))
 
 
 def render(state: SweepState) -> str:
