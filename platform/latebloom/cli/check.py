@@ -33,8 +33,7 @@ def check(sweep: SweepFile, overrides: Overrides = None, dir: Dir = "runs", verb
         if read.ladder:
             from latebloom.cli.ladders import check_stages
 
-            with devices_for_check(read.resources):
-                read, lines = check_stages(read, dir)
+            read, lines = check_stages(read, dir)
             print(*lines, sep="\n", flush=True)
         learnt = checked_learning(read, dir)
         with devices_for_check(read.resources) as of_devices, capture_mlflow():

@@ -51,7 +51,7 @@ def check_stages(base: Sweep, dir: str) -> tuple[Sweep, list[str]]:
     from latebloom.ladder.run import budget_note
     from latebloom.search.points import trial_limit
 
-    plan = make_plan(base, survey(base, in_this_process=True), Store(dir))
+    plan = make_plan(base, survey(base), Store(dir))
     record = plan.record
     sweeps = [
         stage_sweep(base, entry, stage.sweep, step_changes(base, entry, is_first=stage is record.steps[0]))

@@ -77,10 +77,9 @@ def _reach(spread: Range, setting: Setting, growth: float) -> float:
     if not spread.log:
         span = 0.0 if setting.low is None or setting.high is None else setting.high - setting.low
         return min(max(span / 2 / (spread.high - spread.low), _LEAST_SHARE), 0.5)
+    factor = 2 * math.sqrt(growth)  # Until a trend is known: a best rate can fall as fast as the width grows.
     if setting.low and setting.high:
         factor = math.sqrt(setting.high / setting.low)
-    else:  # No trend is known yet, and a best rate can fall as fast as the width grows.
-        factor = 2 * math.sqrt(growth)
     return min(math.log(min(max(factor, _LEAST_FACTOR), _MOST_FACTOR)) / math.log(spread.high / spread.low), 0.5)
 
 

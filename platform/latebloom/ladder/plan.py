@@ -42,7 +42,7 @@ class Survey:
     sources: dict[str, str]
 
 
-def survey(base: Sweep, in_this_process: bool = False) -> Survey:
+def survey(base: Sweep) -> Survey:
     """Raises InputError for a step or a target that could not run."""
     check_ladder(base)
     ladder = ladder_of(base)
@@ -51,7 +51,7 @@ def survey(base: Sweep, in_this_process: bool = False) -> Survey:
         sweeps.append(open_target(base, ladder.target_entry))
     questions = [Question.of(entry.written_at, sweep) for entry, sweep in zip(ladder.entries, sweeps, strict=True)]
     measured: Measurements
-    if in_this_process or not isinstance(base.task, str):
+    if base.script or not isinstance(base.task, str):  # Torch is not needed, or is loaded already.
         measured = measure(questions)
     else:
         with ValidationProcess(measure, questions) as process:

@@ -112,13 +112,12 @@ class LadderState:
         unfinished = next((each for each in self.stages if each.status != "finished"), None)
         if unfinished is None:
             return self._outcome(self.target) if self.target else self._without_target()
-        title = self.title(unfinished)
+        where = "the target" if unfinished is self.target else self.title(unfinished)
         if unfinished.state and unfinished.status == "failed":
-            return (
-                f"The ladder failed at {'the ' if unfinished is self.target else ''}{title}: {unfinished.state.detail}"
-            )
-        where = f"{'the ' if unfinished is self.target else ''}{title}"
-        now = f"The ladder is at {where}." if self.is_running else f"The ladder stopped at {where}. Its run resumes it."
+            return f"The ladder failed at {where}: {unfinished.state.detail}"
+        now = f"The ladder is at {where}."
+        if not self.is_running:
+            now = f"The ladder stopped at {where}. The same command resumes it."
         forecast = self.target.stage.forecast if self.target else None
         if forecast is None:
             return now

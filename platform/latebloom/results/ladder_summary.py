@@ -31,11 +31,8 @@ def scale_headings(record: LadderRecord) -> list[str]:
 
 
 def scale_cells(record: LadderRecord, stage: Stage) -> list[str]:
-    amounts = {"size": stage.size, "data": stage.data}
-    return [
-        f"{amount:,.0f}" if amount >= 1000 else f"{amount:g}"
-        for amount in (amounts[role] or 0 for role, _ in _units(record))
-    ]
+    amounts = [(stage.size if role == "size" else stage.data) or 0 for role, _ in _units(record)]
+    return [f"{amount:,.0f}" if amount >= 1000 else f"{amount:g}" for amount in amounts]
 
 
 def _units(record: LadderRecord) -> list[tuple[str, str]]:

@@ -13,7 +13,7 @@ import scipy.special  # noqa: F401  # The finalists' intervals would otherwise l
 
 from latebloom.config.differences import flattened
 from latebloom.config.overrides import as_yaml
-from latebloom.results.formatting import count_trials, format_value
+from latebloom.results.formatting import count_trials, format_value, short_key
 from latebloom.results.importance import FEWEST_TRIALS, importances
 from latebloom.results.leaderboard import front_table, further_cells, further_headings
 from latebloom.results.members import describe_model
@@ -108,7 +108,7 @@ def _beats(state: SweepState, value: float, winner: TrialState) -> bool:
 
 def _facts(state: SweepState, winner: TrialState) -> dict[str, str]:
     def listed(values: dict[str, Any]) -> str:
-        return ", ".join(f"{_short_key(key)} {format_value(value)}" for key, value in values.items())
+        return ", ".join(f"{short_key(key)} {format_value(value)}" for key, value in values.items())
 
     facts = {
         "Values": listed(winner.point),
