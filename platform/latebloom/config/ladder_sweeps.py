@@ -49,15 +49,7 @@ def target_changes(base: Sweep, entry: Entry, settings: Point) -> dict[str, Any]
     if "loop.seed" in averaged_values(base.search.average_over):
         folds = {key: values for key, values in averaged_values(base.search.average_over).items() if key != "loop.seed"}
         changes["search.average_over"] = folds
-    changes |= entry.values
-    opened = stage_sweep(base, entry, base.name, changes)
-    filled = opened.space.configuration(settings)
-    if opened.script:
-        filled["params"] = opened.script.values(filled["params"])
-    for section in ("params", "loop"):
-        changes = {key: value for key, value in changes.items() if section_of(key) != section}
-        changes[section] = {name: as_constant(value) for name, value in filled[section].items()}
-    return changes
+    return changes | entry.values | {key: as_constant(value) for key, value in settings.items()}
 
 
 def open_target(base: Sweep, entry: Entry) -> Sweep:
