@@ -4,7 +4,6 @@ import itertools
 import math
 
 import numpy as np
-from scipy.special import ndtr
 
 from latebloom.scaling.transfer_optima import Optima
 
@@ -12,7 +11,11 @@ from latebloom.scaling.transfer_optima import Optima
 _EXPONENTS = ((0.02, 0.35), (0.3, 0.45), (0.9, 0.2))
 _SCATTERS = np.geomspace(0.01, 1.5, 14)  # of the true optima round the line
 _USUAL_SCATTER = 0.08
+# Cells of one size have one model, whose depth and shape move their optima alike: this share of the scatter's variance.
+_SHARES_OF_SIZE = (0.1, 0.6, 0.9)
 _SHARED_BIAS = 0.5  # An error in the bowls' shape moves all optima alike, by this share of one's standard error.
+
+_erfc = np.frompyfunc(math.erfc, 1, 1)
 
 
 class Trend:
@@ -28,21 +31,30 @@ class Trend:
         rows, middle = design[is_measured], quantiles[is_measured, 2]
         level = float(middle.mean())
 
-        grid = list(itertools.product(_EXPONENTS, _EXPONENTS, _SCATTERS))
-        prior = np.array([[10.0, of_size[0], of_data[0]] for of_size, of_data, _ in grid]) ** 2
-        self._scatter = np.array([scatter for _, _, scatter in grid])
-        scores = np.log([of_size[1] * of_data[1] for of_size, of_data, _ in grid])
-        scores -= 0.5 * np.log(self._scatter / _USUAL_SCATTER) ** 2
-
         share = optima.common_share[index]
-        variances = (1 - share) * spread[is_measured] ** 2 + self._scatter[:, None] ** 2
-        weighted = rows.T / variances[:, None, :]
-        precision = weighted @ rows + np.eye(3) / prior[:, None, :]
-        pull = weighted @ (middle - level)
+        errors = np.diag((1 - share) * spread[is_measured] ** 2)
+        is_same_size = rows[:, [1]] == rows[:, 1]
+        columns = np.column_stack([rows, middle - level])
+        grams, volumes, scatters = [], [], []
+        for scatter, of_size in itertools.product(_SCATTERS, _SHARES_OF_SIZE):
+            covariance = errors + scatter**2 * (of_size * is_same_size + (1 - of_size) * np.eye(len(rows)))
+            grams.append(columns.T @ np.linalg.solve(covariance, columns))
+            volumes.append(np.linalg.slogdet(covariance)[1])
+            scatters.append(scatter)
+
+        # The components: each kind of scatter, under each pair of priors on the exponents.
+        pairs = np.array(list(itertools.product(_EXPONENTS, repeat=2))).repeat(len(scatters), axis=0)
+        gram, volume, self._scatter = (
+            np.concatenate([each] * len(_EXPONENTS) ** 2) for each in (grams, volumes, scatters)
+        )
+        prior = np.column_stack([np.full(len(pairs), 10.0), pairs[:, :, 0]]) ** 2
+        precision = gram[:, :3, :3] + np.eye(3) / prior[:, None, :]
+        pull = gram[:, :3, 3]
         self._covariance = np.linalg.inv(precision)
         self._mean = np.einsum("kij,kj->ki", self._covariance, pull)
-        misfit = ((middle - level) ** 2 / variances).sum(axis=1) - (pull * self._mean).sum(axis=1)
-        volume = np.linalg.slogdet(precision)[1] + np.log(prior).sum(axis=1) + np.log(variances).sum(axis=1)
+        misfit = gram[:, 3, 3] - (pull * self._mean).sum(axis=1)
+        volume += np.linalg.slogdet(precision)[1] + np.log(prior).sum(axis=1)
+        scores = np.log(pairs[:, :, 1]).sum(axis=1) - 0.5 * np.log(self._scatter / _USUAL_SCATTER) ** 2
         scores -= 0.5 * (misfit + volume)
         self._mean[:, 0] += level
 
@@ -66,7 +78,7 @@ class Trend:
         low, high = np.full(3, (means - 4 * spreads).min()), np.full(3, (means + 4 * spreads).max())
         for _ in range(26):
             middle = (low + high) / 2
-            is_below = ndtr((middle[:, None] - means) / spreads) @ weights < (0.5, 0.025, 0.975)
+            is_below = _normal_below((middle[:, None] - means) / spreads) @ weights < (0.5, 0.025, 0.975)
             low, high = np.where(is_below, middle, low), np.where(is_below, high, middle)
         return (low + high) / 2
 
@@ -75,9 +87,13 @@ class Trend:
         direction = self._covariance @ row
         spread = np.sqrt(direction @ row + self._scatter**2 + softness**2)
         margin = np.maximum((self._mean @ row - bound) / spread, -30)
-        probability = ndtr(margin)
+        probability = _normal_below(margin)
         hazard = np.exp(-0.5 * margin**2) / math.sqrt(2 * math.pi) / probability
         self._mean += direction * (hazard / spread)[:, None]
         shrinkage = hazard * (hazard + margin) / spread**2
         self._covariance -= direction[:, :, None] * direction[:, None, :] * shrinkage[:, None, None]
         return np.log(probability)
+
+
+def _normal_below(z: np.ndarray) -> np.ndarray:
+    return 0.5 * _erfc(-z / math.sqrt(2)).astype(float)
