@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from latebloom.errors import InputError
-from latebloom.scaling.runs import read_runs
+from latebloom.scaling.runs import Runs, read_runs
 from latebloom.scaling.solver import DELTA, MAX_EXPONENT, best_law, objective, predict, resampled_laws
 
 RESAMPLES = 500
@@ -17,7 +17,7 @@ COEFFICIENTS = ("E", "A", "B", "alpha", "beta")
 _MIN_POINTS = 6  # one more than the law has coefficients
 _FEW_POINTS = 15
 _MIN_HELD_OUT = 3
-_MIN_LOG_GAP = 0.05  # in log: sizes, or amounts of data, that are closer count as one
+MIN_LOG_GAP = 0.05  # in log: sizes, or amounts of data, that are closer count as one
 _POOR_ERROR = 0.03  # relative error in loss
 _OUTLIER_RATIO = 1.5  # ratio between a loss and the law's
 
@@ -69,9 +69,9 @@ class ScalingLaw:
 
     def forecast(self, size: float, data: float | None = None) -> Forecast:
         """The loss of a model of this size. Without `data`, on the amount for which that size is the best."""
-        _check_positive(size=size)
+        check_positive(size=size)
         if data is not None:
-            _check_positive(data=data)
+            check_positive(data=data)
             return self._forecast(size, data)
         _, a, b, alpha, beta = self._laws.T
         with np.errstate(all="ignore"):
@@ -80,7 +80,7 @@ class ScalingLaw:
 
     def best_split(self, budget: float, cost: float = 6) -> Forecast:
         """The size and data with the lowest loss, where `cost` * size * data = `budget`."""
-        _check_positive(budget=budget, cost=cost)
+        check_positive(budget=budget, cost=cost)
         _, a, b, alpha, beta = self._laws.T
         with np.errstate(all="ignore"):
             size = np.exp((np.log(alpha / beta) + a - b + beta * math.log(budget / cost)) / (alpha + beta))
@@ -121,10 +121,13 @@ def fit_scaling_law(
     such as "params<1e9". Raises `InputError` for runs that cannot determine the law.
     """
     conditions = [where] if isinstance(where, str) else where
-    read = read_runs(table, (size, data, loss), conditions, os.fspath(dir), decimal)
+    return fit_runs(read_runs(table, (size, data, loss), conditions, os.fspath(dir), decimal))
+
+
+def fit_runs(read: Runs) -> ScalingLaw:
     runs = read.kept
     columns = read.columns
-    if problem := _design_problem(runs, columns):
+    if problem := design_problem(runs, columns):
         raise InputError(" ".join([problem, *(f"Note: {note}" for note in read.notes)]))
     law = best_law(runs)
     _refuse_flat(law, runs, columns)
@@ -156,7 +159,7 @@ def fit_scaling_law(
     )
 
 
-def _check_positive(**given: float) -> None:
+def check_positive(**given: float) -> None:
     for name, value in given.items():
         if not 0 < value < math.inf:
             raise InputError(f"{name} must be a finite number above 0, got {value:g}.")
@@ -167,31 +170,31 @@ def _interval(values: np.ndarray) -> Interval:
     return float(low), float(high)
 
 
-def _levels(values: np.ndarray) -> np.ndarray:
+def levels(values: np.ndarray) -> np.ndarray:
     """Each value's rank among those that differ by enough to tell a slope."""
     steps: list[float] = []
     for value in np.sort(np.log(values)):
-        if not steps or value - steps[-1] > _MIN_LOG_GAP:
+        if not steps or value - steps[-1] > MIN_LOG_GAP:
             steps.append(value)
     return np.searchsorted(steps, np.log(values), side="right") - 1
 
 
-def _design_problem(runs: np.ndarray, columns: Sequence[str]) -> str | None:
+def design_problem(runs: np.ndarray, columns: Sequence[str]) -> str | None:
     if (points := len(np.unique(runs[:, :2], axis=0))) < _MIN_POINTS:
         return (
             f"the law has five coefficients, so it needs at least {_MIN_POINTS} runs that differ in {columns[0]} or "
             f"{columns[1]}, and there are {points}. Train a grid, such as four sizes on four amounts of data."
         )
     for name, values in zip(columns[:2], runs.T, strict=False):
-        if (levels := _levels(values).max() + 1) < 3:
-            noun = "values" if levels > 1 else "value"
+        if (count := levels(values).max() + 1) < 3:
+            noun = "values" if count > 1 else "value"
             return (
-                f"{name} takes only {levels} {noun}, and an exponent needs at least 3 that are "
-                f"more than {_MIN_LOG_GAP:.0%} apart. Add runs with other values of it."
+                f"{name} takes only {count} {noun}, and an exponent needs at least 3 that are "
+                f"more than {MIN_LOG_GAP:.0%} apart. Add runs with other values of it."
             )
     logs = np.log(runs[:, :2])
     across = np.linalg.svd(logs - logs.mean(axis=0), compute_uv=False)[-1] / math.sqrt(len(runs))
-    if across < _MIN_LOG_GAP / 2:
+    if across < MIN_LOG_GAP / 2:
         return (
             f"{columns[1]} follows from {columns[0]} in these runs, so their effects cannot be told apart. "
             "Train some sizes on several amounts of data."
@@ -216,12 +219,12 @@ def _predictions(law: np.ndarray, runs: np.ndarray) -> list[Prediction]:
 
 def _hold_out_largest(runs: np.ndarray, columns: Sequence[str]) -> list[Prediction]:
     """Whole sizes go, from the top, until there are enough runs to show a bias or too few would remain."""
-    levels = _levels(runs[:, 0])
+    ranks = levels(runs[:, 0])
     held = np.zeros(len(runs), bool)
-    for level in range(levels.max(), 0, -1):
-        if held.sum() >= _MIN_HELD_OUT or _design_problem(runs[levels < level], columns):
+    for level in range(ranks.max(), 0, -1):
+        if held.sum() >= _MIN_HELD_OUT or design_problem(runs[ranks < level], columns):
             break
-        held = levels >= level
+        held = ranks >= level
     return _predictions(best_law(runs[~held]), runs[held]) if held.any() else []
 
 
