@@ -4,6 +4,7 @@ import itertools
 import re
 from array import array
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from latebloom.errors import InputError
 from latebloom.scaling.cells import is_missing, normalize_name, possible_marks
@@ -16,6 +17,15 @@ _HEADER_WITHIN_CHARACTERS = 1_000_000
 _SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|average|mean|median):?", re.IGNORECASE)
 _SUMMARIES_NAMED = 20
 _CELLS_PER_BLOCK = 10_000
+
+
+class Reading(NamedTuple):
+    """What is needed of a table. No other columns of a CSV file are kept."""
+
+    wanted: Sequence[str]  # size, data, loss and any parameters; the header is the row that holds the most of them
+    tested: Sequence[str]  # the columns that choose rows
+    limit: int = MAX_RUNS
+    spare: int = 0  # how many of the first columns to keep as well
 
 
 class _Texts:
@@ -37,24 +47,25 @@ class _Texts:
         yield from self._latest
 
 
-def csv_sheet(source: str, text: str, wanted: Sequence[str], tested: Sequence[str]) -> Sheet:
-    """`wanted` names size, data and loss, and `tested` the columns that choose rows. No others are kept."""
+def csv_sheet(source: str, text: str, reading: Reading) -> Sheet:
+    wanted, tested, limit, spare = reading
     notes: list[str] = []
     lines = array("I")
     sample = _Texts()
-    every_run_counts = len(wanted) == 3 and not tested
+    every_run_counts = len(wanted) >= 3 and not tested
     complete = 0
     with cells_up_to(len(text)):
         delimiter, header, body = _find_header(source, text, wanted)
-        columns = {find_column(source, header, name): _Texts() for name in [*wanted, *tested]}
+        named = [find_column(source, header, name) for name in [*wanted, *tested]]
+        columns = {n: _Texts() for n in [*named, *range(min(spare, len(header)))]}
         for line, cells in _runs(source, delimiter, header, body, notes):
             lines.append(line)
             for n, column in columns.items():
                 column.append(cells[n] if n < len(cells) else "")
-            if every_run_counts and not any(n >= len(cells) or is_missing(cells[n]) for n in columns):
+            if every_run_counts and not any(n >= len(cells) or is_missing(cells[n]) for n in named):
                 complete += 1
-                if complete > MAX_RUNS:
-                    raise too_many_runs(source)
+                if complete > limit:
+                    raise too_many_runs(source, limit)
             if len(lines) <= SAMPLE_SIZE:
                 for cell in filter(None, cells):
                     sample.append(cell)
@@ -67,6 +78,7 @@ def csv_sheet(source: str, text: str, wanted: Sequence[str], tested: Sequence[st
         sample=lambda: sample,
         points_are_decimal=delimiter != ";",
         notes=notes,
+        kept=list(columns),
     )
 
 

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from latebloom.errors import InputError
-from latebloom.scaling.law import MIN_LOG_GAP, Interval, check_positive, design_problem, fit_runs, levels
+from latebloom.scaling.levels import MIN_LOG_GAP, levels
 from latebloom.scaling.runs import Runs
+from latebloom.scaling.two_term_law import Interval, check_positive, design_problem, fit_runs
 
 MIN_POINTS = 3
 # Each prior is log-normal: its median, and the standard deviation of its logarithm.

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, NullFormatter, PercentFormatter
 
 from latebloom.errors import InputError
+from latebloom.scaling.line_law import LineLaw
 
 _MAX_CURVES = 12
 _HELD_OUT_STYLE: dict[str, Any] = {"marker": "D", "s": 46, "edgecolors": "crimson", "linewidths": 1.3, "zorder": 3}
@@ -27,9 +28,6 @@ def draw(
     held_out: np.ndarray,
 ) -> None:
     """`runs` are rows (size, data, loss), and `held_out` are rows (size, data, loss, error)."""
-    path = Path(path).expanduser()
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise InputError(f"cannot tell the format of the plot {path}. End its name in .png, .svg or .pdf.")
     all_runs = np.vstack([runs, held_out[:, :3]])
     names = {role: name.replace("$", r"\$") for role, name in columns.items()}
     shades = ListedColormap(colormaps["viridis"](np.linspace(0, 0.9, 256)))
@@ -61,6 +59,38 @@ def draw(
     for axes in (curves, errors):
         if np.diff(np.log10(axes.get_xlim())) > 0.7:
             axes.xaxis.set_minor_formatter(NullFormatter())
+    _save(figure, path)
+
+
+def draw_line(
+    path: str | os.PathLike[str], title: str, columns: Mapping[str, str], law: LineLaw, held_out: np.ndarray
+) -> None:
+    """`held_out` are rows (size, data, value). The law is drawn from the smallest run to four times the largest."""
+    figure = Figure(figsize=(7, 4.4), layout="constrained")
+    axes = figure.subplots()
+    logs = np.log(law.points[:, :2])
+    reach = np.log(np.vstack([law.points, held_out])[:, :2]).sum(axis=1)
+    compute = np.linspace(reach.min(), reach.max() + np.log(4), 30)
+    size = np.polyval(np.polyfit(logs.sum(axis=1), logs[:, 0], 1), compute)
+    forecasts = [law.forecast(*scale)[:3] for scale in np.exp(np.column_stack([size, compute - size]))]
+    value, low, high = np.array(forecasts).T
+    axes.fill_between(np.exp(compute), low, high, color="grey", alpha=0.2, linewidth=0, label="95% of runs")
+    axes.plot(np.exp(compute), value, color="dimgrey", linewidth=1, label="law")
+    axes.scatter(law.points[:, 0] * law.points[:, 1], law.points[:, 2], s=24, zorder=3, label="fitted")
+    if len(held_out):
+        axes.scatter(held_out[:, 0] * held_out[:, 1], held_out[:, 2], c="white", label="held out", **_HELD_OUT_STYLE)
+    axes.set_xscale("log")
+    axes.set_xlabel(f"{columns['size']} x {columns['data']}", parse_math=False)
+    axes.set_ylabel(columns["loss"], parse_math=False)
+    axes.set_title(title, parse_math=False, fontsize="medium")
+    axes.legend()
+    _save(figure, path)
+
+
+def _save(figure: Figure, path: str | os.PathLike[str]) -> None:
+    path = Path(path).expanduser()
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"cannot tell the format of the plot {path}. End its name in .png, .svg or .pdf.")
     try:
         figure.savefig(path, dpi=100)
     except OSError as error:

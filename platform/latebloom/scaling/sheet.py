@@ -17,10 +17,11 @@ from latebloom.scaling.cells import certain_marks, has_mark, is_missing, normali
 
 MAX_RUNS = 2000
 SAMPLE_SIZE = 1000  # the rows, or the cells of one column, that settle the decimal mark
+_PLACES_NAMED = 5
 
 
-def too_many_runs(source: str) -> InputError:
-    return InputError(f"{source} has too many runs: the limit is {MAX_RUNS:,}. Choose some with --where.")
+def too_many_runs(source: str, limit: int = MAX_RUNS) -> InputError:
+    return InputError(f"{source} has too many runs: the limit is {limit:,}. Choose some with --where.")
 
 
 def find_column(source: str, header: Sequence[str], name: str) -> int:
@@ -53,6 +54,8 @@ class Sheet:
     decimal: str | None = None  # the user's word on the decimal mark
     points_are_decimal: bool = True  # unless the cells show otherwise
     notes: list[str] = field(default_factory=list)
+    aliases: Mapping[str, str] = field(default_factory=dict)  # other names for the titles in `header`
+    kept: Sequence[int] | None = None  # the columns that `column` gives, if not all
 
     @classmethod
     def of_records(cls, source: str, records: Sequence[Mapping[str, Any]]) -> "Sheet":
@@ -60,11 +63,18 @@ class Sheet:
         return cls(source, list(map(str, keys)), len(records), lambda n: (record.get(keys[n]) for record in records))
 
     def find(self, name: str) -> int:
-        return find_column(self.source, self.header, name)
+        return find_column(self.source, self.header, self.aliases.get(name, name))
+
+    def places(self, rows: Sequence[int]) -> str:
+        listed = ", ".join(map(self.place, rows[:_PLACES_NAMED]))
+        return f"{listed} and {len(rows) - _PLACES_NAMED} more" if len(rows) > _PLACES_NAMED else listed
 
     def cells(self, column: int, rows: np.ndarray) -> Iterator[tuple[int, Any]]:
         """Each with the number of its row."""
         return compress(enumerate(self.column(column)), rows.data)
+
+    def texts(self, column: int, rows: np.ndarray) -> Iterator[str]:
+        return ("" if cell is None else str(cell).strip() for _, cell in self.cells(column, rows))
 
     def numbers(self, column: int, rows: np.ndarray) -> Iterator[float]:
         """A missing value is NaN."""

@@ -1,12 +1,11 @@
 """From a file to a sheet: Parquet, or CSV in the encoding that a spreadsheet saved it in."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from bs4 import UnicodeDammit
 
 from latebloom.errors import InputError
-from latebloom.scaling.csv_sheet import csv_sheet
+from latebloom.scaling.csv_sheet import Reading, csv_sheet
 from latebloom.scaling.sheet import Sheet
 from latebloom.storage.parquet_table import ParquetTable
 
@@ -16,8 +15,7 @@ MAX_BYTES = 50_000_000
 _ENCODINGS = ("utf-8", "cp1252", "palmos")
 
 
-def read_sheet(path: Path, wanted: Sequence[str], tested: Sequence[str]) -> Sheet:
-    """The header of a CSV file is the row that holds the most of `wanted`. `tested` names other columns to keep."""
+def read_sheet(path: Path, reading: Reading) -> Sheet:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -29,7 +27,7 @@ def read_sheet(path: Path, wanted: Sequence[str], tested: Sequence[str]) -> Shee
         table = ParquetTable(content, str(path))
         sheet = Sheet(str(path), table.names, table.length, lambda n: table.column(table.names[n]))
     else:
-        sheet = csv_sheet(str(path), _text(content, path), wanted, tested)
+        sheet = csv_sheet(str(path), _text(content, path), reading)
     if not sheet.length:
         raise InputError(f"{path} has no rows. It needs a header, and a row for each run.")
     return sheet
