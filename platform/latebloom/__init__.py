@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from latebloom.integrations.tune.trainable import trainable as trainable
     from latebloom.results.result import load as load
     from latebloom.scaling.law import fit_scaling_law as fit_scaling_law
+    from latebloom.scaling.transfer_table import fit_transfer_law as fit_transfer_law
     from latebloom.training import metrics as metrics
     from latebloom.training.callbacks.base import Callback as Callback
     from latebloom.training.callbacks.base import Stop as Stop
@@ -65,6 +66,7 @@ _HOMES = {
     "current_trial": "worker.own_code.trial",
     "fit": "training.fit",
     "fit_scaling_law": "scaling.law",
+    "fit_transfer_law": "scaling.transfer_table",
     "load": "results.result",
     "mean": "training.means",
     "search": "api",

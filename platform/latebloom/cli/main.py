@@ -15,6 +15,7 @@ from latebloom.cli import (
     replay,
     results,
     scale_fit,
+    scale_transfer,
     scale_workers,
     starter,
     steering,
@@ -68,6 +69,7 @@ app.command("import")(import_sweep.import_sweep)
 
 _scale = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Measure how training scales.")
 _scale.command()(scale_fit.fit)
+_scale.command(cls=scale_transfer.SeveralValues)(scale_transfer.transfer)
 _scale.command()(scale_workers.workers)
 app.add_typer(_scale, name="scale")
 

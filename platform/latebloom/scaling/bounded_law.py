@@ -78,7 +78,9 @@ def _fitted_name(name: str, scale: Scale) -> str:
 def _complement(estimate: Estimate) -> Estimate:
     if estimate.value is None or estimate.low is None or estimate.high is None:
         return replace(estimate, nearest=1 - estimate.nearest)
-    return Estimate(value=1 - estimate.value, low=1 - estimate.high, high=1 - estimate.low, nearest=1 - estimate.nearest)
+    return Estimate(
+        value=1 - estimate.value, low=1 - estimate.high, high=1 - estimate.low, nearest=1 - estimate.nearest
+    )
 
 
 def _bounded(name: str, estimate: Estimate, scale: Scale) -> Estimate:
@@ -91,5 +93,7 @@ def _bounded(name: str, estimate: Estimate, scale: Scale) -> Estimate:
             "Search a size nearer to the target."
         )
         return Estimate(value=None, low=None, high=None, nearest=estimate.nearest, withheld=why)
-    value, low, high = (min(max(each, scale.floor), scale.ceiling) for each in (estimate.value, estimate.low, estimate.high))
+    value, low, high = (
+        min(max(each, scale.floor), scale.ceiling) for each in (estimate.value, estimate.low, estimate.high)
+    )
     return replace(estimate, value=value, low=low, high=high)

@@ -185,7 +185,8 @@ def _placeholder_notes(source: Source, rows: Rows) -> list[str]:
     is_alone = is_odd.sum() == (losses <= 0).sum() and is_odd.sum() <= max(1, _FEW * len(losses))
     if source.searched is not None or source.is_maximised or not is_odd.any() or not is_alone:
         return []
+    places = source.sheet.places(rows.numbers[is_odd].tolist())
     return [
-        f"{source.columns[2]} is 0 or -1, and counts as the best, in {source.sheet.places(rows.numbers[is_odd].tolist())}. "
+        f"{source.columns[2]} is 0 or -1, and counts as the best, in {places}. "
         "If that marks a run that failed, leave the cell empty."
     ]

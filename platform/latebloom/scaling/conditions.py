@@ -106,5 +106,3 @@ def _first_labels(texts: Iterator[str]) -> set[str]:
 @lru_cache(maxsize=256)  # A column of labels repeats a few.
 def _alphanumeric(text: str) -> str:
     return re.sub(r"[\W_]", "", caseless(text))
-
-

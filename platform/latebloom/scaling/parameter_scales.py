@@ -10,7 +10,9 @@ import numpy as np
 
 from latebloom.config.space import Distribution, Range
 
-_SHARE = re.compile(r"(?<![a-z])(drop(out|path)?|pdrop|momentum|beta[12]|betas|ema|smoothing|prob|probability)(?![a-z])")
+_SHARE = re.compile(
+    r"(?<![a-z])(drop(out|path)?|pdrop|momentum|beta[12]|betas|ema|smoothing|prob|probability)(?![a-z])"
+)
 _LOG_RATIO = 10  # between the largest and the smallest value above 0
 
 

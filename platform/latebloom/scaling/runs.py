@@ -94,5 +94,3 @@ def _larger(sheet: Sheet, kept: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 def in_order(runs: np.ndarray) -> np.ndarray:
     return runs[np.lexsort(runs.T[::-1])]
-
-

@@ -11,13 +11,16 @@ from latebloom.config.space_changes import is_number
 from latebloom.errors import InputError
 from latebloom.scaling.bounded_law import BoundedLaw, with_complements
 from latebloom.scaling.cell_runs import Rows, cells_won_by_zero, choose_scales, open_source, read_rows, searched_runs
-from latebloom.scaling.conditions import read_conditions
+from latebloom.scaling.conditions import Condition, read_conditions
+from latebloom.scaling.ladder_runs import only_alike
 from latebloom.scaling.ladder_source import target_scale
 from latebloom.scaling.levels import rows_by_cell
 from latebloom.scaling.sources import find_columns
 from latebloom.scaling.transfer import fit_transfer
 from latebloom.scaling.trial_rows import Source
 from latebloom.scaling.unnamed_settings import is_repeat, unnamed_warnings
+
+_FEWEST_AMOUNTS = 3  # A ladder takes fewer numbers for a choice of kinds.
 
 
 def fit_transfer_law(
@@ -41,10 +44,14 @@ def fit_transfer_law(
     names = [params] if isinstance(params, str) else list(params or ())
     conditions = read_conditions(where)
     source = open_source(table, (size, data, loss), names, conditions, os.fspath(dir), decimal)
+    if source.ladder:
+        source = _like_last_winner(source, names, conditions)
     columns = _find_params(source, names or _searched_numbers(source))
     rows, larger = read_rows(source, list(columns.values()), conditions)
     _refuse_scale_keys(source, columns, rows)
-    source.sheet.notes += unnamed_warnings(source, [*find_columns(source.sheet, source.columns), *columns.values()], rows)
+    source.sheet.notes += unnamed_warnings(
+        source, [*find_columns(source.sheet, source.columns), *columns.values()], rows
+    )
 
     both = Rows(np.concatenate([rows.numbers, larger.numbers]), np.vstack([rows.values, larger.values]))
     scales = choose_scales(source, columns, both)
@@ -60,6 +67,26 @@ def fit_transfer_law(
     if source.metric and loss is None:
         runs = replace(runs, columns=(*runs.columns[:2], source.metric))
     return BoundedLaw(fit_transfer(runs, held_out), scales, withheld, target_scale(source))
+
+
+def _like_last_winner(source: Source, params: Sequence[str], conditions: Sequence[Condition]) -> Source:
+    """As the ladder does when it predicts, since the best rate for SGD says little about Adam's."""
+    sheet = source.sheet
+    named = {*_find_params(source, params).values(), *(sheet.find(condition.column) for condition in conditions)}
+    alike = {}
+    for column, title in enumerate(sheet.header):
+        if title not in (source.searched or {}) or title in source.scale_keys or column in named or is_repeat(title):
+            continue
+        cells = list(sheet.column(column))
+        present = [cell for cell in cells if cell is not None]
+        is_amount = all(map(is_number, present)) and len(set(present)) >= _FEWEST_AMOUNTS
+        if not is_amount and cells[source.winners[-1]] is not None:
+            alike[title] = cells[source.winners[-1]]
+    fewer = only_alike(source, alike)
+    if fewer.sheet.length < sheet.length:
+        listed = ", ".join(f"{title}={value}" for title, value in alike.items())
+        sheet.notes.append(f"only trials with {listed:.300} count, like the last step's winner. --where takes others.")
+    return fewer
 
 
 def _find_params(source: Source, names: Sequence[str]) -> dict[str, int]:

@@ -12,9 +12,9 @@ from latebloom.errors import InputError
 from latebloom.scaling.sheet import Sheet
 from latebloom.scaling.trial_scale import filled, has_whole_schedule, scheduled_samples
 from latebloom.storage.ladder import LadderRecord
-from latebloom.storage.store import Store
 from latebloom.storage.state import SweepState
 from latebloom.storage.status import TrialStatus
+from latebloom.storage.store import Store
 from latebloom.storage.trial_state import TrialState
 
 

@@ -140,23 +140,23 @@ def record_sweep(folder, mode="min"):
     write_tables(journal.state)
 
 
-@pytest.mark.parametrize("given", ["ladder", "{}/ladder", "{}/ladder/trials.parquet"])
+@pytest.mark.parametrize("given", ["sizes", "{}/sizes", "{}/sizes/trials.parquet"])
 def test_a_sweep_pairs_each_best_loss_with_the_samples_seen_by_then(tmp_path, given):
-    record_sweep(tmp_path / "ladder")
+    record_sweep(tmp_path / "sizes")
     runs = read_runs(given.format(tmp_path), [None] * 3, [], str(tmp_path), None)
     assert runs.kept.tolist() == [[10, 200, 3], [20, 100, 2], [40, 100, 5]]
     assert "left out 1 of 4 trials" in runs.notes[0] and "partway" in runs.notes[1]
 
 
 def test_a_sweep_offers_its_other_metrics_and_columns(tmp_path):
-    record_sweep(tmp_path / "ladder")
-    runs = read_runs("ladder", [None, None, "val/bits"], ["reason=max_epochs"], str(tmp_path), None)
+    record_sweep(tmp_path / "sizes")
+    runs = read_runs("sizes", [None, None, "val/bits"], ["reason=max_epochs"], str(tmp_path), None)
     assert runs.kept.tolist() == [[10, 200, 6], [20, 100, 4]]
 
 
 def test_a_maximised_metric_and_an_unknown_sweep_are_refused(tmp_path):
-    record_sweep(tmp_path / "ladder", "max")
+    record_sweep(tmp_path / "sizes", "max")
     with pytest.raises(InputError, match="maximises"):
-        read_runs("ladder", [None] * 3, [], str(tmp_path), None)
-    with pytest.raises(InputError, match='Did you mean "ladder"'):
-        read_runs("lader", [None] * 3, [], str(tmp_path), None)
+        read_runs("sizes", [None] * 3, [], str(tmp_path), None)
+    with pytest.raises(InputError, match='Did you mean "sizes"'):
+        read_runs("szes", [None] * 3, [], str(tmp_path), None)
