@@ -30,7 +30,15 @@ def read_best_runs(
     if empty := len(rows_by_cell(rows.values[:, 0], rows.values[:, 1])) - len(kept):
         notes.append(f"left out {empty} of the pairs of {size} and {data}, at which no run has a finite {loss}.")
     held_out = best_rows(source, larger).values
+    is_target_alone = not len(held_out)
     if target := target_run(source):
         held_out = np.vstack([held_out, target])
     names = (size, data, source.metric if source.metric and columns[2] is None else loss)
-    return Runs(names, in_order(kept), in_order(held_out), notes, source.is_maximised, has_target=target is not None)
+    return Runs(
+        names,
+        in_order(kept),
+        in_order(held_out),
+        notes,
+        source.is_maximised,
+        has_target=is_target_alone and bool(target),
+    )

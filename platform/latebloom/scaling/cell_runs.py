@@ -13,7 +13,7 @@ from latebloom.config.space_changes import is_number
 from latebloom.errors import InputError
 from latebloom.scaling.conditions import Condition, choose_rows
 from latebloom.scaling.csv_sheet import Reading
-from latebloom.scaling.ladder_source import ladder_source
+from latebloom.scaling.ladder_source import ladder_source, units_of
 from latebloom.scaling.levels import rows_by_cell
 from latebloom.scaling.parameter_scales import Scale, choose_scale
 from latebloom.scaling.runs import check_range
@@ -51,7 +51,7 @@ def open_source(
     check_decimal(decimal)
     if (folder := sweep_folder(table, dir)) is not None:
         if ladder := read_ladder(folder):
-            source = ladder_source(folder.parent, ladder.steps, columns, (ladder.size_unit, ladder.data_unit))
+            source = ladder_source(folder.parent, ladder.steps, columns, units_of(ladder))
             return replace(source, ladder=ladder, root=folder.parent)
         return sweep_source(folder, columns)
     names = [name for name in columns if name]

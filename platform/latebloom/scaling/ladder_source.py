@@ -20,7 +20,7 @@ from latebloom.scaling.trial_rows import (
     sheet_of,
     trial_rows,
 )
-from latebloom.storage.ladder import Stage
+from latebloom.storage.ladder import LadderRecord, Stage
 from latebloom.storage.record_files import RecordReader
 from latebloom.storage.state import SweepState, fold
 from latebloom.storage.store import Store
@@ -89,6 +89,13 @@ def ladder_source(
     )
 
 
+def units_of(ladder: LadderRecord) -> tuple[str, str]:
+    """The names of its size and its data. What no step changes and nothing counts has no unit."""
+    size = "size" if ladder.size_unit == "constant" else ladder.size_unit
+    data = "data" if ladder.data_unit == "constant" else ladder.data_unit
+    return size, data
+
+
 def _read_step(root: Store, stage: Stage, notes: list[str]) -> _Step | None:
     state = fold(RecordReader(root / stage.sweep))
     if not state.id:
@@ -147,7 +154,7 @@ def target_scale(source: Source) -> tuple[float, float] | None:
     settings = {column_of(key): value for key, value in target.values.items()}
     step = _read_step(source.root, target, []) if source.root else None
     scale = []
-    units = (source.ladder.size_unit, source.ladder.data_unit)
+    units = units_of(source.ladder)
     for name, unit, recorded in zip(source.columns, units, (target.size, target.data), strict=False):
         column = source.sheet.find(name)
         title = source.sheet.header[column]

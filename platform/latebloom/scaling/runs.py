@@ -25,7 +25,7 @@ class Runs:
     larger: np.ndarray  # those left out only for being larger in size or data than any that is kept
     notes: list[str]
     is_maximised: bool = False
-    has_target: bool = False  # whether a ladder's target is among `larger`
+    has_target: bool = False  # whether `larger` is a ladder's target, and nothing else
 
 
 def read_runs(

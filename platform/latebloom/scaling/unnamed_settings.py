@@ -63,7 +63,8 @@ def _is_setting(title: str, texts: Sequence[str], cells: Sequence[np.ndarray], r
     has_few_values = 2 <= len(labels) <= min(_MOST_LABELS, len(texts) / 3)
     if not has_few_values and not _SETTING.fullmatch(name):
         return False
-    return not any(_follows(texts, cells, values) for values in rows.values[:, 3:].T)
+    groupings = (cells, [np.arange(len(texts))])  # within each cell, or in the whole table
+    return not any(_follows(texts, groups, values) for groups in groupings for values in rows.values[:, 3:].T)
 
 
 def _follows(texts: Sequence[str], cells: Sequence[np.ndarray], values: np.ndarray) -> bool:

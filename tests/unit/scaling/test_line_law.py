@@ -41,7 +41,7 @@ def test_a_loss_stays_above_0_and_an_accuracy_below_1():
     loss = forecast_metric([1, 4, 16], [1, 1, 1], [3, 2, 1], False, 1e9, 1)
     accuracy = forecast_metric([1, 4, 16], [1, 1, 1], [0.5, 0.7, 0.9], True, 1e9, 1)
     assert 0 <= loss.low <= loss.value < 1 and 0.9 < accuracy.value <= accuracy.high <= 1
-    assert "no value is above 1" in accuracy.warnings[0]
+    assert any("no value is above 1" in text for text in accuracy.warnings)
 
 
 def test_a_target_off_the_line_gets_a_warning_and_a_wider_range():

@@ -9,6 +9,7 @@ import pytest
 
 import latebloom as lb
 from latebloom.scaling.ladder_runs import ladder_runs
+from latebloom.scaling.runs import read_runs
 from latebloom.scaling.transfer import fit_transfer
 from latebloom.storage.ladder import read_ladder, write_ladder
 from latebloom.storage.store import Store
@@ -67,8 +68,6 @@ def test_a_key_that_sets_the_data_is_refused_as_a_parameter(grid):
 
 
 def test_fit_names_best_for_a_sweep_of_several_settings(grid):
-    from latebloom.scaling.runs import read_runs
-
     assert any("params/lr" in note and "--best" in note for note in read_runs("s", [None] * 3, [], grid, None).notes)
     assert not any("--best" in note for note in read_runs("s", [None] * 3, ["params/lr=0.008"], grid, None).notes)
     law = lb.fit_scaling_law("s", dir=grid, best=True, where="samples=48")
@@ -136,6 +135,7 @@ def test_steps_without_a_recorded_size_take_their_winners(ladder):
 def test_an_interrupted_step_gives_the_trials_that_finished(ladder):
     def kill_at_the_third(run, messages):
         if len(run.state.trials) == 3 and any(isinstance(message, Closed) for message in messages):
+            run.journal.flush()
             kill_driver(run)
         return messages
 
