@@ -85,9 +85,8 @@ def load_model(
     with _running_task_code(state.task.home, reference):
         if reference:
             task = reference.build()
-        model = Learner(
-            task, trial.params, check(LoopSettings, {**trial.loop, "compile": False}), DistributedContext()
-        ).model
+        settings = check(LoopSettings, {**trial.loop, "compile": False, "mup": None})
+        model = Learner(task, trial.params, settings, DistributedContext()).model
     load_weights(model, saved["model"])
     return model.eval()
 

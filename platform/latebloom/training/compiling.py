@@ -24,7 +24,7 @@ class CompiledCode:
     def make_room(self, task: Task, model: nn.Module, params: Mapping[str, Any], settings: LoopSettings) -> None:
         others = {name: value for name, value in params.items() if name not in _OPTIMIZER_PARAMS}
         # Those two can reach the compiled code too, through an attribute.
-        attributes = [_plain_attributes(owner) for owner in (task, *model.modules())]
+        attributes = [plain_attributes(owner) for owner in (task, *model.modules())]
         description = repr([model, others, attributes, settings])
         if self._task is None or self._task() is not task or self._description != description:
             torch.compiler.reset()
@@ -37,5 +37,5 @@ def has_compiled_part(model: nn.Module) -> bool:
     return any(hasattr(part, "_orig_mod") or vars(part).get("_compiled_call_impl") for part in model.modules())
 
 
-def _plain_attributes(owner: object) -> dict[str, Any]:
+def plain_attributes(owner: object) -> dict[str, Any]:
     return {name: value for name, value in vars(owner).items() if isinstance(value, _PLAIN)}

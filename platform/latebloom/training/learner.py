@@ -15,17 +15,19 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from latebloom.config.loop_settings import LoopSettings
-from latebloom.config.params import describe, parameters
+from latebloom.config.params import describe
 from latebloom.errors import InputError, SettingError, nearest
 from latebloom.training import rng
 from latebloom.training.compiling import CompiledCode, has_compiled_part
 from latebloom.training.data.loader import make_loader
 from latebloom.training.data.source import BatchSource
 from latebloom.training.eval_mode import eval_mode_warning
+from latebloom.training.mup.parametrization import Mup
+from latebloom.training.mup.survey import Survey, survey_model
 from latebloom.training.parallel import DistributedContext
 from latebloom.training.parallelism.placement import blocks_of, place_model
 from latebloom.training.single_samples import SingleSamples, batch_norms
-from latebloom.training.task import Task
+from latebloom.training.task import Task, set_params
 from latebloom.training.tensors import put_back as put_back
 from latebloom.training.tensors import writable as writable
 from latebloom.training.weights import uncompiled_name
@@ -71,10 +73,8 @@ class Learner:
         for method in _METHODS:
             if method in vars(task) and method != "sample_weights":  # `make_loader` warns of that one.
                 raise InputError(f"{self.name} sets self.{method}, which hides the method {method}(). Rename it.")
-        task.hp = parameters(task.Params, params)
-        with rng.fork(0, context.device):
-            if derived := task.derived_params(task.hp):
-                task.hp = parameters(task.Params, {**params, **derived})
+        set_params(task, params, context.device)
+        survey = _survey(task, params, settings, context.device) if settings.mup else None
         self.hp = task.hp
         self.described_params = describe(self.hp)  # now, as the task may change a list in hp
         self._loaders: dict[str, BatchSource | None] = {}
@@ -90,7 +90,12 @@ class Learner:
                 f"{self.name}.model returned trainable weights that an earlier trial has used, so this one would go on "
                 "from there. Build a new model in each call, or return copy.deepcopy of a pretrained one."
             )
+        self.mup = Mup(survey, self.model, self.described_params) if survey else None
         self.parallelism = place_model(task, self.model, context)
+        if self.mup:
+            self.mup.initialize(self.model, self.parallelism, context)
+            for topic, text in self.mup.notes.items():
+                self.warn(topic, text)
         self.recomputed_blocks = self._blocks_to_recompute()
         _handed_out.update((id(part), part) for part in trainable)
         self._kept_in_eval = [part for part in self.model.modules() if self.model.training and not part.training]
@@ -189,6 +194,16 @@ class Learner:
             metrics[f"weight_norm/{name}"] = norm / size**0.5
         metrics["weight_norm/total"] = (sum(norm * norm for norm in norms) / sum(sizes)) ** 0.5
         return metrics
+
+
+def _survey(task: Task, params: Mapping[str, Any], settings: LoopSettings, device: torch.device) -> Survey:
+    try:
+        return survey_model(task, params, settings, device)
+    except SettingError as error:
+        if error.__cause__:  # If the trial's own model fails or is skipped too, the base width is not to blame.
+            with rng.fork(settings.seed, device):
+                task.model(task.hp)
+        raise
 
 
 def _has_trainable_weights(module: nn.Module) -> bool:

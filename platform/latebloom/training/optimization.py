@@ -17,6 +17,7 @@ from latebloom.config.loop_settings import Goal
 from latebloom.errors import InputError, nearest
 from latebloom.training import trees
 from latebloom.training.learner import Learner
+from latebloom.training.mup.optimizers import ScaledOptimizer
 from latebloom.training.task import overrides
 
 _SCHEDULED_OPTIONS = ("lr", "betas", "momentum")  # those that torch's schedulers set
@@ -33,6 +34,10 @@ class Optimization:
         self._goal = goal
         self._clip_norm = learner.settings.clip_norm
         self.optimizer = _checked_optimizer(task.optimizer(learner.model, learner.hp), learner)
+        self._scaled: ScaledOptimizer | None = None
+        if learner.mup:
+            scaled = ScaledOptimizer(self.optimizer, learner.mup, learner.model, learner.warn)  # It may refuse.
+            self._scaled = None if learner.mup.is_at_base else scaled
         self.has_modes = all(callable(getattr(self.optimizer, mode, None)) for mode in ("train", "eval"))
         self._built_groups = self._group_members()
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
@@ -143,7 +148,9 @@ class Optimization:
 
     def finish_gradients(self) -> None:
         self.scaler.unscale_(self.optimizer)
-        if self._clip_norm:
+        if self._clip_norm and self._scaled:
+            self._scaled.clip(self.parameters(), self._clip_norm, self._learner.parallelism)
+        elif self._clip_norm:
             self._learner.parallelism.clip(self.parameters(), self._clip_norm)
 
     def step(self, multiplier: float, closure: Callable[[], float] | None = None) -> None:
@@ -156,6 +163,10 @@ class Optimization:
         self.last_rate = self.rate
         if closure:
             self.optimizer.step(closure)
+        elif self._scaled:
+            with self._scaled.applied():
+                self.scaler.step(self.optimizer)
+            self.scaler.update()
         elif not (self._can_step_directly and _direct_adamw_step(self.optimizer)):
             self.scaler.step(self.optimizer)
             self.scaler.update()

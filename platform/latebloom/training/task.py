@@ -7,7 +7,9 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import nn
 
+from latebloom.config.params import parameters
 from latebloom.errors import InputError
+from latebloom.training import rng
 from latebloom.training.batches import collated
 from latebloom.training.blocks import default_blocks
 from latebloom.training.callbacks.base import Callback
@@ -111,3 +113,12 @@ class Task(ABC):
 
 def overrides(task: Task, method: str) -> bool:
     return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
+
+
+def set_params(task: Task, params: Mapping[str, Any], device: torch.device) -> Any:
+    """Make these the task's `hp`, with those that it derives, and return that."""
+    task.hp = parameters(task.Params, params)
+    with rng.fork(0, device):
+        if derived := task.derived_params(task.hp):
+            task.hp = parameters(task.Params, {**params, **derived})
+    return task.hp

@@ -37,7 +37,7 @@ def export_model(task: Any, command: RunTest, folder: Store) -> ModelExported:
     pretrained = Pretrained()
     try:
         folder.remove("")
-        settings = check(LoopSettings, {**command.loop, "compile": False})
+        settings = check(LoopSettings, {**command.loop, "compile": False, "mup": None})
         learner = Learner(task, command.params, settings, DistributedContext())
         manifest, saved = load_checkpoint(Store(command.checkpoint), weights_only=True)
         load_weights(learner.model, saved["model"])

@@ -51,6 +51,10 @@ class Parallelism:
         """Of parameters or their gradients."""
         return torch.stack(torch._foreach_norm([tensor.detach() for tensor in tensors]))
 
+    def own_part(self, tensor: Tensor) -> Tensor:
+        """What this rank holds of a parameter or its gradient, without a copy."""
+        return tensor
+
     def as_saved(self, state: Any) -> Any:
         """This rank's part of some state, without a copy, in types that a checkpoint takes."""
         return state

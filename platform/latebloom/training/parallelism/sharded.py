@@ -150,6 +150,9 @@ class Sharded(Parallelism):
         dist.all_reduce(squares)
         return squares.sqrt()
 
+    def own_part(self, tensor: Tensor) -> Tensor:
+        return _local(tensor)
+
     def as_saved(self, state: Any) -> Any:
         return replace_in(state, lambda value: isinstance(value, DTensor), _as_saved)
 
