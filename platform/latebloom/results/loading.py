@@ -22,8 +22,9 @@ from latebloom.storage.trial_state import TrialState
 from latebloom.training import rng
 from latebloom.training.checkpoints import load_checkpoint
 from latebloom.training.learner import Learner
+from latebloom.training.mup.readout_hooks import load_without_hooks
 from latebloom.training.parallel import DistributedContext
-from latebloom.training.weights import load_tensors, load_weights
+from latebloom.training.weights import load_tensors
 from latebloom.worker.code_history import CodeHistory, found_sources_of, has_no_file
 from latebloom.worker.mlflow_capture import capture_mlflow
 from latebloom.worker.own_code.model_building import model_of
@@ -87,7 +88,7 @@ def load_model(
             task = reference.build()
         settings = check(LoopSettings, {**trial.loop, "compile": False, "mup": None})
         model = Learner(task, trial.params, settings, DistributedContext()).model
-    load_weights(model, saved["model"])
+    load_without_hooks(model, saved["model"])
     return model.eval()
 
 

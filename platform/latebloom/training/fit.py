@@ -30,6 +30,8 @@ from latebloom.training.events import Ending, Evaluation
 from latebloom.training.fit_folder import describe_trial, resumable_checkpoints, update_pointers
 from latebloom.training.frozen_weights import unshared
 from latebloom.training.learner import Learner
+from latebloom.training.mup.kept_surveys import forget_surveys
+from latebloom.training.mup.readout_hooks import remove_hooks, untied_weights
 from latebloom.training.parallel import DistributedContext
 from latebloom.training.signals import deferred_signals
 from latebloom.training.task import Task
@@ -94,6 +96,7 @@ def fit(
     elif isinstance(callbacks, Callback):
         callbacks = [callbacks]
     context = DistributedContext(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    forget_surveys()  # In a notebook, the model's code may have changed since the last call.
     # A caller who draws parameters between fits would otherwise draw the same ones after each.
     with rng.fork(device=context.device), torch.enable_grad(), Lease(folder) if folder else nullcontext():
         learner = Learner(task, params, settings, context)
@@ -121,10 +124,12 @@ def fit(
             baselines |= score_baselines(learner, "test")
         trainer.load_weights(final_weights)
         trainer.close()
+    if learner.mup:
+        remove_hooks(learner.model)
     state = trainer.state
     return FitResult(
         model=learner.model.eval(),
-        best_weights=best_weights and unshared(best_weights),
+        best_weights=best_weights and untied_weights(unshared(best_weights)),
         best_epoch=state.best.at,
         best_value=None if state.best.at is None else state.best.value * goal.sign,
         epochs=state.epoch,

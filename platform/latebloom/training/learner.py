@@ -22,8 +22,9 @@ from latebloom.training.compiling import CompiledCode, has_compiled_part
 from latebloom.training.data.loader import make_loader
 from latebloom.training.data.source import BatchSource
 from latebloom.training.eval_mode import eval_mode_warning
+from latebloom.training.mup.kept_surveys import survey_model
 from latebloom.training.mup.parametrization import Mup
-from latebloom.training.mup.survey import Survey, survey_model
+from latebloom.training.mup.survey import Survey
 from latebloom.training.parallel import DistributedContext
 from latebloom.training.parallelism.placement import blocks_of, place_model
 from latebloom.training.single_samples import SingleSamples, batch_norms
@@ -74,7 +75,7 @@ class Learner:
             if method in vars(task) and method != "sample_weights":  # `make_loader` warns of that one.
                 raise InputError(f"{self.name} sets self.{method}, which hides the method {method}(). Rename it.")
         set_params(task, params, context.device)
-        survey = _survey(task, params, settings, context.device) if settings.mup else None
+        survey = _survey(task, params, settings, context) if settings.mup else None
         self.hp = task.hp
         self.described_params = describe(self.hp)  # now, as the task may change a list in hp
         self._loaders: dict[str, BatchSource | None] = {}
@@ -196,13 +197,12 @@ class Learner:
         return metrics
 
 
-def _survey(task: Task, params: Mapping[str, Any], settings: LoopSettings, device: torch.device) -> Survey:
+def _survey(task: Task, params: Mapping[str, Any], settings: LoopSettings, context: DistributedContext) -> Survey:
     try:
-        return survey_model(task, params, settings, device)
+        return survey_model(task, params, settings, context.device)
     except SettingError as error:
         if error.__cause__:  # If the trial's own model fails or is skipped too, the base width is not to blame.
-            with rng.fork(settings.seed, device):
-                task.model(task.hp)
+            Learner(task, params, settings.model_copy(update={"mup": None}), context)
         raise
 
 

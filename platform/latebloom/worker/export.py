@@ -19,8 +19,8 @@ from latebloom.storage.store import Store
 from latebloom.training import trees
 from latebloom.training.checkpoints import load_checkpoint
 from latebloom.training.learner import Learner
+from latebloom.training.mup.readout_hooks import drop_marks, load_without_hooks
 from latebloom.training.parallel import DistributedContext
-from latebloom.training.weights import load_weights
 from latebloom.worker.example_call import ROWS, Call, example_call, tensors_in
 from latebloom.worker.model_folder import PRETRAINED, Packed, Spec, write_model
 from latebloom.worker.pickling import pickle_model
@@ -40,10 +40,11 @@ def export_model(task: Any, command: RunTest, folder: Store) -> ModelExported:
         settings = check(LoopSettings, {**command.loop, "compile": False, "mup": None})
         learner = Learner(task, command.params, settings, DistributedContext())
         manifest, saved = load_checkpoint(Store(command.checkpoint), weights_only=True)
-        load_weights(learner.model, saved["model"])
+        load_without_hooks(learner.model, saved["model"])
         del saved
         facts = {"trial": command.trial, "checkpoint": checkpoint, "epoch": manifest["epoch"]}
         problem = _export_for_mlflow(learner, folder, facts)
+        drop_marks(learner.model)
         pretrained = export_pretrained(learner, folder / PRETRAINED)
     except StorageFailed:
         raise

@@ -54,13 +54,20 @@ def _dot_products(trace: Trace) -> Iterator[_DotProduct]:
             yield product
 
 
-def attention_note(base: Trace, other: Trace) -> str | None:
-    # A loop over heads makes more calls at the greater width, so each is compared with the first of its kind there.
+def _changing(base: Trace, other: Trace) -> list[tuple[_DotProduct, _DotProduct]]:
     products, others = list(_dot_products(base)), list(_dot_products(other))
-    if len(products) != len(others):
+    if len(products) != len(others):  # A loop over heads makes more calls at the greater width.
         products, others = products[:1], others[:1]
-    for first, second in zip(products, others, strict=False):
-        if first.size == second.size or not (first.size and first.scale and second.scale):
+    return [(first, second) for first, second in zip(products, others, strict=False) if first.size != second.size]
+
+
+def has_growing_heads(base: Trace, other: Trace) -> bool:
+    return bool(_changing(base, other))
+
+
+def attention_note(base: Trace, other: Trace) -> str | None:
+    for first, second in _changing(base, other):
+        if not (first.size and first.scale and second.scale):
             continue
         exponent = power_of(second.scale / first.scale, second.size / first.size)
         if exponent <= -1:
@@ -71,7 +78,7 @@ def attention_note(base: Trace, other: Trace) -> str | None:
             remedy = f"Use scaled_dot_product_attention with scale=sqrt({first.size:g})/size"
         return (
             f"loop.mup cannot set an attention scale. In {first.call}, the size of a head (or of another dot product "
-            f"of activations) grows with the width, from {first.size:g} at the base, with {found} where muP needs "
+            f"of activations) changes with the width, from {first.size:g} at the base, with {found} where muP needs "
             f"1/size. So the best rate may move. {remedy}, or add heads of a fixed size: derive their number from "
             "the width, or give its base value in loop.mup too."
         )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from latebloom.errors import SettingError
-from latebloom.training.mup.rules import TensorScaling
+from latebloom.training.mup.rules import Role, TensorScaling
 
 _MOST_CONSTANTS = 8
 _NOISE_LIMIT = 4.0  # in units of 1/sqrt(count), which is over five standard errors of a measured spread
@@ -20,7 +20,7 @@ def power_of(ratio: float, growth: float) -> float:
     """The exponent that makes `ratio` of `growth`. One that is all but a multiple of a half is taken for that."""
     exponent = math.log(ratio) / math.log(growth)
     nearest = round(2 * exponent) / 2
-    return nearest if abs(exponent - nearest) < 0.02 else exponent
+    return nearest if abs(exponent - nearest) < 0.01 else exponent
 
 
 def _squares(tensor: Tensor, centre: float, constants: Sequence[float]) -> tuple[float, float]:
@@ -51,77 +51,97 @@ class Scheme:
     @classmethod
     def of(cls, base: Tensor, mirrored: Tensor, other: Tensor) -> Self:
         """From two builds at the base width whose draws mirror each other, and one at another width."""
+        base, mirrored, other = (_real(tensor.detach()) for tensor in (base, mirrored, other))
         is_random = base != mirrored
-        if not is_random.any():
-            distinct = len(base.unique())
-            if distinct > 1:
-                return cls("pattern" if distinct <= _MOST_CONSTANTS else "given")
-            return cls("constant", 0.0, (), _spread(*_squares(base, 0, ())), _spread(*_squares(other, 0, ())))
-        constants = tuple(base[~is_random].unique().tolist())
-        if len(constants) > _MOST_CONSTANTS:
+        constants = _few_values(base[~is_random])
+        if constants is None:
             return cls("given")
+        if not is_random.any():
+            if len(constants) > 1:
+                return cls("pattern")
+            return cls("constant", 0.0, (), _spread(*_squares(base, 0, ())), _spread(*_squares(other, 0, ())))
         centre = float((base + mirrored)[is_random].mean()) / 2
         if abs(centre) < 2 * _spread(*_squares(base, centre, constants)):
             centre = 0.0  # Unlike the 1 of a gain, such a mean is part of the scale.
         spreads = [_spread(*_squares(tensor, centre, constants)) for tensor in (base, other)]
         return cls("random", centre, constants, *spreads)
 
+    def is_scalable(self, role: Role) -> bool:
+        """A constant that does not grow, such as a temperature, follows the width only if the task means it to."""
+        has_rule = self.kind == "random" or (self.kind == "constant" and role not in ("hidden", "fixed"))
+        return has_rule and self.spread > 0 and self.other_spread > 0
+
     def own_ratio(self, squares: float, count: float, growths: Sequence[tuple[float, float]]) -> float:
         """The task's spread at the trial's width, over that at the base.
 
-        `growths` are sizes that it may be a power of, each as a ratio at the other width and at the trial's. The first
-        such law that the tensor bears out is free of noise. Otherwise, as under Xavier's rule, the measurement stands.
+        `growths` are sizes that it may be a power of, each as a ratio at the other width and at the trial's. Such a
+        law is free of noise, so the first that the tensor bears out is taken. Otherwise the measurement stands.
         """
         measured = _spread(squares, count) / self.spread
-        # A few numbers can all lie near zero by chance, so the two are compared by difference and not by ratio.
         tolerance = _NOISE_LIMIT / math.sqrt(count) if self.kind == "random" else _SAME
-        for other, own in growths:
-            if other != 1:
-                predicted = own ** power_of(self.other_spread / self.spread, other)
-                if abs(measured / predicted - 1) <= max(tolerance, _SAME):
-                    return predicted
+        laws = [(own, power_of(self.other_spread / self.spread, other)) for other, own in growths]
+        for own, exponent in sorted(laws, key=lambda law: law[1] % 0.5 != 0):
+            if abs(measured / own**exponent - 1) <= tolerance:
+                return own**exponent
         return measured
+
+
+def refuse_rescaling(name: str, is_frozen: bool, scheme: Scheme, scaling: TensorScaling) -> None:
+    """`scaling` is that at the scheme's other width."""
+    if scheme.kind == "given" and (scaling.fan_in != 1 or not _is_one(scaling.multiplier)):
+        raise SettingError(
+            "loop.mup",
+            f'"{name}" has the same values whatever the seed, as pretrained weights do, and muP would rescale them. '
+            "Let the width set only layers that start from torch's random numbers, or remove loop.mup.",
+        )
+    factor = 1 / scaling.multiplier
+    if scheme.is_scalable(scaling.role):
+        factor = scaling.init_std * scheme.spread / scheme.other_spread
+    is_zero = scheme.kind == "constant" and not scheme.spread
+    if is_frozen and not is_zero and not math.isclose(factor, 1, rel_tol=0.02):
+        raise SettingError(
+            "loop.mup",
+            f'"{name}" is frozen, and muP would rescale it. Train it, keep its layer apart from the width, or '
+            "remove loop.mup.",
+        )
 
 
 @torch.no_grad()
 def rescale(
-    name: str,
     values: Tensor,
-    is_frozen: bool,
     scheme: Scheme,
     scaling: TensorScaling,
     growths: Sequence[tuple[float, float]],
     pooled: Callable[[Sequence[float]], Sequence[float]],
 ) -> None:
     """`values` may be a shard of the tensor, and `pooled` sums numbers over its shards."""
+    values = _real(values)
     whole = 1 / scaling.multiplier
-    factor = 1.0
-    if scheme.kind == "given" and (scaling.fan_in != 1 or not _is_one(whole)):
-        raise SettingError(
-            "loop.mup",
-            f'"{name}" has the same values whatever the seed, as pretrained weights do, and muP would rescale them. '
-            "Let the width set only layers that start from torch's random numbers, or remove loop.mup.",
-        )
-    is_scalable = scheme.kind == "random" or (scheme.kind == "constant" and scaling.role != "hidden")
-    if is_scalable and scheme.spread and scheme.other_spread:
+    factor = 1.0  # on the random part
+    if scheme.is_scalable(scaling.role):
         squares, count = pooled(_squares(values, scheme.centre, scheme.constants))
         if squares:
             factor = scaling.init_std * scaling.multiplier / scheme.own_ratio(squares, count, growths)
-    is_plain = not (scheme.centre or any(scheme.constants))
-    if _is_one(factor * whole) and (is_plain or _is_one(whole)):
-        return
-    if is_frozen:
-        raise SettingError(
-            "loop.mup",
-            f'"{name}" is frozen, and muP would rescale it. Train it, keep its size apart from the width, or '
-            "remove loop.mup.",
-        )
-    if is_plain:
-        values.mul_(factor * whole)
-        return
-    is_constant = torch.isin(values, values.new_tensor(scheme.constants))
-    values.copy_(torch.where(is_constant, values, scheme.centre + (values - scheme.centre) * factor) * whole)
+    if not (scheme.centre or any(scheme.constants)):
+        if not _is_one(factor * whole):
+            values.mul_(factor * whole)
+    elif not (_is_one(factor) and _is_one(whole)):
+        is_constant = torch.isin(values, values.new_tensor(scheme.constants))
+        values.copy_(torch.where(is_constant, values, scheme.centre + (values - scheme.centre) * factor) * whole)
 
 
 def _is_one(factor: float) -> bool:
     return abs(factor - 1) < _SAME
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _few_values(tensor: Tensor) -> tuple[float, ...] | None:
+    """Its distinct values, unless they are many. Its start mostly tells, which spares sorting a large one."""
+    for part in (tensor.reshape(-1)[:4096], tensor):
+        distinct = part.unique()
+        if len(distinct) > _MOST_CONSTANTS:
+            return None
+    return tuple(distinct.tolist())

@@ -54,21 +54,33 @@ class ScaledOptimizer:
         factors = {"lr": rate, "weight_decay": decay, "eps": scaling.gradient}
         return group | {key: group[key] * factor for key, factor in factors.items() if key in group}
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        """Inside, the optimizer has a group for each set of factors."""
-        own_groups = self._optimizer.param_groups
+    def _split_groups(self) -> list[dict[str, Any]]:
         groups = []
-        for group in own_groups:
+        for group in self._optimizer.param_groups:
             members: dict[TensorScaling, list[Tensor]] = {}
             for weight in group["params"]:
                 members.setdefault(self._scaling(weight), []).append(weight)
             groups += [self._options(group, scaling) | {"params": weights} for scaling, weights in members.items()]
-        self._optimizer.param_groups = groups
-        try:
-            yield
-        finally:
-            self._optimizer.param_groups = own_groups
+        return groups
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Inside, a step runs on a group for each set of factors. The task's own step hooks come before and after."""
+        optimizer = self._optimizer
+        own_groups = optimizer.param_groups
+
+        def split(*_: Any) -> None:
+            optimizer.param_groups = self._split_groups()
+
+        def join(*_: Any) -> None:
+            optimizer.param_groups = own_groups
+
+        with optimizer.register_step_pre_hook(split), optimizer.register_step_post_hook(join) as joining:
+            optimizer._optimizer_step_post_hooks.move_to_end(joining.id, last=False)  # type: ignore[attr-defined]
+            try:
+                yield
+            finally:
+                join()
 
     @torch.no_grad()
     def clip(self, weights: Sequence[Tensor], max_norm: float, parallelism: Parallelism) -> None:

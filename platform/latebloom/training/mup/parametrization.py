@@ -1,17 +1,15 @@
-"""muP for one trial's model: each tensor's factors at its width."""
+"""muP for one trial's model."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from latebloom.errors import SettingError
-from latebloom.training.mup.initial_weights import power_of, rescale
+from latebloom.training.mup.factors import Factors
+from latebloom.training.mup.initial_weights import refuse_rescaling, rescale
 from latebloom.training.mup.layouts import known_layouts
 from latebloom.training.mup.probes import require_same_layers, shapes_of
-from latebloom.training.mup.rules import TensorScaling, role_of
+from latebloom.training.mup.readout_hooks import scale_readout
 from latebloom.training.mup.survey import Survey
 from latebloom.training.mup.widths import widths_in
 from latebloom.training.parallel import DistributedContext
@@ -20,70 +18,43 @@ from latebloom.training.weights import uncompiled_name
 
 
 class Mup:
-    """`tensors` has each parameter's role and factors, by name. `notes` says, by topic, what could not be seen."""
-
     def __init__(self, survey: Survey, model: nn.Module, params: Mapping[str, Any]) -> None:
+        """Before the model is placed."""
+        self._survey = survey
         self.base_widths = survey.base_widths
         self.widths = widths_in(params, survey.base_widths)
-        self.notes = dict(survey.notes)
-        self._survey = survey
         shapes = shapes_of(model)
         base_shapes = {name: growth.shapes[0] for name, growth in survey.tensors.items()}
         require_same_layers(base_shapes, shapes, self.base_widths, self.widths)
         self.is_at_base = shapes == base_shapes
-        self._scalings: dict[str, TensorScaling] = {}
+
+        # By the other width, so that a model is refused, and its notes are made, at the base width too.
+        other_shapes = {name: growth.shapes[1] for name, growth in survey.tensors.items()}
+        other_groups = {name: growth.layouts[1].groups for name, growth in survey.tensors.items()}
+        at_other = Factors(survey, survey.other_widths, other_shapes, other_groups)
+        for name, parameter in model.named_parameters():
+            if scheme := survey.schemes.get(name):
+                refuse_rescaling(uncompiled_name(name), not parameter.requires_grad, scheme, at_other.tensors[name])
+
         layouts = known_layouts(model)
-        for name, growth in survey.tensors.items():
-            fan_in, fan_out = growth.fans(shapes[name], max((layout.groups for layout in layouts[name]), default=1))
-            other_in, other_out = growth.other_fans
-            role = growth.role
-            if (fan_in != 1 and other_in == 1) or (fan_out != 1 and other_out == 1):  # The model rounds this size.
-                role = role_of(fan_in != 1 or other_in != 1, fan_out != 1 or other_out != 1, len(shapes[name]) > 1)
-            self._scalings[name] = TensorScaling(role, fan_in, fan_out)
-        for name, growth in survey.tensors.items():
-            self._multiply(name, self._extrapolated(name, growth.gain))
-        self._scale_tied_readouts()
-        self.tensors = {uncompiled_name(name): scaling for name, scaling in self._scalings.items()}
+        groups = {name: max((layout.groups for layout in layouts[name]), default=1) for name in shapes}
+        self._factors = Factors(survey, self.base_widths if self.is_at_base else self.widths, shapes, groups)
+        for path, factor in self._factors.readouts.items():
+            scale_readout(model.get_submodule(path), factor)
 
-    def _growths(self, name: str) -> list[tuple[float, float]]:
-        """Sizes that a tensor's numbers may follow, the likeliest first: each at the other width and at this one."""
-        survey = self._survey
-        layer, _, own_name = name.rpartition(".")
-        weight = f"{layer}.{own_name.replace('bias', 'weight')}".removeprefix(".")
-        weight = weight if weight in survey.tensors else name
-        scaling = self._scalings[weight]
-        fans = zip(survey.tensors[weight].other_fans, (scaling.fan_in, scaling.fan_out), strict=True)
-        widths = [(survey.other_widths[key] / base, self.widths[key] / base) for key, base in self.base_widths.items()]
-        return [(other, own) for other, own in (*fans, *widths) if other != 1]
-
-    def _extrapolated(self, name: str, gain: float) -> float:
-        other, own = self._growths(name)[0]
-        return own ** power_of(gain, other)
-
-    def _multiply(self, name: str, multiplier: float) -> None:
-        scaling = self._scalings[name]
-        self._scalings[name] = replace(scaling, multiplier=scaling.multiplier * multiplier)
-
-    def _scale_tied_readouts(self) -> None:
-        factors = {}
-        for name, growth in self._survey.tensors.items():
-            # What it lacks at the other width tells, even at the base, whether the model has seen to this by itself.
-            if growth.is_tied and power_of(growth.gain / growth.readout_gain, growth.other_fans[1]) != 1:
-                scaling = self._scalings[name]
-                factors[name] = scaling.multiplier / (scaling.fan_out * self._extrapolated(name, growth.readout_gain))
-        if not factors:
-            return
-        name, factor = next(iter(factors.items()))
-        carriers = self._survey.carriers
-        if carriers is None or not all(math.isclose(other, factor) for other in factors.values()):
-            raise SettingError(
-                "loop.mup",
-                f'"{uncompiled_name(name)}" is tied, so its readout needs a factor of 1/width, and no other layer can '
-                "take that. Put a norm with a gain, such as nn.LayerNorm, just before the readout; or multiply the "
-                "logits by base width / width yourself; or untie it.",
+        self.tensors = {uncompiled_name(name): scaling for name, scaling in self._factors.tensors.items()}
+        """Each parameter's role and factors, by name."""
+        self.output_factors = {uncompiled_name(name): factor for name, factor in self._factors.outputs.items()}
+        """By module, for the few whose output is smaller or larger on purpose: what gives it its usual size."""
+        self.notes = dict(survey.notes)
+        """By topic: what could not be seen or set."""
+        if at_other.readouts:
+            self.notes["mup_hook"] = (
+                f'No layer can take muP\'s factor on the tied readout "{uncompiled_name(min(at_other.readouts))}", so '
+                "away from the base width a hook applies it in training. lb.fit, load_model and the export give a "
+                "model with that readout untied and no hook, whose weights do not load into a new, tied model. "
+                "With an nn.LayerNorm just before the readout, they would."
             )
-        for carrier, power in carriers.items():
-            self._multiply(carrier, factor**-power)
 
     def initialize(self, model: nn.Module, parallelism: Parallelism, context: DistributedContext) -> None:
         """Call it on every rank, once the model has been placed."""
@@ -94,9 +65,6 @@ class Mup:
             return context.sum(numbers) if context.is_sharded else numbers
 
         for name, parameter in model.named_parameters():
-            if scheme := self._survey.schemes.get(name):
-                own = parallelism.own_part(parameter.detach())
-                is_frozen = not parameter.requires_grad
-                rescale(
-                    uncompiled_name(name), own, is_frozen, scheme, self._scalings[name], self._growths(name), pooled
-                )
+            if parameter.requires_grad and (scheme := self._survey.schemes.get(name)):
+                values = parallelism.own_part(parameter.detach())
+                rescale(values, scheme, self._factors.tensors[name], self._factors.growths(name), pooled)

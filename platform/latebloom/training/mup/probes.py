@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,17 +12,15 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from latebloom.config.differences import flattened
 from latebloom.config.loop_settings import LoopSettings
 from latebloom.config.params import describe
 from latebloom.errors import InputError, SettingError
 from latebloom.training import rng
-from latebloom.training.compiling import has_compiled_part
 from latebloom.training.data.loader import make_loader
 from latebloom.training.means import named_means
 from latebloom.training.mup.even_draws import EvenDraws
 from latebloom.training.mup.trace import Trace
-from latebloom.training.mup.widths import Widths, shown, with_widths
+from latebloom.training.mup.widths import Widths, shown, widths_in, with_widths
 from latebloom.training.parallel import DistributedContext
 from latebloom.training.parallelism.meta_init import fill_model, has_meta_weights
 from latebloom.training.task import Task, set_params
@@ -63,14 +62,19 @@ class Probe:
         return shapes_of(self.model)
 
     def require_widths_kept(self) -> None:
-        values = flattened(describe(self.hp))
+        values = widths_in(describe(self.hp), self.widths)
         for name, width in self.widths.items():
-            if values.get(name, width) != width:
+            if values[name] != width:
                 raise SettingError(
                     f"loop.mup.{name}",
                     f"derived_params turns {shown({name: width})} into {values[name]!r}. Give a base value that it "
                     f"keeps, or name the parameter that {name} is derived from.",
                 )
+
+    def trace(self, example: Example) -> Trace:
+        trace = Trace(self.model.to(self._device))
+        self.run(example, trace)
+        return trace
 
     def run(self, example: Example, trace: Trace) -> list[Tensor]:
         """A forward pass and its losses, which it returns."""
@@ -78,7 +82,7 @@ class Probe:
         task.hp = self.hp
         rng.seed(0, self._device)
         batch = copy.deepcopy(example.batch)
-        with self._evaluating(), trace:
+        with self._evaluating(trace), trace:
             if example.is_stream:
                 output = task.forward_stream(self.model, batch, None)[0]
             else:
@@ -87,15 +91,14 @@ class Probe:
         return [loss.total for loss in losses.values()]
 
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        """A frozen part may belong to the trial's model too, so the modes are put back."""
-        with ExitStack() as stack:
-            for module in self.model.modules():
+    def _evaluating(self, trace: Trace) -> Iterator[None]:
+        """A frozen part may belong to the trial's model too, so it is left as it was."""
+        with ExitStack() as stack, torch.compiler.set_stance("force_eager"), torch.no_grad():
+            for path, module in self.model.named_modules():
                 stack.callback(setattr, module, "training", module.training)
+                if not isinstance(module, torch.jit.ScriptModule):
+                    stack.enter_context(module.register_forward_hook(partial(trace.note_output, path)))
             self.model.eval()
-            if has_compiled_part(self.model):
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(torch.no_grad())
             yield
 
 

@@ -1,8 +1,8 @@
-"""All that two small builds of a model show about how it grows. It holds for any width, and is kept between trials."""
+"""All that small builds of a model show about how it grows. It holds for any width."""
 
-import weakref
+import math
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,78 +10,41 @@ from typing import Any
 import torch
 
 from latebloom.config.loop_settings import LoopSettings
-from latebloom.config.params import describe, parameters, watch_reads
 from latebloom.errors import SettingError
-from latebloom.training import rng
-from latebloom.training.compiling import plain_attributes
-from latebloom.training.mup.attention import attention_note
+from latebloom.training.mup.attention import attention_note, has_growing_heads
 from latebloom.training.mup.initial_weights import Scheme
 from latebloom.training.mup.layouts import known_layouts
 from latebloom.training.mup.probes import Example, Probe, require_same_layers
-from latebloom.training.mup.tensor_growth import TensorGrowth, growth_of
+from latebloom.training.mup.tensor_growth import Pair, TensorGrowth, growth_of
 from latebloom.training.mup.trace import Trace
-from latebloom.training.mup.tying import Powers, find_carriers
+from latebloom.training.mup.tying import Carriers, find_carriers, readout_layers
 from latebloom.training.mup.uses import Use, uses_in
-from latebloom.training.mup.widths import Widths, shown, widths_in, with_widths
-from latebloom.training.task import Task, set_params
+from latebloom.training.mup.widths import Widths, outgrowing, shown
+from latebloom.training.task import Task
 from latebloom.training.weights import listed, uncompiled_name
+
+Uses = Mapping[str, list[Use]]  # by parameter
 
 
 @dataclass
 class Survey:
     base_widths: Widths
     other_widths: Widths
+    schemes: dict[str, Scheme]
     tensors: dict[str, TensorGrowth] = field(default_factory=dict)
-    schemes: dict[str, Scheme] = field(default_factory=dict)
-    carriers: Powers | None = None  # of the factor on tied readouts, if any can be
+    carriers: Carriers | None = None  # of the factor on tied readouts, if any tensors can be
+    readout_layers: dict[str, list[str]] = field(default_factory=dict)  # by tied matrix
+    # By module: its parameter, and the model's own factor on its output, at the other width over the base.
+    output_gains: dict[str, tuple[str, float]] = field(default_factory=dict)
+    failure: str | None = None  # of the forward pass
     notes: dict[str, str] = field(default_factory=dict)  # by topic
-
-
-@dataclass(frozen=True)
-class _Kept:
-    task: weakref.ref[Task]
-    read: list[str]  # the parameters that it depends on
-    key: str
-    survey: Survey
-
-
-_kept: list[_Kept] = []
-_MOST_KEPT = 16
-
-
-def survey_model(task: Task, params: Mapping[str, Any], settings: LoopSettings, device: torch.device) -> Survey:
-    """Call it before the trial's own model is built, so that whatever `model` leaves in the task is the trial's."""
-    base_widths: Widths = dict(settings.mup or {})
-    described = describe(task.hp)
-    widths = widths_in(described, base_widths)
-    # A width may be a default of Params, or lie inside one.
-    defaults = {
-        name: value for name, value in described.items() if any(f"{key}.".startswith(f"{name}.") for key in widths)
-    }
-    given = defaults | dict(params)
-    at_base = with_widths(describe(parameters(task.Params, params)), base_widths)
-
-    def key(read: list[str]) -> str:
-        return repr([base_widths, [at_base.get(name) for name in read], plain_attributes(task)])
-
-    for kept in _kept:
-        if kept.task() is task and kept.key == key(kept.read):
-            return kept.survey
-    with rng.fork(device=device), closing(watch_reads(task.Params, map(str, at_base))) as reads:
-        try:
-            survey = _Surveyor(task, given, settings, device).survey(base_widths, widths)
-            read = reads.read()
-        finally:
-            set_params(task, params, device)
-    _kept[:] = [_Kept(weakref.ref(task), read, key(read), survey), *_kept[: _MOST_KEPT - 1]]
-    return survey
 
 
 def _said(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split()):.300}".rstrip(". :")
 
 
-class _Surveyor:
+class Surveyor:
     def __init__(self, task: Task, params: Mapping[str, Any], settings: LoopSettings, device: torch.device) -> None:
         self._task = task
         self._hp = task.hp
@@ -93,33 +56,30 @@ class _Surveyor:
         base = self._base(base_widths, 1)
         base.require_widths_kept()
         other = self._other(base, widths)
-        survey = Survey(base_widths, other.widths)
-        mirrored = self._base(base_widths, -1).parameters
-        for name, parameter in base.parameters.items():
-            if parameter.is_floating_point() and parameter.numel():
-                builds = (parameter, mirrored[name], other.parameters[name])
-                survey.schemes[name] = Scheme.of(*(build.detach() for build in builds))
-        del mirrored
+        survey = Survey(base_widths, other.widths, _schemes(base, self._base(base_widths, -1), other))
         try:
             self._task.hp = self._hp
             example = Example.of(self._task, self._settings, self._device)
-            traces = [self._trace(probe, example) for probe in (base, other)]
+            traces = base.trace(example), other.trace(example)
+            uses = uses_in(traces[0]), uses_in(traces[1])
         except Exception as error:
+            survey.failure = f"a forward pass at {shown(base_widths)} or {shown(other.widths)} failed ({_said(error)})"
             survey.notes["mup_forward"] = (
-                f"loop.mup could not follow a forward pass at {shown(base_widths)} and {shown(other.widths)} "
-                f"({_said(error)}). It goes by the types of the layers, and cannot see an attention scale, a factor "
-                "that depends on the width, or an embedding that is used as a readout."
+                f"loop.mup goes by the types of the layers alone, as {survey.failure}. So it cannot see an attention "
+                "scale, a factor that depends on the width, or an embedding that is used as a readout."
             )
-            self._read_tensors(survey, base, other, {}, {})
+            _read_tensors(survey, (base, other), ({}, {}))
             return survey
-        uses = uses_in(traces[0])
-        self._read_tensors(survey, base, other, uses, uses_in(traces[1]))
-        if note := attention_note(*traces):
+        _read_tensors(survey, (base, other), uses)
+        _read_gains(survey, traces, uses)
+        _read_ties(survey, base, example, traces[0], uses[0])
+        note = attention_note(*traces)
+        if not note and (leading := outgrowing(base_widths, widths)):  # as when the heads stay as they are at the base
+            with suppress(Exception):
+                uneven = self._probe(base_widths | {name: 2 * base_widths[name] for name in leading})
+                note = attention_note(traces[0], uneven.trace(example))
+        if note:
             survey.notes["mup_attention"] = note
-        if tied := {name: growth.readout for name, growth in survey.tensors.items() if growth.is_tied}:
-            readouts = {name: [use for use in uses[name] if use.layout == tied[name]] for name in tied}
-            inputs = {name: [use for use in uses[name] if use.layout != tied[name]] for name in tied}
-            survey.carriers = find_carriers(base.model, partial(base.run, example), readouts, inputs)
         return survey
 
     def _base(self, widths: Widths, sign: int) -> Probe:
@@ -137,8 +97,9 @@ class _Surveyor:
         shapes = base.shapes()
         doubled = {name: 2 * width for name, width in base.widths.items()}
         halved = {name: max(width // 2, 1) for name, width in base.widths.items()}
+        quadrupled = {name: 4 * width for name, width in base.widths.items()}
         outcome = f"every tensor has the same shape at {shown(doubled)}"
-        for tried in (doubled, widths, halved):
+        for tried in (doubled, quadrupled, halved, widths):
             if tried == base.widths:
                 continue
             try:
@@ -156,35 +117,57 @@ class _Surveyor:
             f"{type(self._task).__name__}.model takes its width from.",
         )
 
-    def _trace(self, probe: Probe, example: Example) -> Trace:
-        trace = Trace(probe.model.to(self._device))
-        probe.run(example, trace)
-        return trace
 
-    def _read_tensors(
-        self,
-        survey: Survey,
-        base: Probe,
-        other: Probe,
-        uses: Mapping[str, list[Use]],
-        other_uses: Mapping[str, list[Use]],
-    ) -> None:
-        layouts, other_layouts = known_layouts(base.model), known_layouts(other.model)
-        other_shapes = other.shapes()
-        for name, shape in base.shapes().items():
-            survey.tensors[name] = growth_of(
-                (shape, other_shapes[name]),
-                (layouts[name], other_layouts[name]),
-                (uses.get(name, []), other_uses.get(name, [])),
-            )
-        unclear = [
-            f'"{uncompiled_name(name)}" (as {growth.role})'
-            for name, growth in survey.tensors.items()
-            if growth.is_guess
-        ]
-        if unclear:
-            survey.notes["mup_roles"] = (
-                f"loop.mup cannot tell which axes are inputs in {listed(unclear)}, and guesses a layout like "
-                "nn.Linear's. Check it with `latebloom scale coords`, or use the tensor in a standard layer, or "
-                "directly in F.linear, matmul or einsum."
-            )
+def _schemes(base: Probe, mirrored: Probe, other: Probe) -> dict[str, Scheme]:
+    return {
+        name: Scheme.of(parameter, mirrored.parameters[name], other.parameters[name])
+        for name, parameter in base.parameters.items()
+        if parameter.numel() and (parameter.is_floating_point() or parameter.is_complex())
+    }
+
+
+def _read_tensors(survey: Survey, probes: Pair[Probe], uses: Pair[Uses]) -> None:
+    layouts, other_layouts = (known_layouts(probe.model) for probe in probes)
+    shapes, other_shapes = (probe.shapes() for probe in probes)
+    for name, shape in shapes.items():
+        survey.tensors[name] = growth_of(
+            (shape, other_shapes[name]),
+            (layouts[name], other_layouts[name]),
+            (uses[0].get(name, []), uses[1].get(name, [])),
+        )
+    guessed = [f'"{uncompiled_name(name)}" (as {each.role})' for name, each in survey.tensors.items() if each.is_guess]
+    if guessed:
+        survey.notes["mup_roles"] = (
+            f"loop.mup cannot tell the role of {listed(guessed)}, and guesses that it is laid out like the weight of "
+            "an nn.Linear. Check it with `latebloom scale coords`, or use the tensor in a standard layer, or "
+            "directly in F.linear, matmul or einsum."
+        )
+
+
+def _read_gains(survey: Survey, traces: Pair[Trace], uses: Pair[Uses]) -> None:
+    """The factors that follow a layer and depend on the width."""
+    modules = {value.maker: path for path, values in reversed(traces[0].outputs.items()) for value in values}
+    unexplained = []
+    for name, growth in survey.tensors.items():
+        for use, other_use in zip(uses[0][name], uses[1][name], strict=False):
+            gain = other_use.gain_after / use.gain_after
+            if use.layout is None or math.isclose(gain, 1, rel_tol=1e-3):
+                continue
+            if growth.role == "hidden" or growth.gain == growth.readout_gain == 1:
+                unexplained.append(f'"{uncompiled_name(name)}"')
+            elif use.call in modules:
+                survey.output_gains[modules[use.call]] = name, gain
+    if unexplained and not has_growing_heads(*traces):  # There it is likely to be the attention scale.
+        survey.notes["mup_factors"] = (
+            f"The model multiplies what comes of {listed(list(dict.fromkeys(unexplained)))} by a number that depends "
+            "on the width, which loop.mup does not allow for. Use the number that it has at the base width."
+        )
+
+
+def _read_ties(survey: Survey, base: Probe, example: Example, trace: Trace, uses: Uses) -> None:
+    tied = {name: growth.readout for name, growth in survey.tensors.items() if growth.is_tied}
+    readouts = {name: [use for use in uses[name] if use.layout == tied[name]] for name in tied}
+    inputs = {name: [use for use in uses[name] if use.layout != tied[name]] for name in tied}
+    if tied and all(readouts.values()):
+        survey.carriers = find_carriers(base.model, trace, partial(base.run, example), readouts, inputs)
+    survey.readout_layers = {name: readout_layers(base.model, trace, name, readouts[name]) for name in tied}

@@ -80,7 +80,8 @@ def growth_of(shapes: Pair[Shape], known: Pair[list[Layout]], uses: Pair[list[Us
     if not layouts:
         has_plain_uses = bool(uses[0]) and all(use.is_as_activations for use in uses[0])
         is_vector = has_plain_uses or not _is_matrix(shapes[1])
-        layout = Layout() if is_vector else Layout(tuple(range(1, len(shapes[0]))))
+        growing = [axis for axis, size in enumerate(shapes[0]) if size != shapes[1][axis]]
+        layout = Layout() if is_vector or growing in ([], [0]) else Layout((growing[-1],))
         is_guess = shapes[0] != shapes[1] and not is_vector
         return TensorGrowth(shapes, (layout, layout), is_guess, gain=_gain(uses, _role(shapes, (layout, layout))))
     by_role = {_role(shapes, pair): pair for pair in reversed(layouts)}

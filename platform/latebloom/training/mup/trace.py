@@ -57,7 +57,9 @@ class Call:
         """The input that comes out again, rearranged or times a constant."""
         if scaling := self.scaling():
             return scaling[0]
-        is_lookup = self.name == "getitem" and len(self.inputs) > 1
+        # Picking from a stack of matrices, such as experts', gives matrices still.
+        is_table = self.name == "getitem" and len(self.inputs[0].shape) <= 2
+        is_lookup = is_table and any(index.shape for index in self.inputs[1:])
         return self.inputs[0] if self.name in _REARRANGING and self.inputs and not is_lookup else None
 
 
@@ -76,9 +78,11 @@ def _mapped(change: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in _tensors_in(item)]
-    return [value] if isinstance(value, Tensor) and not value.is_nested else []
+    return [value] if isinstance(value, Tensor) else []
 
 
 def _name_of(func: Any) -> str:
@@ -101,6 +105,7 @@ class Trace(TorchFunctionMode):
         super().__init__()
         self.calls: list[Call] = []
         self.parameters: dict[str, Value] = {}
+        self.outputs: dict[str, list[Value]] = {}  # by module: the first tensor that each call of it gave
         self.results: list[Tensor] = []  # of the calls in `factors`
         self._factors = factors or {}
         self._values = WeakIdKeyDictionary()
@@ -119,9 +124,14 @@ class Trace(TorchFunctionMode):
             self._values[tensor] = _described(tensor, None)
         return self._values[tensor]
 
+    def note_output(self, path: str, module: nn.Module, args: Any, output: Any) -> None:
+        """A forward hook, once it is given the module's path."""
+        known = [self._values[tensor] for tensor in _tensors_in(output)[:1] if tensor in self._values]
+        self.outputs.setdefault(path, []).extend(known)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = _mapped(lambda tensor: self._stand_ins.get(id(tensor), tensor), (args, kwargs or {}))
-        tensors = _tensors_in([args, list(kwargs.values())])
+        tensors = _tensors_in([args, kwargs])
         full_name = _name_of(func)
         name = full_name.strip("_")
         described, described_keywords = _mapped(self._value, (list(args), kwargs))

@@ -5,6 +5,7 @@ be smaller instead. Or the matrix can be small, and the layers after the embeddi
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,11 @@ _JOINING = ("add", "sub", "cat", "concat", "stack")
 Powers = dict[str, int]  # by parameter: 1 if it takes the factor, and -1 if it takes the inverse
 
 
+class Carriers(NamedTuple):
+    powers: Powers
+    modules: list[str]  # whose outputs take the factor
+
+
 def _weights_applied(call: Call, value: Value) -> list[str]:
     """The matrices that the call multiplies this input by."""
     weights = [each.weight for each in call.inputs if each.weight]
@@ -35,7 +41,7 @@ def _is_layer(call: Call) -> bool:
     return call.name not in _JOINING and any(value.weight for value in call.inputs)
 
 
-def _around(start: Iterable[Value], readouts: Mapping[int, str]) -> Powers:
+def _around(start: Iterable[Value], readouts: Mapping[int, str], trace: Trace) -> Carriers:
     """What must change for these activations to take a factor, and no others but those between the same layers."""
     powers: Powers = {}
     waiting = list(start)
@@ -57,15 +63,16 @@ def _around(start: Iterable[Value], readouts: Mapping[int, str]) -> Powers:
                 waiting += call.outputs
             elif call.index not in readouts:
                 powers |= dict.fromkeys(_weights_applied(call, value), -1)
-    return powers
+    return Carriers(powers, [path for path, outputs in trace.outputs.items() if seen.intersection(outputs)])
 
 
 def find_carriers(
     model: nn.Module,
+    traced: Trace,
     run: Callable[[Trace], list[Tensor]],
     readouts: Mapping[str, Sequence[Use]],
     inputs: Mapping[str, Sequence[Use]],
-) -> Powers | None:
+) -> Carriers | None:
     """Both mappings have the uses of each tied matrix. `run` makes a forward pass, and returns its losses."""
     calls = {use.call.index: name for name, uses in readouts.items() for use in uses}
     features = [
@@ -87,14 +94,27 @@ def find_carriers(
 
     wanted = outcome({}, _TRIED_FACTOR)
     change = (outcome({}, 1.0) - wanted).abs().max()
-    for powers in (_around(features, calls), _around(embedded, calls)):
-        if (
-            powers
-            and powers.keys() <= weights.keys()
-            and (outcome(powers, 1.0) - wanted).abs().max() < _TOLERANCE * change
-        ):
-            return powers
+    for start in (features, embedded):
+        carriers = _around(start, calls, traced)
+        is_trainable = bool(carriers.powers) and carriers.powers.keys() <= weights.keys()
+        if is_trainable and (outcome(carriers.powers, 1.0) - wanted).abs().max() < _TOLERANCE * change:
+            return carriers
     return None
+
+
+def readout_layers(model: nn.Module, traced: Trace, name: str, readouts: Sequence[Use]) -> list[str]:
+    """The nn.Linears that could be given a matrix of their own, if those make all of its uses as a readout."""
+    matrix = model.get_parameter(name)
+    holders = {path: module for path, module in model.named_modules() if getattr(module, "weight", None) is matrix}
+    calls = {use.call for use in readouts}
+    made = {
+        path: {value.maker for value in traced.outputs.get(path, ())}
+        for path, module in holders.items()
+        if type(module).forward is nn.Linear.forward
+    }
+    layers = [path for path in made if made[path] and made[path] <= calls]
+    is_complete = calls == {call for path in layers for call in made[path]}
+    return layers if is_complete and len(layers) < len(holders) else []
 
 
 def _disturbed(parameter: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from latebloom.training.mup.layouts import Layout
 from latebloom.training.mup.trace import Call, Trace, Value, gain_after, gain_before
 
-_PRODUCTS = {"matmul": 0, "mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}  # first factor
+# With the position of the first factor.
+_PRODUCTS = {"matmul": 0, "mm": 0, "bmm": 0, "grouped_mm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 _LOOKUPS = ("embedding", "embedding_bag", "getitem", "index_select")
 # Where a parameter stands in for activations, as positions, class tokens and learned queries do.
@@ -57,11 +58,16 @@ def _layout_of(operand: Value, summed: tuple[int, ...], parameter: Value) -> Lay
     own_axes = {stride: axis for axis, stride in enumerate(parameter.strides) if parameter.shape[axis] > 1}
     found = []
     for axis in summed:
-        if operand.shape[axis] > 1:
-            own_axis = own_axes.get(operand.strides[axis])
-            if own_axis is None or operand.shape[axis] > parameter.shape[own_axis]:
+        size = operand.shape[axis]
+        covered = 1
+        while covered < size:  # A view may have joined several axes.
+            own_axis = own_axes.get(operand.strides[axis] * covered)
+            if own_axis is None:
                 return None
             found.append(own_axis)
+            covered *= parameter.shape[own_axis]
+        if covered > size and len(operand.shape) > len(parameter.shape):  # or split one, as into heads
+            return None
     # An axis of size 1 has no stride to tell it by, but it may grow.
     if len(found) < len(summed) and operand is parameter:
         return Layout(summed)

@@ -45,3 +45,22 @@ def with_widths(values: Any, widths: Mapping[str, float], path: str = "") -> Any
     if isinstance(values, list | tuple):
         return [with_widths(value, widths, f"{path}{index}.") for index, value in enumerate(values)]
     return values
+
+
+def with_defaults(params: Mapping[Any, Any], described: Mapping[Any, Any], names: Iterable[str]) -> dict[Any, Any]:
+    """With those of the widths that are defaults of the task's Params, and whatever holds them."""
+    filled = dict(dict.items(params) if isinstance(params, dict) else params)
+    for key, value in described.items():
+        inner = [name.removeprefix(f"{key}.") for name in names if f"{name}.".startswith(f"{key}.")]
+        if inner and key not in filled:
+            filled[key] = value
+        elif inner and isinstance(filled[key], dict):
+            filled[key] = with_defaults(filled[key], value, inner)
+    return filled
+
+
+def outgrowing(base_widths: Widths, widths: Widths) -> list[str]:
+    """Those that have grown the most, if the others have not kept up."""
+    ratios = {name: widths[name] / base for name, base in base_widths.items()}
+    leading = [name for name, ratio in ratios.items() if ratio == max(ratios.values())]
+    return leading if len(leading) < len(ratios) else []
