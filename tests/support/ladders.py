@@ -1,8 +1,9 @@
 """Whole ladders in this process, and code whose best settings at every size are known."""
 
 import math
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
+from unittest import mock
 
 import torch
 from torch import nn
@@ -73,7 +74,7 @@ def wide_ladder(widths=(4, 8, 16), target=32, task=Wide, search=None, **keys):
     )
 
 
-def climb(dir, sweep, intercept=None, accept_edits=False, ran=None, signals=None):
+def climb(dir, sweep, intercept=None, accept_edits=False, ran=None, signals=None, report=False):
     """The `LadderResult`, or None if the driver was killed. `ran` collects the sweeps that were run."""
     signals = signals or Signals()  # Never entered, they leave pytest's handlers alone.
 
@@ -92,7 +93,8 @@ def climb(dir, sweep, intercept=None, accept_edits=False, ran=None, signals=None
                 raise error
 
     try:
-        ladder = run_ladder(sweep, RunOptions(dir=dir, accept_edits=accept_edits, quiet=True), signals, run_sweep)
+        with nullcontext() if report else mock.patch("latebloom.ladder.report.write_report", return_value=None):
+            ladder = run_ladder(sweep, RunOptions(dir=dir, accept_edits=accept_edits, quiet=True), signals, run_sweep)
     except DriverKilled:
         return None
     return LadderResult(ladder, locate_code(sweep))

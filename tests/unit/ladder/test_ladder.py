@@ -9,6 +9,7 @@ import pytest
 import latebloom as lb
 from latebloom.config.sweep_file import read_sweep
 from latebloom.errors import Interrupted, SearchError
+from latebloom.search.run import SearchRun
 from latebloom.search.signals import Signals
 from latebloom.storage.ladder import read_ladder
 from latebloom.storage.store import Store
@@ -130,7 +131,7 @@ def kill_after_first_result(name):
 
 def test_a_signal_that_comes_too_late_for_one_step_stops_the_next(tmp_path, monkeypatch):
     signals = Signals()
-    monkeypatch.setattr("latebloom.search.run.write_tables", lambda _: setattr(signals, "received", signal.SIGINT))
+    monkeypatch.setattr(SearchRun, "_write_derived_files", lambda _: setattr(signals, "received", signal.SIGINT))
     ran = []
     with pytest.raises(Interrupted):
         climb(tmp_path, bowl_ladder(), ran=ran, signals=signals)
@@ -180,7 +181,7 @@ def test_a_ladder_and_a_plain_sweep_cannot_share_a_name(tmp_path):
 
 def test_a_target_that_diverges_is_an_error_that_names_the_remedy(tmp_path):
     with pytest.raises(SearchError, match=r"the target \(l-target\) diverged .* Every step is kept"):
-        climb(tmp_path, bowl_ladder(widths=(16,), target=4096))
+        climb(tmp_path, bowl_ladder(widths=(16,), target=4096), report=True)
     assert "failed at the target" in (tmp_path / "l/report.html").read_text()
 
 
