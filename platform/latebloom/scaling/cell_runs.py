@@ -70,7 +70,7 @@ def read_rows(source: Source, params: Sequence[int], conditions: Sequence[Condit
     sheet = source.sheet
     used = find_columns(sheet, source.columns)
     alike, chosen = choose_rows(sheet, conditions, used[:2])
-    columns = [sheet.numbers(column, alike) for column in used]
+    columns: list[Iterable[float]] = [sheet.numbers(column, alike) for column in used]
     columns += [_settings(source, column, alike) for column in params]
     kept, others, lacking = array("I"), array("I"), array("I")
     kept_values, other_values = array("d"), array("d")

@@ -49,7 +49,7 @@ class LineFit(ScalingLaw):
         from latebloom.scaling.plot import draw_line
 
         held_out = np.array([[run.size, run.data, run.loss] for run in self.held_out]).reshape(-1, 3)
-        draw_line(path, self.formula, self.columns, self._line, held_out)
+        draw_line(path, self.formula, self.columns, self._line.forecast, self._runs, held_out)
 
 
 def fit_line(read: Runs, problem: str) -> LineFit:

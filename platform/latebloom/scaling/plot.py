@@ -1,7 +1,7 @@
 """A scaling law against its runs: loss by data for each size, and the errors by size."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, NullFormatter, PercentFormatter
 
 from latebloom.errors import InputError
-from latebloom.scaling.line_law import LineLaw
 
 _MAX_CURVES = 12
 _HELD_OUT_STYLE: dict[str, Any] = {"marker": "D", "s": 46, "edgecolors": "crimson", "linewidths": 1.3, "zorder": 3}
@@ -63,20 +62,25 @@ def draw(
 
 
 def draw_line(
-    path: str | os.PathLike[str], title: str, columns: Mapping[str, str], law: LineLaw, held_out: np.ndarray
+    path: str | os.PathLike[str],
+    title: str,
+    columns: Mapping[str, str],
+    forecast: Callable[[float, float], Sequence[Any]],
+    runs: np.ndarray,
+    held_out: np.ndarray,
 ) -> None:
-    """`held_out` are rows (size, data, value). The law is drawn from the smallest run to four times the largest."""
+    """`runs` and `held_out` are rows (size, data, value). `forecast` gives a value, then its interval's ends."""
     figure = Figure(figsize=(7, 4.4), layout="constrained")
     axes = figure.subplots()
-    logs = np.log(law.points[:, :2])
-    reach = np.log(np.vstack([law.points, held_out])[:, :2]).sum(axis=1)
+    logs = np.log(runs[:, :2])
+    reach = np.log(np.vstack([runs, held_out])[:, :2]).sum(axis=1)
     compute = np.linspace(reach.min(), reach.max() + np.log(4), 30)
     size = np.polyval(np.polyfit(logs.sum(axis=1), logs[:, 0], 1), compute)
-    forecasts = [law.forecast(*scale)[:3] for scale in np.exp(np.column_stack([size, compute - size]))]
+    forecasts = [forecast(*scale)[:3] for scale in np.exp(np.column_stack([size, compute - size]))]
     value, low, high = np.array(forecasts).T
     axes.fill_between(np.exp(compute), low, high, color="grey", alpha=0.2, linewidth=0, label="95% of runs")
     axes.plot(np.exp(compute), value, color="dimgrey", linewidth=1, label="law")
-    axes.scatter(law.points[:, 0] * law.points[:, 1], law.points[:, 2], s=24, zorder=3, label="fitted")
+    axes.scatter(runs[:, 0] * runs[:, 1], runs[:, 2], s=24, zorder=3, label="fitted")
     if len(held_out):
         axes.scatter(held_out[:, 0] * held_out[:, 1], held_out[:, 2], c="white", label="held out", **_HELD_OUT_STYLE)
     axes.set_xscale("log")
