@@ -116,6 +116,8 @@ def _print_law(law: "ScalingLaw", line_formula: str | None) -> None:
         for run in law.held_out[-_HELD_OUT_SHOWN:]
     ]
     print_table([size, data, loss, "predicted", "error"], rows)
+    if law.held_out_by == "target":
+        return
     errors = [run.error for run in law.held_out]
     listed = f" (the last {len(rows)} are listed)" if len(rows) < len(errors) else ""
     mean = sum(map(abs, errors)) / len(errors)

@@ -21,7 +21,7 @@ class BoundedLaw(TransferLaw):
         withheld: Mapping[str, str],
         target: tuple[float, float] | None,
     ) -> None:
-        vars(self).update(vars(law))
+        vars(self).update(vars(law))  # It takes over the finished fit.
         self._scales = scales
         self._withheld = withheld
         self.target = target  # the size and data of a ladder's

@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from latebloom.config.direction import known_mode
 from latebloom.config.space_changes import is_number
 from latebloom.errors import InputError
+from latebloom.scaling.cells import is_missing, possible_marks
 from latebloom.scaling.conditions import Condition, choose_rows
 from latebloom.scaling.csv_sheet import Reading
 from latebloom.scaling.ladder_source import ladder_source, units_of
@@ -18,7 +20,7 @@ from latebloom.scaling.levels import rows_by_cell
 from latebloom.scaling.parameter_scales import Scale, choose_scale
 from latebloom.scaling.runs import check_range
 from latebloom.scaling.searched_runs import SearchedRuns
-from latebloom.scaling.sheet import Sheet, too_many_runs
+from latebloom.scaling.sheet import SAMPLE_SIZE, Sheet, too_many_runs
 from latebloom.scaling.sources import check_decimal, find_columns, sweep_folder, table_sheet
 from latebloom.scaling.sweep_source import sweep_source
 from latebloom.scaling.transfer_cells import MAX_RUNS
@@ -155,13 +157,9 @@ def cells_won_by_zero(source: Source, rows: Rows, index: int) -> tuple[int, int]
 def _settings(source: Source, column: int, rows: np.ndarray) -> Iterable[float]:
     sheet = source.sheet
     if source.searched is None:
-        try:
-            next((value for value in sheet.numbers(column, rows) if not math.isnan(value)), None)
-        except InputError:
-            first = next(filter(None, sheet.texts(column, rows)))
-            if any(map(str.isalpha, first[:1])):
-                raise _no_number(sheet, column, first) from None
-            raise
+        texts = list(islice((text for text in sheet.texts(column, rows) if not is_missing(text)), SAMPLE_SIZE))
+        if texts and not any(map(possible_marks, texts)) and texts[0][0].isalpha():
+            raise _no_number(sheet, column, texts[0])
         return sheet.numbers(column, rows)
     # A choice may mix numbers with words, such as "auto", and those trials are left out.
     cells = [cell for _, cell in sheet.cells(column, rows)]

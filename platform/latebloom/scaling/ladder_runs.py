@@ -16,14 +16,21 @@ from latebloom.storage.store import Store
 
 
 def ladder_runs(
-    root: Store, steps: Sequence[Stage], keys: Sequence[str], alike: Mapping[str, Any] | None = None
+    root: Store,
+    steps: Sequence[Stage],
+    keys: Sequence[str],
+    alike: Mapping[str, Any] | None = None,
+    units: tuple[str, str] = ("size", "data"),
 ) -> SearchedRuns:
     """A cell for each step that has results. `keys` are dotted, as `params.lr`, and name the runs' `params`.
 
     `alike` leaves out the trials that have another value of one of its keys, such as another optimizer.
-    Raises `InputError` if no step has a result, or no trial has a number for each key.
+    `units` name the size and the data in messages. Raises `InputError` if no step has a result, or no trial has
+    a number for each key.
     """
-    source = only_alike(ladder_source(root, steps), {column_of(key): value for key, value in (alike or {}).items()})
+    source = only_alike(
+        ladder_source(root, steps, units=units), {column_of(key): value for key, value in (alike or {}).items()}
+    )
     if unknown := [key for key in keys if column_of(key) not in source.sheet.header]:
         raise InputError(f"no trial of the ladder's steps has a value of {', '.join(unknown)}.")
     params = {key: source.sheet.find(column_of(key)) for key in keys}

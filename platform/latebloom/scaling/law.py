@@ -40,16 +40,16 @@ def fit_scaling_law(
     if not best and not of_ladder:
         return fit_runs(read_runs(table, (size, data, loss), where, os.fspath(dir), decimal))
     read = read_best_runs(table, (size, data, loss), where, os.fspath(dir), decimal)
-    if problem := design_problem(read.kept, read.columns):
-        return fit_line(read, problem)
+    if design_problem(read.kept, read.columns):
+        return fit_line(read, "A term for each takes at least three sizes on three amounts of data.")
     try:
         if read.is_maximised or (read.kept[:, 2] <= 0).any() or (read.larger[:, 2] <= 0).any():
             raise InputError(
-                f"a term each for size and data needs a loss above 0 of which less is better, and {read.columns[2]} is "
+                f"the law with two terms needs a loss above 0 of which less is better, and {read.columns[2]} is "
                 "none. Name one, such as --loss val/loss."
             )
         return fit_runs(read)
     except InputError as error:
         if not of_ladder:
             raise
-        return fit_line(read, str(error))
+        return fit_line(read, f"They have no term each, because {error}")

@@ -53,7 +53,7 @@ class LineFit(ScalingLaw):
 
 
 def fit_line(read: Runs, problem: str) -> LineFit:
-    """`problem` is why the law with two terms is not fitted."""
+    """`problem` is a sentence on why size and data have no term each."""
     runs = read.kept
     try:
         line = _fit(runs, read)
@@ -62,8 +62,7 @@ def fit_line(read: Runs, problem: str) -> LineFit:
     size, data, _ = read.columns
     warnings = [
         *read.notes,
-        f"this law holds only along the line on which {size} and {data} grow in these runs. "
-        f"There is no term for each, because {problem}",
+        f"this law holds only along the line on which {size} and {data} grow in these runs. {problem}",
         *line.warnings,
     ]
     held_out_by: HeldOutBy | None

@@ -7,7 +7,7 @@ import numpy as np
 
 from latebloom.config.direction import known_mode
 from latebloom.scaling.cell_runs import Rows
-from latebloom.scaling.cells import is_missing, normalize_name
+from latebloom.scaling.cells import caseless, is_missing, normalize_name
 from latebloom.scaling.levels import rows_by_cell
 from latebloom.scaling.trial_rows import Source
 
@@ -43,7 +43,7 @@ def unnamed_warnings(source: Source, named: Collection[int], rows: Rows) -> list
         title = sheet.header[column]
         if column in named or not title or is_repeat(title) or sheet.header.count(title) > 1:
             continue
-        texts = list(sheet.texts(column, mask))
+        texts = list(map(caseless, sheet.texts(column, mask)))
         differs = any(len({texts[row] for row in cell}) > 1 for cell in cells)
         if differs and (source.searched is not None or _is_setting(title, texts, cells, rows)):
             varied.append(title)

@@ -108,6 +108,13 @@ def test_a_condition_that_varies_within_a_cell_is_named(tmp_path, column, warns)
     assert not any("also differ" in text for text in fit(rows, where=f"{column}=1").warnings)
 
 
+def test_one_word_among_a_parameters_numbers_is_named_by_its_line(tmp_path):
+    rows = table()
+    rows[0]["lr"] = "about 0.5"
+    with pytest.raises(lb.InputError, match='line 2: lr is "about'):
+        fit(write(tmp_path / "t.csv", rows))
+
+
 def test_an_accuracy_is_maximised():
     rows = [row | {"accuracy": 3 - row["l"]} for row in table()]
     law = lb.fit_transfer_law(rows, "n", "d", "accuracy", ["lr"])
