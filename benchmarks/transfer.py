@@ -35,8 +35,10 @@ DESIGNS = {
     "... steep law": replace(_LADDER, exponent=0.6, bowl="exponential", cliff=1.5),
     "... high noise, scattered": replace(_LADDER, noise=0.03, scatter=0.2),
     "... steep law, high noise": replace(_LADDER, noise=0.03, exponent=0.6),
+    "... levelling off": replace(_LADDER, bowl="levelling", values=8),
     "... half stopped early": replace(_LADDER, stopped=0.5, bowl="kinked"),
     "ladder, 2 x 6 runs, target 16x": replace(_LADDER, sizes=2, reach=16),
+    "ladder, 3 x 4 runs, factor-4 grid": replace(_LADDER, values=4, step=4, bowl="exponential", reach=16),
     "ladder, 4 x 10 random, 2 parameters": replace(_LADDER, sizes=4, params=2, random=10, reach=16, bowl="exponential"),
     "ladder, 4 x 12 random, 3 parameters": replace(_LADDER, sizes=4, params=3, random=12, reach=16, bowl="kinked"),
 }

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from latebloom.scaling.searched_runs import SearchedRuns
-from latebloom.scaling.transfer import fit_transfer
+from latebloom.scaling.transfer_cells import choose_axes, split_cells
+from latebloom.scaling.transfer_fit import Fit
 
 # The loss above the optimum's, against the log of a parameter over its best value. Only the parabola and the kinked one
 # are among the shapes that the fit can take exactly.
@@ -16,6 +17,7 @@ BOWLS = {
     "kinked": lambda x: x**2 * np.where(x > 0, 2.0, 0.5),
     "exponential": lambda x: 2 * (np.exp(x) - x - 1),
     "pointed": lambda x: np.abs(x) ** 1.4 * np.where(x > 0, 1.5, 0.7),
+    "levelling": lambda x: np.where(x > 0, np.minimum(4 * x**2, 15), np.log1p(x**2)),
 }
 
 
@@ -85,7 +87,9 @@ def measure(design: Design, seeds: Iterable[int]) -> Measured:
     asked = 0
     for seed in seeds:
         runs, target, truths = make_table(design, seed)
-        for estimate, truth in zip(fit_transfer(runs).predict(*target).params.values(), truths, strict=True):
+        axes = choose_axes(runs)
+        fit = Fit(runs, axes, split_cells(runs, axes)[0])  # as fit_transfer, less the second fit of its self-check
+        for estimate, truth in zip(fit.predict(*target).params.values(), truths, strict=True):
             asked += 1
             if estimate.value is not None:
                 given.append((estimate.value, estimate.low, estimate.high, truth))

@@ -83,10 +83,9 @@ def _edge_warnings(fit: Fit) -> list[str]:
             rows = np.flatnonzero(fit.optima.edge[:, index] == side)[::-1]
             if not len(rows) or not fit.optima.has_effect[index]:
                 continue
-            named = [
-                f"{side * (side * fit.cells[row].values[:, index]).max():.3g} at {describe_cell(fit.cells[row], fit.runs)}"
-                for row in rows[:_CELLS_NAMED]
-            ]
+            cells = [fit.cells[row] for row in rows[:_CELLS_NAMED]]
+            ends = [side * (side * cell.values[:, index]).max() for cell in cells]
+            named = [f"{at:.3g} at {describe_cell(cell, fit.runs)}" for at, cell in zip(ends, cells, strict=True)]
             if len(rows) > _CELLS_NAMED:
                 named.append(f"and in {len(rows) - _CELLS_NAMED} more cells")
             warnings.append(

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 BENDS = 4
-_BEND_SPREADS = np.array([1.0, 0.5, 0.5, 0.5])  # the prior of each, as a share of the curvature
+_BEND_SPREADS = np.array([1.0, 0.85, 0.5, 0.5])  # the prior of each, as a share of the curvature
 _NOISES = np.geomspace(0.002, 2.0, 13)  # as a share of the usual excess over a cell's best
-_MISFITS = np.array([0.01, 0.04, 0.12, 0.3])  # as a share of a run's own excess
-_VARIATIONS = np.array([0.1, 0.35, 1.2])  # of a cell's shape from the shared one, as a share of the latter's prior
+_MISFITS = np.array([0.01, 0.04, 0.12, 0.3])  # as a share of a run's height
+_PLATEAUS = (0.0, 1.0)  # whether runs where the loss has levelled off are left to lie far below the bowl
+_USUAL_VARIATION = 0.35  # of a cell's shape from the shared one, as a share of the latter's prior
+_OTHER_VARIATIONS = (0.1, 1.2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +24,7 @@ class Points:
 
     offsets: np.ndarray  # (runs, parameters), from the centre of the bowl
     excess: np.ndarray
+    height: np.ndarray  # The bowl may miss a run by a share of this.
     repeats: np.ndarray
     scatter: np.ndarray
     doubt: np.ndarray  # a factor on the variance of a run that lies far off the bowl
@@ -63,10 +66,13 @@ class Bowls:
         pairs = 0.7 * np.sqrt(curvature[first] * curvature[second])
         self._spread = np.concatenate([flat, np.outer(curvature, _BEND_SPREADS).ravel(), pairs])
         self._mean = np.concatenate([flat, np.outer(guess, np.eye(BENDS)[0]).ravel(), 0 * pairs])
-        self._grid = np.array(list(itertools.product(_NOISES, _MISFITS, _VARIATIONS)))
-        # Where too few runs tell noise from signal, the noise is taken to be about a tenth of it.
-        prior = -0.5 * (np.log(self._grid[:, 0] / 0.1) / 1.5) ** 2
-        scores = prior + self._solve(self._grid)[0]
+        grid = np.array(list(itertools.product(_NOISES, _MISFITS, _PLATEAUS, [_USUAL_VARIATION])))
+        scores = self._scores(grid)
+        is_plausible = scores > scores.max() - 15
+        self._noises, self._evidence = grid[is_plausible], np.logaddexp.reduce(scores)
+        others = np.array([[*row[:3], variation] for row in self._noises for variation in _OTHER_VARIATIONS])
+        self._grid = np.vstack([self._noises, others])
+        scores = np.concatenate([scores[is_plausible], self._scores(others)])
         weights = np.exp(scores - scores.max())
         self._weights = weights / weights.sum()
         self._likeliest = self._grid[[np.argmax(scores)]]
@@ -80,13 +86,10 @@ class Bowls:
         probe[:, index] = 0
         probe[1] *= -1
         others = np.abs(terms(probe)).sum(axis=0) > 0
-        grid = np.unique(np.column_stack([self._grid[:, :2], np.full(len(self._grid), self._likeliest[0, 2])]), axis=0)
-        prior = -0.5 * (np.log(grid[:, 0] / 0.1) / 1.5) ** 2
-        with_it, without = (np.logaddexp.reduce(prior + self._solve(grid, kept)[0]) for kept in (1.0, others))
-        return float(with_it - without)
+        return float(self._evidence - np.logaddexp.reduce(self._scores(self._noises, others)))
 
     def draw(self, count: int) -> np.ndarray:
-        """Coefficients (cells, count, terms). A draw has one shared shape for all cells, so it carries their common error."""
+        """Coefficients (cells, count, terms). In a draw all cells share a shape, and so its error."""
         random = np.random.default_rng(0)
         chosen = np.searchsorted(np.cumsum(self._weights), (np.arange(count // 2) + 0.5) / (count // 2))
         used, which = np.unique(chosen, return_inverse=True)
@@ -109,8 +112,12 @@ class Bowls:
             drawn.append(shared + own[which] * (_apply(np.linalg.inv(precision)[which], pull) + deviations(precision)))
         return np.array(drawn)
 
+    def _scores(self, grid: np.ndarray, kept: np.ndarray | float = 1.0) -> np.ndarray:
+        # Where too few runs tell noise from signal, the noise is taken to be about a tenth of it.
+        return self._solve(grid, kept)[0] - 0.5 * (np.log(grid[:, 0] / 0.1) / 1.5) ** 2
+
     def _own_spread(self, cell: Points, grid: np.ndarray) -> np.ndarray:
-        spread = np.outer(grid[:, 2], self._spread)
+        spread = np.outer(grid[:, 3], self._spread)
         spread[:, 0] = 10
         spread[:, 1 : 1 + self._count] = 1.5 * self._curvature * cell.span
         return spread
@@ -139,7 +146,9 @@ class Bowls:
 
 
 def _variances(cell: Points, grid: np.ndarray) -> np.ndarray:
-    return (grid[:, [0]] ** 2 / cell.repeats + (grid[:, [1]] * cell.excess) ** 2) * cell.doubt
+    noise, misfit, plateau = grid.T[:3, :, None]
+    shortfall = np.maximum(cell.height - 2 * cell.excess, 0)
+    return (noise**2 / cell.repeats + (misfit * cell.height) ** 2 + plateau * shortfall**2) * cell.doubt
 
 
 def _evidence_of_repeats(cell: Points, grid: np.ndarray) -> np.ndarray:

@@ -1,16 +1,17 @@
 """Runs sorted into cells of one size and one amount of data, with roundings, repeats and diverged runs settled."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from latebloom.errors import InputError
 from latebloom.scaling.searched_runs import SearchedRuns
 
-MAX_RUNS = 20_000
-MAX_PARAMS = 8
-MAX_CELLS = 200
-ROUNDING = 0.02  # Numbers this near on a log scale are one number.
+_MAX_RUNS = 20_000
+_MAX_PARAMS = 8
+_MAX_CELLS = 200
+_ROUNDING = 0.02  # Numbers this near on a log scale are one number.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,9 +47,11 @@ class Cell:
     scatter: np.ndarray  # their sum of squares round the mean
     is_finished: np.ndarray  # False also for a loss so large that the run must have diverged
 
-    @property
+    @cached_property
     def best(self) -> int:
-        return int(np.nanargmin(self.loss))
+        """Of settings that tie, the one in their midst."""
+        tied = np.flatnonzero(self.loss == np.nanmin(self.loss))
+        return int(tied[np.argmin(np.linalg.norm(self.positions[tied] - self.positions[tied].mean(axis=0), axis=1))])
 
     @property
     def excess(self) -> np.ndarray:
@@ -60,10 +63,10 @@ class Cell:
 
 
 def check_runs(runs: SearchedRuns) -> None:
-    if len(runs.loss) > MAX_RUNS:
-        raise InputError(f"there are {len(runs.loss):,} runs, and a transfer law takes {MAX_RUNS:,}. Select fewer.")
-    if not 1 <= len(runs.params) <= MAX_PARAMS:
-        raise InputError(f"a transfer law takes 1 to {MAX_PARAMS} parameters, got {len(runs.params)}. Name that many.")
+    if len(runs.loss) > _MAX_RUNS:
+        raise InputError(f"there are {len(runs.loss):,} runs, and a transfer law takes {_MAX_RUNS:,}. Select fewer.")
+    if not 1 <= len(runs.params) <= _MAX_PARAMS:
+        raise InputError(f"a transfer law takes 1 to {_MAX_PARAMS} parameters, got {len(runs.params)}. Name that many.")
     for name, column in [(runs.columns[0], runs.size), (runs.columns[1], runs.data), *runs.params.items()]:
         if not np.isfinite(column).all():
             raise InputError(f"{name} is not a finite number in every run. Leave out the runs that lack it.")
@@ -83,14 +86,14 @@ def choose_axes(runs: SearchedRuns) -> list[Axis]:
     return axes
 
 
-def merge_roundings(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
+def _merge_roundings(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """Replace each group of values whose positions differ by a rounding with its median."""
     order = np.argsort(positions)
     ranked = positions[order]
     merged = np.empty(len(values))
     start = 0
     while start < len(order):
-        end = int(np.searchsorted(ranked, ranked[start] + ROUNDING, side="right"))
+        end = int(np.searchsorted(ranked, ranked[start] + _ROUNDING, side="right"))
         merged[order[start:end]] = values[order[(start + end - 1) // 2]]
         start = end
     return merged
@@ -99,15 +102,15 @@ def merge_roundings(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
 def split_cells(runs: SearchedRuns, axes: list[Axis]) -> tuple[list[Cell], list[str]]:
     """The cells in which a run finished, by size and then data, and warnings about the others."""
     given = np.column_stack([runs.size, runs.data]).astype(float)
-    places = np.column_stack([merge_roundings(column, np.log(column)) for column in given.T])
-    values = np.column_stack([merge_roundings(runs.params[a.name], a.position(runs.params[a.name])) for a in axes])
+    places = np.column_stack([_merge_roundings(column, np.log(column)) for column in given.T])
+    values = np.column_stack([_grid_values(runs.params[axis.name], axis) for axis in axes])
     loss = np.where(np.abs(runs.loss) < 1e100, -runs.loss if runs.is_maximised else runs.loss, np.nan)
     distinct, cell_of_run = np.unique(places, axis=0, return_inverse=True)
     size_name, data_name, _ = runs.columns
-    if len(distinct) > MAX_CELLS:
+    if len(distinct) > _MAX_CELLS:
         raise InputError(
             f"the runs have {len(distinct):,} pairs of {size_name} and {data_name}, and a transfer law takes "
-            f"{MAX_CELLS}. Runs compete only within a pair, so select fewer or round these columns."
+            f"{_MAX_CELLS}. Runs compete only within a pair, so select fewer or round these columns."
         )
     warnings = []
     for name, moved in zip((size_name, data_name), np.abs(np.log(places / given)).max(axis=0), strict=True):
@@ -134,6 +137,12 @@ def nearest_cell(cells: list[Cell], size: float, data: float) -> int:
     return int(np.flatnonzero(distances == distances.min())[-1])
 
 
+def _grid_values(values: np.ndarray, axis: Axis) -> np.ndarray:
+    """Merge the roundings of a grid's values. Values drawn at random come near each other by chance, and are kept."""
+    merged = _merge_roundings(values, axis.position(values))
+    return merged if (np.diff(axis.position(np.unique(merged))) > 4 * _ROUNDING).all() else values
+
+
 def _average_repeats(size: float, data: float, values: np.ndarray, loss: np.ndarray, axes: list[Axis]) -> Cell:
     order = np.argsort(loss)  # Sums then come out the same for any order of rows.
     loss = loss[order]
@@ -156,7 +165,7 @@ def _average_repeats(size: float, data: float, values: np.ndarray, loss: np.ndar
 
 
 def _mark_diverged(cells: list[Cell]) -> list[Cell]:
-    """A run diverged if it is behind by far more than is usual, or its loss is of another order than the better ones."""
+    """A run diverged if it is behind by far more than is usual, or its loss is of another order than theirs."""
     ranked = [np.sort(cell.loss[cell.is_finished]) for cell in cells]
     ceilings = [_ceiling(losses) for losses in ranked]
     sane = [losses[losses <= ceiling] for losses, ceiling in zip(ranked, ceilings, strict=True)]
@@ -169,15 +178,27 @@ def _mark_diverged(cells: list[Cell]) -> list[Cell]:
     for cell, losses, ceiling, own in zip(cells, sane, ceilings, behind, strict=True):
         if len(losses):
             ceiling = min(ceiling, absurd, losses[0] + 40 * max(usual, own))
+            if _learnt_nothing(cell, cells, usual):
+                ceiling = -np.inf
         marked.append(replace(cell, is_finished=cell.loss <= ceiling))
     return marked
 
 
+def _learnt_nothing(cell: Cell, cells: list[Cell], usual: float) -> bool:
+    """Whether all its runs end alike, and far behind what a smaller model reached on no more data."""
+    if np.isfinite(cell.loss).sum() < 2 or np.nanmax(cell.excess) > usual:
+        return False
+    smaller = [each for each in cells if each.size <= cell.size and each.data <= cell.data and each.is_finished.any()]
+    return bool(cell.loss[cell.best] > min(each.loss[each.best] for each in smaller) + 10 * usual)
+
+
 def _ceiling(ranked: np.ndarray) -> float:
+    """The loss before the first leap, which is either vast, or large and past most of the runs."""
     for index in range(2, len(ranked)):
-        below = ranked[index - 1]
-        if ranked[index] - ranked[0] > 100 * (abs(ranked[0]) + below - ranked[0]) > 0:
-            return float(below)
+        excess, below = ranked[index] - ranked[0], ranked[index - 1] - ranked[0]
+        is_vast = excess > 100 * (abs(ranked[0]) + below) > 0
+        if is_vast or (index >= max(4, len(ranked) / 2) and excess > 5 * below > 0):
+            return float(ranked[index - 1])
     return np.inf
 
 

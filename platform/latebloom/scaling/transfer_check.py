@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 from latebloom.scaling.transfer_cells import Axis, Cell, nearest_cell
-from latebloom.scaling.transfer_fit import Fit
+from latebloom.scaling.transfer_fit import STILL, Fit
 from latebloom.scaling.transfer_results import HeldOut, HeldOutCell
 
 
 def hold_out_largest(fit: Fit) -> HeldOut | None:
     """Hold out the largest size, or the largest fifth of many. Where size is constant, data takes its place."""
-    order = fit.places[:, 0 if np.ptp(fit.places[:, 0]) > 0 else 1]
+    order = fit.places[:, 0 if np.ptp(fit.places[:, 0]) >= STILL else 1]
     levels = np.unique(order)
     is_held = order >= levels[-max(1, len(levels) // 5)]
     rest = [cell for cell, held in zip(fit.cells, is_held, strict=True) if not held]

@@ -11,8 +11,9 @@ from latebloom.scaling.transfer_results import CellOptimum, Estimate, Interval, 
 from latebloom.scaling.transfer_trend import Trend
 
 _WIDEST = math.log(30)  # of an interval that is still of use
-_STILL = 0.1  # Cells that span less than this in a direction, on a log scale, did not vary in it.
+STILL = 0.1  # Cells that span less than this in a direction, on a log scale, did not vary in it.
 _FURTHEST_ASIDE = math.log(2) + 0.01  # how far a target may lie in such a direction
+_VAGUE = 0.3  # the standard error of a cell's optimum
 _FAR = 100  # A target this many times past the cells gets a warning.
 
 
@@ -37,6 +38,13 @@ class Fit:
                         f"{name}={target:.4g} is {factor:,.0f} times past the runs. The intervals assume that the law "
                         "holds that far, which the runs cannot show."
                     )
+        for axis in self.axes:
+            value, tried = params[axis.name].value, self.runs.params[axis.name]
+            if axis.is_linear and value is not None and not tried.min() <= value <= tried.max():
+                warnings.append(
+                    f"The predicted {axis.name} of {value:.3g} is outside the {tried.min():.3g} to {tried.max():.3g} "
+                    "that was tried. Check that it is a value that can be used."
+                )
         return Prediction(size=size, data=data, params=params, warnings=warnings)
 
     def cell_optimum(self, row: int) -> CellOptimum:
@@ -59,16 +67,13 @@ class Fit:
         line = line_of(places)
         if line is None:
             directions = {0: np.array([1.0, 0.0]), 1: np.array([0.0, 1.0])}
-        elif np.ptp(places[:, 0]) < _STILL:
+        elif np.ptp(places[:, 0]) < STILL:
             directions = {1: line / line[1]}
         else:
             directions = {0: line / line[0]}
         slopes = {k: trend.combine(np.array([0.0, *along])) * axis.unit for k, along in directions.items()}
         to_one = -np.sum([trend.origin[k] * along for k, along in directions.items()], axis=0)
         coefficient = axis.values(trend.combine(np.array([1.0, *to_one])))
-        # Medians do not add up, so the value is set to make the formula pass through the law amid the cells.
-        level = trend.combine(np.eye(3)[0])[0] - sum(slopes[k][0] * trend.origin[k] for k in slopes) / axis.unit
-        coefficient[0] = axis.value(level)
         formula = f"{axis.name} = {coefficient[0]:.4g}"
         for k, (slope, _, _) in slopes.items():
             if axis.is_linear:
@@ -91,10 +96,11 @@ class Fit:
         low, _, middle, _, high = axis.values(self.optima.quantiles[row, index]).tolist()
         edge = {-1: "low", 0: None, 1: "high"}[int(self.optima.edge[row, index])]
         is_bound = self.optima.is_bound[row, index]
-        finished = cell.values[cell.is_finished, index]
-        # Too few runs smooth nothing, and nobody should be sent to a value past those that are known to work.
-        is_smoothed = len(finished) > cell.varies.sum() + 1
-        value = float(np.clip(middle, finished.min(), finished.max())) if is_smoothed else best_run
+        tried = cell.values[:, index]
+        # A bowl that is vague, and yet misses the best run, fits too badly to improve on it.
+        is_astray = self.optima.spread[row, index] > _VAGUE and not low <= best_run <= high
+        is_smoothed = cell.is_finished.sum() > cell.varies.sum() + 1 and not is_astray
+        value = float(np.clip(middle, tried.min(), tried.max())) if is_smoothed else best_run
         return Optimum(
             value=value,
             low=None if is_bound and edge == "low" else min(low, value),
@@ -105,13 +111,15 @@ class Fit:
 
     def _estimate(self, index: int, size: float, data: float) -> Estimate:
         axis, trend = self.axes[index], self.trends[index]
-        nearest = self._optimum(nearest_cell(self.cells, size, data), index).value
+        row = nearest_cell(self.cells, size, data)
+        worked = self.cells[row].values[self.cells[row].is_finished, index]
+        nearest = float(np.clip(self._optimum(row, index).value, worked.min(), worked.max()))
         place = np.log([size, data])
         why = self.withheld[index] or self._why_not_there(index, place)
         if trend is not None and not why:
             positions = trend.at(place)
             value, low, high = axis.values(positions).tolist()
-            if positions[2] - positions[1] <= max(_WIDEST, 0 if axis.is_linear else _WIDEST / axis.unit / 2):
+            if positions[2] - positions[1] <= _WIDEST:
                 return Estimate(value=value, low=low, high=high, nearest=nearest)
             why = (
                 f"the best {axis.name} could be anywhere from {low:.2g} to {high:.2g}, which is too wide to use. "
@@ -120,7 +128,7 @@ class Fit:
         return Estimate(value=None, low=None, high=None, nearest=nearest, withheld=why)
 
     def _places_searched(self, index: int) -> np.ndarray:
-        return self.places[np.isfinite(self.optima.spread[:, index]) & ~self.optima.is_bound[:, index]]
+        return self.places[self.optima.is_measured[:, index]]
 
     def _why_no_law(self, index: int) -> str | None:
         name = self.axes[index].name
@@ -131,19 +139,30 @@ class Fit:
             return f"{name} never varies among runs of one {size} and {data}. Try three or more values of it at each."
         if searched == 1:
             return f"{name} was searched at only one {size} and {data}, which shows no trend. Search two more sizes."
+        if max(len(np.unique(cell.positions[:, index])) for cell in self.cells) == 2:
+            return f"{name} has two values a cell, so the best is always at an edge. Try three or more values of it."
+        if twin := self._twin(index):
+            return f"{name} moves in step with {twin}, so their effects cannot be told apart. Name only one of them."
         if not self.optima.has_effect[index]:
             return (
                 f"{name} has no effect on {loss} that these runs can tell from noise. Keep any value that was tried, "
-                "or try more values over a wider range."
+                "or try more runs over a wider range."
             )
         if bounds > searched / 2 or searched - bounds < 2:
             return (
                 f"the best {name} lies at the edge of what was tried in {bounds} of {searched} cells. "
                 "Widen its range and search again."
             )
-        if np.ptp(self._places_searched(index), axis=0).max() < _STILL:
+        if np.ptp(self._places_searched(index), axis=0).max() < STILL:
             return f"{size} and {data} hardly vary, which shows no trend. Search at twice or half the size."
         return None
+
+    def _twin(self, index: int) -> str | None:
+        centred = np.vstack([cell.positions - cell.positions.mean(axis=0) for cell in self.cells])
+        lengths = np.maximum(np.linalg.norm(centred, axis=0), 1e-9)
+        correlations = np.abs(centred[:, index] @ centred) / (lengths[index] * lengths)
+        correlations[index] = 0
+        return self.axes[int(correlations.argmax())].name if correlations.max() > 0.999 else None
 
     def _why_not_there(self, index: int, place: np.ndarray) -> str | None:
         places = self._places_searched(index)
@@ -153,7 +172,7 @@ class Fit:
         size, data, _ = self.runs.columns
         where = f"wherever the best {self.axes[index].name} was found"
         for name, column in zip((size, data), places.T, strict=True):
-            if np.ptp(column) < _STILL:
+            if np.ptp(column) < STILL:
                 return (
                     f"{name} was about {np.exp(column.mean()):.3g} {where}, so its effect is unknown. "
                     f"Search at another value of {name} too."
@@ -167,7 +186,7 @@ class Fit:
 def line_of(places: np.ndarray) -> np.ndarray | None:
     """The direction of the line on which these places lie, if they do."""
     across, along = np.linalg.eigh(np.cov(places.T, bias=True))[1].T
-    return along if np.ptp(places @ across) < _STILL else None
+    return along if np.ptp(places @ across) < STILL else None
 
 
 def _interval(numbers: np.ndarray) -> Interval:

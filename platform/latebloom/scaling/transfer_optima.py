@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from latebloom.scaling.transfer_bowls import Bowls, Points, bends, split_terms, terms
+from latebloom.scaling.transfer_bowls import Bowls, Points, split_terms, terms
 from latebloom.scaling.transfer_cells import Cell
+from latebloom.scaling.transfer_minima import find_cliff, lowest_points
 
 _ROUNDS = 3
 _DRAWS = 400
-_GRID = 41
 _RUNS_PER_PARAMETER = 40  # The worse runs of a large cell say little about its optimum.
-_UNLIKELY = 0.03  # the weight of a bowl that bends down, or whose lowest point is where a run failed
+_NO_EFFECT = -1.0  # the log odds below which a parameter is taken not to matter
 _LEVELS = (0.025, 0.16, 0.5, 0.84, 0.975)
 
 
@@ -19,7 +19,7 @@ _LEVELS = (0.025, 0.16, 0.5, 0.84, 0.975)
 class Optima:
     """Positions on the axes. The arrays begin with (cells, parameters)."""
 
-    quantiles: np.ndarray  # at _LEVELS
+    quantiles: np.ndarray  # at _LEVELS, on the last axis
     spread: np.ndarray  # the standard error; infinite where the cell says nothing
     edge: np.ndarray  # -1 or 1 where the best lies at the lowest or the highest value tried, else 0
     is_bound: np.ndarray  # The optimum may well lie past that edge.
@@ -27,25 +27,23 @@ class Optima:
     common_share: np.ndarray  # (parameters,): how much of the error's variance all cells have in common
 
     @property
-    def middle(self) -> np.ndarray:
-        return self.quantiles[:, :, 2]
+    def is_measured(self) -> np.ndarray:
+        return np.isfinite(self.spread) & ~self.is_bound
 
 
 def locate_optima(cells: list[Cell]) -> Optima:
     count = cells[0].positions.shape[1]
     varies = np.array([cell.varies for cell in cells])
     centres = np.array([cell.positions[cell.best] for cell in cells])
-    excess = np.concatenate([cell.excess[cell.is_finished] for cell in cells])
-    scale = float(np.median(excess[excess > 0])) if (excess > 0).any() else 1.0
     kept = [_kept_runs(cell) for cell in cells]
-    points = [_points(cell, rows, scale) for cell, rows in zip(cells, kept, strict=True)]
-    reach = np.concatenate([cell.offsets**2 for cell in points])
-    guess = 1 / (np.maximum(reach.mean(axis=0), 0.1) * max(1, varies.any(axis=0).sum()))
+    points = [_points(*each) for each in zip(cells, kept, _scales(cells, kept), strict=True)]
+    reach = np.concatenate([cell.offsets[1:] ** 2 for cell in points])
+    guess = 1 / (np.maximum(reach.sum(axis=0) / max(1, len(reach)), 0.1) * max(1, varies.any(axis=0).sum()))
     curvature = guess
     for remaining in reversed(range(_ROUNDS)):
         bowls = Bowls(points, guess, curvature)
         drawn = bowls.draw(_DRAWS // 4 if remaining else _DRAWS)
-        found = [_lowest_points(*each) for each in zip(cells, centres, drawn, strict=True)]
+        found = [lowest_points(*each) for each in zip(cells, centres, drawn, strict=True)]
         quantiles = np.array([_quantiles(lowest, weights) for lowest, weights in found])
         if not remaining:
             break
@@ -58,10 +56,9 @@ def locate_optima(cells: list[Cell]) -> Optima:
             points[index] = replace(old, offsets=tried - centres[index], doubt=np.maximum(1, surprise / 4))
 
     edges = [_edges(cell, *each) for cell, each in zip(cells, found, strict=True)]
-    has_failures = any(not cell.is_finished.all() for cell in cells)
-    # A handful of finished runs cannot show an effect, but the failure of the others does.
-    is_told_by_failures = has_failures and np.median([len(rows) for rows in kept]) <= count + 2
-    has_effect = [bool(is_told_by_failures or bowls.evidence_of_effect(index) > 0) for index in range(count)]
+    has_effect = [
+        _decides_failure(cells, index) or bowls.evidence_of_effect(index) > _NO_EFFECT for index in range(count)
+    ]
     return Optima(
         quantiles=quantiles,
         spread=np.where(varies, _spread(quantiles), np.inf),
@@ -72,74 +69,58 @@ def locate_optima(cells: list[Cell]) -> Optima:
     )
 
 
+def _decides_failure(cells: list[Cell], index: int) -> bool:
+    """Whether the failed runs show that the parameter matters, which a handful of finished ones cannot."""
+    cliffs = [any(find_cliff(cell, index, side) is not None for side in (-1, 1)) for cell in cells]
+    few = [not cell.is_finished.all() and cell.is_finished.sum() <= cell.varies.sum() + 2 for cell in cells]
+    return max(sum(cliffs), sum(few)) >= len(cells) / 2
+
+
 def _kept_runs(cell: Cell) -> np.ndarray:
     count = min(int(cell.is_finished.sum()), _RUNS_PER_PARAMETER * cell.positions.shape[1])
     return np.argsort(cell.loss, kind="stable")[:count]
 
 
+def _scales(cells: list[Cell], kept: list[np.ndarray]) -> np.ndarray:
+    """The unit of each cell's losses: the usual excess of all cells, unless its own is of another order."""
+    logs = np.full((len(cells), 2), np.nan)
+    for index, (cell, rows) in enumerate(zip(cells, kept, strict=True)):
+        behind = rows[cell.excess[rows] > 0]
+        if len(behind):
+            squares = ((cell.positions[behind] - cell.positions[cell.best]) ** 2).sum(axis=1)
+            logs[index] = np.median(np.log([cell.excess[behind], cell.excess[behind] / squares]), axis=1)
+    if np.isnan(logs).all():
+        return np.ones(len(cells))
+    usual = np.nanmedian(logs, axis=0)
+    apart = np.nan_to_num(logs - usual)
+    # A narrower search also has a smaller excess, so the steepness must differ too.
+    agreed = np.clip(0, apart.min(axis=1), apart.max(axis=1))
+    return np.exp(usual[0] + agreed - np.clip(agreed, -1, 1))
+
+
+def _heights(offsets: np.ndarray, excess: np.ndarray) -> np.ndarray:
+    """A run's excess, or more if a parabola through a run on the way to it rises higher.
+
+    Far from the optimum the loss levels off, as when nothing is learnt, and such runs must not flatten the bowl.
+    """
+    distances = np.maximum(np.linalg.norm(offsets, axis=1), 1e-9)
+    directions = offsets / distances[:, None]
+    ratios = distances[:, None] / distances
+    is_on_the_way = (directions @ directions.T > 0.95) & (ratios > 1) & (ratios < 4.5)
+    return np.maximum(excess, (is_on_the_way * excess * ratios**2).max(axis=1))
+
+
 def _points(cell: Cell, rows: np.ndarray, scale: float) -> Points:
+    offsets, excess = cell.positions[rows] - cell.positions[cell.best], cell.excess[rows] / scale
     return Points(
-        offsets=cell.positions[rows] - cell.positions[cell.best],
-        excess=cell.excess[rows] / scale,
+        offsets=offsets,
+        excess=excess,
+        height=_heights(offsets, excess),
         repeats=cell.repeats[rows],
         scatter=cell.scatter[rows] / scale**2,
         doubt=np.ones(len(rows)),
         span=np.ptp(cell.positions, axis=0),
     )
-
-
-def _limits(cell: Cell, index: int) -> list[float]:
-    """How far the optimum is looked for: a little past what was tried, but not past where all runs failed."""
-    others = np.delete(cell.positions - cell.positions[cell.best], index, axis=1)
-    is_in_line = ~others.any(axis=1)
-    limits = []
-    for side in (-1, 1):
-        tried = side * cell.positions[:, index]
-        is_beyond = tried > tried[cell.is_finished].max()
-        by_chance = (((~cell.is_finished & ~is_beyond).sum() + 1) / ((~is_beyond).sum() + 2)) ** is_beyond.sum()
-        if (is_beyond & is_in_line).any() or by_chance < 0.05:
-            limits.append(side * float(tried[is_beyond].min()))
-        else:
-            limits.append(side * float(tried.max() + 0.3 * np.ptp(tried)))
-    return limits
-
-
-def _lowest_points(cell: Cell, centre: np.ndarray, drawn: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The lowest point of each bowl, found by coordinate descent, and a weight for each."""
-    slopes, shape, pairs = split_terms(drawn, len(centre))
-    varied = np.flatnonzero(cell.varies)
-    grids = {index: np.linspace(*_limits(cell, index), _GRID) - centre[index] for index in varied}
-    curves = {index: shape[:, index] @ bends(grid).T for index, grid in grids.items()}
-    lowest = np.zeros_like(slopes)
-    for _ in range(6 if len(varied) > 1 else 1):
-        for index, grid in grids.items():
-            slope = slopes[:, index] + (pairs[:, index] * lowest).sum(axis=1)
-            lowest[:, index] = _argmin(grid, curves[index] + np.outer(slope, grid))
-
-    is_convex = shape[:, varied, 0] > np.abs(shape[:, varied, 1])
-    log_weights = np.log(_UNLIKELY) * (~is_convex).sum(axis=1)
-    # A failed run was worse than the best one, so it should be further from the optimum.
-    steepness = np.sqrt(np.abs(shape[:, :, 0]).mean(axis=0))
-    steepness /= steepness.max()
-    failed = cell.positions[~cell.is_finished] - centre
-    failed = failed[np.argsort(np.linalg.norm(failed * steepness, axis=1), kind="stable")[:20]]
-    to_failed = np.linalg.norm((lowest[:, None] - failed) * steepness, axis=2)
-    to_best = np.linalg.norm((lowest + centre - cell.positions[cell.best]) * steepness, axis=1, keepdims=True)
-    is_further = 0.5 + 0.5 * np.tanh(3 * (to_failed - to_best) / (to_failed + to_best + 1e-9) + 1)
-    log_weights = log_weights + np.log(_UNLIKELY + is_further).sum(axis=1)
-    weights = np.exp(log_weights - log_weights.max())
-    while weights.sum() ** 2 < 0.05 * len(weights) * (weights**2).sum():  # A few draws must not speak for all.
-        weights = (weights + 1e-12) ** 0.7
-    return lowest + centre, weights / weights.sum()
-
-
-def _argmin(grid: np.ndarray, curves: np.ndarray) -> np.ndarray:
-    """Between the points of the grid, by a parabola through the lowest three."""
-    lowest = curves.argmin(axis=1)
-    inner = np.clip(lowest, 1, len(grid) - 2)
-    left, middle, right = (curves[np.arange(len(curves)), inner + step] for step in (-1, 0, 1))
-    shift = np.clip((left - right) / np.maximum(2 * (left - 2 * middle + right), 1e-12), -1, 1)
-    return grid[lowest] + np.where(lowest == inner, shift, 0) * (grid[1] - grid[0])
 
 
 def _quantiles(lowest: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -17,10 +17,11 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from latebloom.errors import InputError
 from latebloom.scaling.transfer_cells import Cell
-from latebloom.scaling.transfer_fit import Fit, line_of
+from latebloom.scaling.transfer_fit import STILL, Fit, line_of
 from latebloom.scaling.transfer_results import Prediction
 
 _MAX_POINTS = 16  # of one curve
+_TICKS = ((2.5, (1,)), (1.5, (1, 3)), (0.8, (1, 2, 5)), (0, (1, 1.5, 2, 3, 5, 7)))  # by the decades in view
 _TARGET = "crimson"
 _OPTIMUM: dict[str, Any] = {"markersize": 6.5, "markeredgecolor": "black", "markeredgewidth": 0.7, "zorder": 4}
 
@@ -37,7 +38,7 @@ def save(path: str | os.PathLike[str], fit: Fit, predictions: Sequence[Predictio
 
 def draw(fit: Fit, predictions: Sequence[Prediction]) -> Figure:
     # Cells are told apart by size, or by data where size is constant.
-    leading = 1 if np.ptp(fit.places[:, 0]) == 0 and np.ptp(fit.places[:, 1]) > 0 else 0
+    leading = int(np.ptp(fit.places[:, 0]) < STILL <= np.ptp(fit.places[:, 1]))
     levels = np.exp(fit.places[:, leading])
     shades = ListedColormap(colormaps["viridis"](np.linspace(0, 0.9, 256)))
     scale = ScalarMappable(LogNorm(levels.min() / 1.001, levels.max() * 1.001), shades)
@@ -51,7 +52,7 @@ def draw(fit: Fit, predictions: Sequence[Prediction]) -> Figure:
     distinct = np.unique(levels)
     named = distinct[np.linspace(0, len(distinct) - 1, min(len(distinct), 6)).round().astype(int)]
     name = _text(fit.runs.columns[leading])
-    handles: list[Any] = [Line2D([], [], color=scale.to_rgba(each), label=f" {name} {each:.3g}") for each in named]
+    handles: list[Any] = [Line2D([], [], color=scale.to_rgba(each), label=f"{name} {each:.3g}") for each in named]
     handles.append(Line2D([], [], marker="o", color="white", label="a cell's optimum", **_OPTIMUM))
     if not all(cell.is_finished.all() for cell in fit.cells):
         handles.append(Line2D([], [], marker="x", linestyle="", color="grey", label="diverged or stopped"))
@@ -126,7 +127,7 @@ def _draw_trend(
             # Size and data both vary, so each optimum is moved along the law to one amount of data.
             path[:, other] = reference[other]
             slope = trend.combine(np.eye(3)[1 + other])[0]
-            label += f", moved to {_text(fit.runs.columns[other])} {np.exp(reference[other]):.3g}"
+            label += f"\nmoved to {_text(fit.runs.columns[other])} {np.exp(reference[other]):.3g}"
         else:
             centre = fit.places.mean(axis=0)
             path[:, other] = centre[other] + (path[:, leading] - centre[leading]) * line[other] / line[leading]
@@ -161,7 +162,7 @@ def _plain_ticks(panel: Axes) -> None:
     for axis in (panel.xaxis, panel.yaxis):
         if axis.get_scale() == "log":
             decades = np.ptp(np.log10(axis.get_view_interval()))
-            axis.set_major_locator(LogLocator(subs=(1,) if decades > 2.2 else (1, 3) if decades > 1.5 else (1, 2, 5)))
+            axis.set_major_locator(LogLocator(subs=next(subs for span, subs in _TICKS if decades >= span)))
             axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.4g}"))
             axis.set_minor_formatter(NullFormatter())
 

@@ -8,11 +8,12 @@ import numpy as np
 from latebloom.scaling.transfer_optima import Optima
 
 # An exponent is nearly nothing, modest or large: the standard deviation of each, and its prior probability.
-_EXPONENTS = ((0.02, 0.35), (0.3, 0.45), (0.9, 0.2))
-_SCATTERS = np.geomspace(0.01, 1.5, 14)  # of the true optima round the line
-_USUAL_SCATTER = 0.08
-# Cells of one size have one model, whose depth and shape move their optima alike: this share of the scatter's variance.
-_SHARES_OF_SIZE = (0.1, 0.6, 0.9)
+_EXPONENTS = ((0.02, 0.4), (0.3, 0.4), (0.9, 0.2))
+# The true optima scatter round the line, each cell on its own and the cells of a size together, since those have one
+# model, with its own depth and shape. The priors of the two standard deviations are log-normal.
+_SCATTERS = np.geomspace(0.01, 1.2, 10)
+_USUAL_SCATTERS = np.array([0.04, 0.08])
+_SCATTER_SPREADS = np.array([1.1, 0.7])
 _SHARED_BIAS = 0.5  # An error in the bowls' shape moves all optima alike, by this share of one's standard error.
 
 _erfc = np.frompyfunc(math.erfc, 1, 1)
@@ -24,63 +25,40 @@ class Trend:
     def __init__(self, places: np.ndarray, optima: Optima, index: int) -> None:
         """`places` are rows (log size, log data), and `index` picks the parameter."""
         quantiles, spread = optima.quantiles[:, index], optima.spread[:, index]
-        is_bound = optima.is_bound[:, index]
-        is_measured = np.isfinite(spread) & ~is_bound
+        is_bound, is_measured = optima.is_bound[:, index], optima.is_measured[:, index]
         self.origin = places[is_measured].mean(axis=0)
         design = np.column_stack([np.ones(len(places)), places - self.origin])
-        rows, middle = design[is_measured], quantiles[is_measured, 2]
-        level = float(middle.mean())
-
+        middle = quantiles[is_measured, 2]
         share = optima.common_share[index]
-        errors = np.diag((1 - share) * spread[is_measured] ** 2)
-        is_same_size = rows[:, [1]] == rows[:, 1]
-        columns = np.column_stack([rows, middle - level])
-        grams, volumes, scatters = [], [], []
-        for scatter, of_size in itertools.product(_SCATTERS, _SHARES_OF_SIZE):
-            covariance = errors + scatter**2 * (of_size * is_same_size + (1 - of_size) * np.eye(len(rows)))
-            grams.append(columns.T @ np.linalg.solve(covariance, columns))
-            volumes.append(np.linalg.slogdet(covariance)[1])
-            scatters.append(scatter)
 
-        # The components: each kind of scatter, under each pair of priors on the exponents.
-        pairs = np.array(list(itertools.product(_EXPONENTS, repeat=2))).repeat(len(scatters), axis=0)
-        gram, volume, self._scatter = (
-            np.concatenate([each] * len(_EXPONENTS) ** 2) for each in (grams, volumes, scatters)
-        )
-        prior = np.column_stack([np.full(len(pairs), 10.0), pairs[:, :, 0]]) ** 2
-        precision = gram[:, :3, :3] + np.eye(3) / prior[:, None, :]
-        pull = gram[:, :3, 3]
-        self._covariance = np.linalg.inv(precision)
-        self._mean = np.einsum("kij,kj->ki", self._covariance, pull)
-        misfit = gram[:, 3, 3] - (pull * self._mean).sum(axis=1)
-        volume += np.linalg.slogdet(precision)[1] + np.log(prior).sum(axis=1)
-        scores = np.log(pairs[:, :, 1]).sum(axis=1) - 0.5 * np.log(self._scatter / _USUAL_SCATTER) ** 2
-        scores -= 0.5 * (misfit + volume)
-        self._mean[:, 0] += level
-
+        errors = (1 - share) * spread[is_measured] ** 2
+        scores, self._mean, self._covariance, self._scatter = _regress(design[is_measured], middle, errors)
         for row, side, each in zip(design[is_bound], optima.edge[is_bound, index], quantiles[is_bound], strict=True):
             far, near = each[:2] if side > 0 else each[:2:-1]
             scores += self._apply_bound(side * row, side * near, abs(near - far))
         self._covariance[:, 0, 0] += (share + _SHARED_BIAS**2) * np.median(spread[is_measured]) ** 2
+
         weights = np.exp(scores - scores.max())
-        self._weights = weights / weights.sum()
+        is_used = weights > 1e-5 * weights.sum()
+        self._weights = weights[is_used] / weights[is_used].sum()
+        self._mean, self._covariance = self._mean[is_used], self._covariance[is_used]
+        self._scatter = self._scatter[is_used]
 
     def at(self, place: np.ndarray) -> np.ndarray:
         """The optimum of a new cell, as (value, low, high)."""
         return self.combine(np.array([1.0, *(place - self.origin)]), self._scatter**2)
 
     def combine(self, row: np.ndarray, added_variance: np.ndarray | float = 0.0) -> np.ndarray:
-        """The median and the 95% interval of a weighted sum of the three coefficients."""
-        is_used = self._weights > 1e-5
-        weights = self._weights[is_used] / self._weights[is_used].sum()
-        means = (self._mean @ row)[is_used]
-        spreads = np.sqrt(self._covariance @ row @ row + added_variance + 1e-18)[is_used]
-        low, high = np.full(3, (means - 4 * spreads).min()), np.full(3, (means + 4 * spreads).max())
-        for _ in range(26):
+        """The mean and the 95% interval of a weighted sum of the three coefficients."""
+        means = self._mean @ row
+        spreads = np.sqrt(self._covariance @ row @ row + added_variance)
+        low, high = np.full(2, (means - 2 * spreads).min()), np.full(2, (means + 2 * spreads).max())
+        for _ in range(18):
             middle = (low + high) / 2
-            is_below = _normal_below((middle[:, None] - means) / spreads) @ weights < (0.5, 0.025, 0.975)
+            is_below = _normal_below((middle[:, None] - means) / spreads) @ self._weights < (0.025, 0.975)
             low, high = np.where(is_below, middle, low), np.where(is_below, high, middle)
-        return (low + high) / 2
+        mean = self._weights @ means
+        return np.array([mean, min(low[0], mean), max(high[1], mean)])
 
     def _apply_bound(self, row: np.ndarray, bound: float, softness: float) -> np.ndarray:
         """Condition on `row @ coefficients > bound` by matching moments, and return the log of its probability."""
@@ -93,6 +71,31 @@ class Trend:
         shrinkage = hazard * (hazard + margin) / spread**2
         self._covariance -= direction[:, :, None] * direction[:, None, :] * shrinkage[:, None, None]
         return np.log(probability)
+
+
+def _regress(design: np.ndarray, optima: np.ndarray, errors: np.ndarray) -> tuple[np.ndarray, ...]:
+    """For each pair of scatters under each pair of priors: the log weight, mean, covariance and whole scatter."""
+    columns = np.column_stack([design, optima - optima.mean()])
+    is_same_size = design[:, [1]] == design[:, 1]
+    scatters = np.array(list(itertools.product(_SCATTERS, repeat=2)))
+    grams, scores = [], []
+    for pair in scatters:
+        covariance = np.diag(errors + pair[0] ** 2) + pair[1] ** 2 * is_same_size
+        grams.append(columns.T @ np.linalg.solve(covariance, columns))
+        surprise = ((np.log(pair / _USUAL_SCATTERS) / _SCATTER_SPREADS) ** 2).sum()
+        scores.append(-0.5 * (np.linalg.slogdet(covariance)[1] + surprise))
+
+    priors = np.array(list(itertools.product(_EXPONENTS, repeat=2)))
+    which_prior, which_scatter = np.indices((len(priors), len(scatters))).reshape(2, -1)
+    gram, priors = np.array(grams)[which_scatter], priors[which_prior]
+    variances = np.column_stack([np.full(len(priors), 10.0), priors[:, :, 0]]) ** 2
+    covariance = np.linalg.inv(gram[:, :3, :3] + np.eye(3) / variances[:, None, :])
+    mean = np.einsum("kij,kj->ki", covariance, gram[:, :3, 3])
+    misfit = gram[:, 3, 3] - (gram[:, :3, 3] * mean).sum(axis=1)
+    volume = np.log(variances).sum(axis=1) - np.linalg.slogdet(covariance)[1]
+    score = np.array(scores)[which_scatter] + np.log(priors[:, :, 1]).sum(axis=1) - 0.5 * (misfit + volume)
+    mean[:, 0] += optima.mean()
+    return score, mean, covariance, np.hypot(*scatters.T)[which_scatter]
 
 
 def _normal_below(z: np.ndarray) -> np.ndarray:
