@@ -23,10 +23,10 @@ from latebloom.scaling.searched_runs import SearchedRuns
 from latebloom.scaling.sheet import SAMPLE_SIZE, Sheet, too_many_runs
 from latebloom.scaling.sources import check_decimal, find_columns, sweep_folder, table_sheet
 from latebloom.scaling.sweep_source import sweep_source
-from latebloom.scaling.transfer_cells import MAX_RUNS
 from latebloom.scaling.trial_rows import Source
 from latebloom.storage.ladder import read_ladder
 
+_MAX_RUNS = 20_000  # A transfer law takes no more, so reading stops there.
 _SPARE_COLUMNS = 60  # of a CSV file, in which to look for settings that were not named
 _FEW = 0.1  # as a share of the runs
 
@@ -59,7 +59,7 @@ def open_source(
     names = [name for name in columns if name]
     wanted = [*names, *params] if len(names) == 3 else names
     tested = [condition.column for condition in conditions]
-    sheet = table_sheet(table, Reading(wanted, tested, MAX_RUNS, _SPARE_COLUMNS if params else 0))
+    sheet = table_sheet(table, Reading(wanted, tested, _MAX_RUNS, _SPARE_COLUMNS if params else 0))
     sheet.decimal = decimal
     is_maximised = known_mode(names[2]) == "max"
     if is_maximised:
@@ -89,8 +89,8 @@ def read_rows(source: Source, params: Sequence[int], conditions: Sequence[Condit
             check_range(sheet, row, source.columns[:2], (size, data))
             kept.append(row)
             kept_values.extend(run)
-            if len(kept) > MAX_RUNS:
-                raise too_many_runs(sheet.source, MAX_RUNS)
+            if len(kept) > _MAX_RUNS:
+                raise too_many_runs(sheet.source, _MAX_RUNS)
     *first, last = [*source.columns[:2], *(sheet.header[column] for column in params)]
     needed = f"{', '.join(first)} or {last}"
     if not kept:
@@ -100,8 +100,8 @@ def read_rows(source: Source, params: Sequence[int], conditions: Sequence[Condit
     rows = Rows(np.asarray(kept), np.asarray(kept_values).reshape(len(kept), -1))
     rest = Rows(np.asarray(others), np.asarray(other_values).reshape(-1, rows.values.shape[1]))
     larger = rest.where((rest.values[:, :2] > rows.values[:, :2].max(axis=0)).any(axis=1))
-    if len(larger.numbers) > MAX_RUNS:
-        raise too_many_runs(f"what --where holds out of {sheet.source}", MAX_RUNS)
+    if len(larger.numbers) > _MAX_RUNS:
+        raise too_many_runs(f"what --where holds out of {sheet.source}", _MAX_RUNS)
     sheet.notes += _placeholder_notes(source, rows)
     return rows, larger
 

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from latebloom.scaling.transfer_cells import ROUNDING
-
 MIN_LOG_GAP = 0.05
+_ROUNDING = 0.02  # in log, as for the cells of a transfer law
 
 
 def levels(values: np.ndarray, gap: float = MIN_LOG_GAP) -> np.ndarray:
@@ -20,6 +19,6 @@ def rows_by_cell(size: np.ndarray, data: np.ndarray) -> list[np.ndarray]:
     """The runs of each size and amount of data, from the smallest up."""
     if not len(size):
         return []
-    cells = levels(size, ROUNDING) * len(size) + levels(data, ROUNDING)
+    cells = levels(size, _ROUNDING) * len(size) + levels(data, _ROUNDING)
     order = np.argsort(cells, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(cells[order])) + 1)
