@@ -10,10 +10,11 @@ from latebloom.scaling.transfer_optima import Optima
 # An exponent is nearly nothing, modest or large: the standard deviation of each, and its prior probability.
 _EXPONENTS = ((0.02, 0.4), (0.3, 0.4), (0.9, 0.2))
 # The true optima scatter round the line, each cell on its own and the cells of a size together, since those have one
-# model, with its own depth and shape. The priors of the two standard deviations are log-normal.
-_SCATTERS = np.geomspace(0.01, 1.2, 10)
-_USUAL_SCATTERS = np.array([0.04, 0.08])
-_SCATTER_SPREADS = np.array([1.1, 0.7])
+# model, with its own depth and shape. The first standard deviation and their ratio have log-normal priors.
+_SCATTERS = np.geomspace(0.004, 1.0, 14)
+_RATIOS = (0.4, 1.0, 2.0, 4.0)
+_PRIOR_MEDIANS = np.array([0.04, 1.6])
+_PRIOR_SPREADS = np.array([1.0, 0.7])
 _SHARED_BIAS = 0.5  # An error in the bowls' shape moves all optima alike, by this share of one's standard error.
 
 _erfc = np.frompyfunc(math.erfc, 1, 1)
@@ -77,12 +78,13 @@ def _regress(design: np.ndarray, optima: np.ndarray, errors: np.ndarray) -> tupl
     """For each pair of scatters under each pair of priors: the log weight, mean, covariance and whole scatter."""
     columns = np.column_stack([design, optima - optima.mean()])
     is_same_size = design[:, [1]] == design[:, 1]
-    scatters = np.array(list(itertools.product(_SCATTERS, repeat=2)))
+    pairs = np.array(list(itertools.product(_SCATTERS, _RATIOS)))
+    scatters = pairs[:, 0] * np.hypot(1, pairs[:, 1])
     grams, scores = [], []
-    for pair in scatters:
-        covariance = np.diag(errors + pair[0] ** 2) + pair[1] ** 2 * is_same_size
+    for scatter, ratio in pairs:
+        covariance = np.diag(errors + scatter**2) + (ratio * scatter) ** 2 * is_same_size
         grams.append(columns.T @ np.linalg.solve(covariance, columns))
-        surprise = ((np.log(pair / _USUAL_SCATTERS) / _SCATTER_SPREADS) ** 2).sum()
+        surprise = ((np.log((scatter, ratio) / _PRIOR_MEDIANS) / _PRIOR_SPREADS) ** 2).sum()
         scores.append(-0.5 * (np.linalg.slogdet(covariance)[1] + surprise))
 
     priors = np.array(list(itertools.product(_EXPONENTS, repeat=2)))
@@ -95,7 +97,7 @@ def _regress(design: np.ndarray, optima: np.ndarray, errors: np.ndarray) -> tupl
     volume = np.log(variances).sum(axis=1) - np.linalg.slogdet(covariance)[1]
     score = np.array(scores)[which_scatter] + np.log(priors[:, :, 1]).sum(axis=1) - 0.5 * (misfit + volume)
     mean[:, 0] += optima.mean()
-    return score, mean, covariance, np.hypot(*scatters.T)[which_scatter]
+    return score, mean, covariance, scatters[which_scatter]
 
 
 def _normal_below(z: np.ndarray) -> np.ndarray:
