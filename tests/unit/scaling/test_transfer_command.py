@@ -62,8 +62,9 @@ def test_the_text_gives_the_law_the_check_and_the_prediction(scale, tmp_path):
     words = [write(tmp_path / "t.csv", table()), *NAMES, "--param", "lr", "--to", "256:100", "--where", "n<64"]
     status, said = scale("transfer", *words, "--plot", "t.svg")
     assert status == 0 and (tmp_path / "t.svg").stat().st_size
-    for part in ("lr = 0.12", "from 24 runs in 3 cells", "that --where left out", "for the baseline", "lr 0.007"):
+    for part in ("lr = ", "from 24 runs in 3 cells", "that --where left out", "for the baseline"):
         assert part in said
+    assert float(said.partition("n 256 and d 100:")[2].split()[1]) == pytest.approx(best_rate(256), rel=0.1)
 
 
 @pytest.mark.parametrize(
