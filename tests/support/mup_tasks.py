@@ -78,6 +78,22 @@ class TiedTokens(Tokens):
         return Transformer(hp.width, "parameter")
 
 
+class HookedTokens(Tokens):
+    def model(self, hp):
+        return Transformer(hp.width, "parameter", final=nn.Identity)
+
+
+class GemmaTokens(Tokens):
+    """Its embedding is multiplied by the root of the width, and its norms' gains are 1 + weight."""
+
+    def model(self, hp):
+        import transformers as hf
+
+        heads = {"num_attention_heads": hp.width // 4, "num_key_value_heads": hp.width // 4, "head_dim": 4}
+        sizes = {"vocab_size": VOCABULARY, "hidden_size": hp.width, "intermediate_size": hp.width}
+        return hf.GemmaForCausalLM(hf.GemmaConfig(num_hidden_layers=1, **sizes, **heads))
+
+
 def learner_of(task, params, mup=BASE, **loop):
     task = task if isinstance(task, lb.Task) else Tokens(task)
     params = params if isinstance(params, dict) else {"width": params}

@@ -16,6 +16,7 @@ from latebloom.errors import InputError
 from latebloom.storage.checkpoints import DamagedCheckpoint
 from latebloom.storage.store import Store
 from latebloom.training.checkpoints import load_checkpoint
+from support import mup_tasks
 from support import sharded_tasks as tasks
 from support.loop_tasks import Blobs, Classified, Newton, Normed, Text, same
 from support.ranks import on_sharded_ranks
@@ -269,3 +270,16 @@ def test_auroc_and_f1_on_three_ranks_equal_scikit_learns(three, run, batch_size)
     expected = sk.roc_auc_score(y, chances, multi_class="ovr"), sk.f1_score(y, chances.argmax(1), average="macro")
     for outcome in outcomes:
         assert (outcome.metrics[1]["val/auroc"], outcome.metrics[1]["val/f1"]) == pytest.approx(expected, abs=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("run", "task"), [(train, mup_tasks.HookedTokens()), (tasks.on_whole_copies, mup_tasks.TiedTokens())]
+)
+@pytest.mark.filterwarnings("ignore:No layer can take")
+def test_ranks_train_under_mup_like_one_worker(two, run, task):
+    task.make_optimizer = partial(torch.optim.SGD, lr=0.1, weight_decay=0.1)
+    params = {"width": 32, "batch_size": 8}
+    loop = {"epochs": 2, "mup": mup_tasks.BASE, "clip_norm": 0.3}
+    alone = train(task, params, **loop)
+    for outcome in two(run, task, params, **loop):
+        close(outcome.weights, alone.weights)

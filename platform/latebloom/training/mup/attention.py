@@ -37,7 +37,7 @@ def _dot_product(call: Call) -> _DotProduct | None:
         factors = [operand for operand, _ in operands]
         size = math.prod(factors[0].shape[axis] for axis in operands[0][1])
         scale = call.kwargs.get("alpha", 1) * gain_after(call)
-        if any(factor.weight for factor in factors):
+        if any(factor.weight or factor.is_of_weights for factor in factors):
             return None
     elif call.name == "sum" and (product := call.inputs[0].maker) and product.name == "mul":
         factors = list(dict.fromkeys(product.inputs))  # A square has one.

@@ -20,7 +20,6 @@ class Factors:
         self._shapes = shapes
         self.tensors: dict[str, TensorScaling] = {}
         self.readouts: dict[str, float] = {}  # by module: a factor on its input that no tensor can take
-        self.outputs: dict[str, float] = {}
         for name, growth in survey.tensors.items():
             fan_in, fan_out = growth.fans(shapes[name], groups[name])
             other_in, other_out = growth.other_fans
@@ -30,8 +29,6 @@ class Factors:
             self.tensors[name] = TensorScaling(role, fan_in, fan_out)
         for name, growth in survey.tensors.items():
             self._multiply(name, self._extrapolated(name, growth.gain))
-        for module, (name, gain) in survey.output_gains.items():
-            self.outputs[module] = self._extrapolated(name, gain)
         self._scale_tied_readouts()
 
     def growths(self, name: str) -> list[tuple[float, float]]:
@@ -72,10 +69,8 @@ class Factors:
         first = next(iter(factors.values()))
         tied = [name for name, growth in survey.tensors.items() if growth.is_tied]
         if survey.carriers and all(math.isclose(factors.get(name, 1), first) for name in tied):
-            for name, power in survey.carriers.powers.items():
+            for name, power in survey.carriers.items():
                 self._multiply(name, first**-power)
-            for module in survey.carriers.modules:
-                self.outputs[module] = self.outputs.get(module, 1) / first
             return
         for name, factor in factors.items():
             if not survey.readout_layers.get(name):

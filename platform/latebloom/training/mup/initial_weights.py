@@ -16,11 +16,11 @@ _NOISE_LIMIT = 4.0  # in units of 1/sqrt(count), which is over five standard err
 _SAME = 1e-6
 
 
-def power_of(ratio: float, growth: float) -> float:
+def power_of(ratio: float, growth: float, noise: float = 0.0) -> float:
     """The exponent that makes `ratio` of `growth`. One that is all but a multiple of a half is taken for that."""
     exponent = math.log(ratio) / math.log(growth)
     nearest = round(2 * exponent) / 2
-    return nearest if abs(exponent - nearest) < 0.01 else exponent
+    return nearest if abs(exponent - nearest) < 0.01 + noise / abs(math.log(growth)) else exponent
 
 
 def _squares(tensor: Tensor, centre: float, constants: Sequence[float]) -> tuple[float, float]:
@@ -47,6 +47,7 @@ class Scheme:
     constants: tuple[float, ...] = ()  # among random entries: a padding row's 0, a forget gate's 1
     spread: float = 0.0  # at the base width
     other_spread: float = 0.0
+    noise: float = 0.0  # the most that those may be off, as a fraction, since constants have replaced some draws
 
     @classmethod
     def of(cls, base: Tensor, mirrored: Tensor, other: Tensor) -> Self:
@@ -64,7 +65,9 @@ class Scheme:
         if abs(centre) < 2 * _spread(*_squares(base, centre, constants)):
             centre = 0.0  # Unlike the 1 of a gain, such a mean is part of the scale.
         spreads = [_spread(*_squares(tensor, centre, constants)) for tensor in (base, other)]
-        return cls("random", centre, constants, *spreads)
+        drawn = int(is_random.sum())
+        noise = _NOISE_LIMIT / 2 * math.sqrt(1 / drawn - 1 / base.numel())
+        return cls("random", centre, constants, spreads[0], spreads[1], noise)
 
     def is_scalable(self, role: Role) -> bool:
         """A constant that does not grow, such as a temperature, follows the width only if the task means it to."""
@@ -78,8 +81,8 @@ class Scheme:
         law is free of noise, so the first that the tensor bears out is taken. Otherwise the measurement stands.
         """
         measured = _spread(squares, count) / self.spread
-        tolerance = _NOISE_LIMIT / math.sqrt(count) if self.kind == "random" else _SAME
-        laws = [(own, power_of(self.other_spread / self.spread, other)) for other, own in growths]
+        tolerance = _NOISE_LIMIT / math.sqrt(count) + self.noise if self.kind == "random" else _SAME
+        laws = [(own, power_of(self.other_spread / self.spread, other, self.noise)) for other, own in growths]
         for own, exponent in sorted(laws, key=lambda law: law[1] % 0.5 != 0):
             if abs(measured / own**exponent - 1) <= tolerance:
                 return own**exponent
@@ -98,7 +101,7 @@ def refuse_rescaling(name: str, is_frozen: bool, scheme: Scheme, scaling: Tensor
     if scheme.is_scalable(scaling.role):
         factor = scaling.init_std * scheme.spread / scheme.other_spread
     is_zero = scheme.kind == "constant" and not scheme.spread
-    if is_frozen and not is_zero and not math.isclose(factor, 1, rel_tol=0.02):
+    if is_frozen and not is_zero and not math.isclose(factor, 1, rel_tol=0.02 + scheme.noise):
         raise SettingError(
             "loop.mup",
             f'"{name}" is frozen, and muP would rescale it. Train it, keep its layer apart from the width, or '

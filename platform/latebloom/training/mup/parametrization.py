@@ -44,8 +44,6 @@ class Mup:
 
         self.tensors = {uncompiled_name(name): scaling for name, scaling in self._factors.tensors.items()}
         """Each parameter's role and factors, by name."""
-        self.output_factors = {uncompiled_name(name): factor for name, factor in self._factors.outputs.items()}
-        """By module, for the few whose output is smaller or larger on purpose: what gives it its usual size."""
         self.notes = dict(survey.notes)
         """By topic: what could not be seen or set."""
         if at_other.readouts:

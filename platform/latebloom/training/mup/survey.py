@@ -17,7 +17,7 @@ from latebloom.training.mup.layouts import known_layouts
 from latebloom.training.mup.probes import Example, Probe, require_same_layers
 from latebloom.training.mup.tensor_growth import Pair, TensorGrowth, growth_of
 from latebloom.training.mup.trace import Trace
-from latebloom.training.mup.tying import Carriers, find_carriers, readout_layers
+from latebloom.training.mup.tying import Powers, find_carriers, readout_layers
 from latebloom.training.mup.uses import Use, uses_in
 from latebloom.training.mup.widths import Widths, outgrowing, shown
 from latebloom.training.task import Task
@@ -32,10 +32,8 @@ class Survey:
     other_widths: Widths
     schemes: dict[str, Scheme]
     tensors: dict[str, TensorGrowth] = field(default_factory=dict)
-    carriers: Carriers | None = None  # of the factor on tied readouts, if any tensors can be
+    carriers: Powers | None = None  # of the factor on tied readouts, if any tensors can be
     readout_layers: dict[str, list[str]] = field(default_factory=dict)  # by tied matrix
-    # By module: its parameter, and the model's own factor on its output, at the other width over the base.
-    output_gains: dict[str, tuple[str, float]] = field(default_factory=dict)
     failure: str | None = None  # of the forward pass
     notes: dict[str, str] = field(default_factory=dict)  # by topic
 
@@ -71,7 +69,7 @@ class Surveyor:
             _read_tensors(survey, (base, other), ({}, {}))
             return survey
         _read_tensors(survey, (base, other), uses)
-        _read_gains(survey, traces, uses)
+        _note_other_factors(survey, traces, uses)
         _read_ties(survey, base, example, traces[0], uses[0])
         note = attention_note(*traces)
         if not note and (leading := outgrowing(base_widths, widths)):  # as when the heads stay as they are at the base
@@ -144,22 +142,17 @@ def _read_tensors(survey: Survey, probes: Pair[Probe], uses: Pair[Uses]) -> None
         )
 
 
-def _read_gains(survey: Survey, traces: Pair[Trace], uses: Pair[Uses]) -> None:
-    """The factors that follow a layer and depend on the width."""
-    modules = {value.maker: path for path, values in reversed(traces[0].outputs.items()) for value in values}
+def _note_other_factors(survey: Survey, traces: Pair[Trace], uses: Pair[Uses]) -> None:
     unexplained = []
     for name, growth in survey.tensors.items():
-        for use, other_use in zip(uses[0][name], uses[1][name], strict=False):
-            gain = other_use.gain_after / use.gain_after
-            if use.layout is None or math.isclose(gain, 1, rel_tol=1e-3):
-                continue
-            if growth.role == "hidden" or growth.gain == growth.readout_gain == 1:
-                unexplained.append(f'"{uncompiled_name(name)}"')
-            elif use.call in modules:
-                survey.output_gains[modules[use.call]] = name, gain
+        pairs = zip(uses[0][name], uses[1][name], strict=False)
+        gains = [other.gain_after / use.gain_after for use, other in pairs if use.layout]
+        is_allowed_for = growth.role != "hidden" and not growth.gain == growth.readout_gain == 1
+        if not is_allowed_for and not all(math.isclose(gain, 1, rel_tol=1e-3) for gain in gains):
+            unexplained.append(f'"{uncompiled_name(name)}"')
     if unexplained and not has_growing_heads(*traces):  # There it is likely to be the attention scale.
         survey.notes["mup_factors"] = (
-            f"The model multiplies what comes of {listed(list(dict.fromkeys(unexplained)))} by a number that depends "
+            f"The model multiplies what comes of {listed(unexplained)} by a number that depends "
             "on the width, which loop.mup does not allow for. Use the number that it has at the base width."
         )
 
@@ -169,5 +162,5 @@ def _read_ties(survey: Survey, base: Probe, example: Example, trace: Trace, uses
     readouts = {name: [use for use in uses[name] if use.layout == tied[name]] for name in tied}
     inputs = {name: [use for use in uses[name] if use.layout != tied[name]] for name in tied}
     if tied and all(readouts.values()):
-        survey.carriers = find_carriers(base.model, trace, partial(base.run, example), readouts, inputs)
+        survey.carriers = find_carriers(base.model, partial(base.run, example), readouts, inputs)
     survey.readout_layers = {name: readout_layers(base.model, trace, name, readouts[name]) for name in tied}

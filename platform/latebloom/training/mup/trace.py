@@ -26,6 +26,7 @@ class Value:
     users: list["Call"] = field(default_factory=list)
     weight: str | None = None  # the parameter that it is, perhaps rearranged or times a number
     is_learned: bool = False  # whether it depends on any parameter
+    is_of_weights: bool = False  # whether it depends on nothing else
     number: float | None = None  # if it is a single constant
 
 
@@ -114,6 +115,7 @@ class Trace(TorchFunctionMode):
             value = self.parameters[name] = self._value(parameter)
             value.weight = name
             value.is_learned = True
+            value.is_of_weights = True
             value.number = None
             if stand_ins and name in stand_ins:
                 self._stand_ins[id(parameter)] = stand_ins[name]
@@ -164,6 +166,7 @@ def _described(tensor: Tensor, maker: Call | None) -> Value:
         source = maker.passed_on()
         value.weight = source.weight if source else None
         value.is_learned = any(each.is_learned for each in maker.inputs)
+        value.is_of_weights = value.is_learned and all(each.is_of_weights for each in maker.inputs)
     if is_dense and tensor.numel() == 1 and tensor.is_floating_point() and not (value.is_learned or tensor.is_meta):
         value.number = tensor.item()
     return value

@@ -5,7 +5,6 @@ be smaller instead. Or the matrix can be small, and the layers after the embeddi
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,11 +21,6 @@ _JOINING = ("add", "sub", "cat", "concat", "stack")
 Powers = dict[str, int]  # by parameter: 1 if it takes the factor, and -1 if it takes the inverse
 
 
-class Carriers(NamedTuple):
-    powers: Powers
-    modules: list[str]  # whose outputs take the factor
-
-
 def _weights_applied(call: Call, value: Value) -> list[str]:
     """The matrices that the call multiplies this input by."""
     weights = [each.weight for each in call.inputs if each.weight]
@@ -41,7 +35,7 @@ def _is_layer(call: Call) -> bool:
     return call.name not in _JOINING and any(value.weight for value in call.inputs)
 
 
-def _around(start: Iterable[Value], readouts: Mapping[int, str], trace: Trace) -> Carriers:
+def _around(start: Iterable[Value], readouts: Mapping[int, str]) -> Powers:
     """What must change for these activations to take a factor, and no others but those between the same layers."""
     powers: Powers = {}
     waiting = list(start)
@@ -63,16 +57,15 @@ def _around(start: Iterable[Value], readouts: Mapping[int, str], trace: Trace) -
                 waiting += call.outputs
             elif call.index not in readouts:
                 powers |= dict.fromkeys(_weights_applied(call, value), -1)
-    return Carriers(powers, [path for path, outputs in trace.outputs.items() if seen.intersection(outputs)])
+    return powers
 
 
 def find_carriers(
     model: nn.Module,
-    traced: Trace,
     run: Callable[[Trace], list[Tensor]],
     readouts: Mapping[str, Sequence[Use]],
     inputs: Mapping[str, Sequence[Use]],
-) -> Carriers | None:
+) -> Powers | None:
     """Both mappings have the uses of each tied matrix. `run` makes a forward pass, and returns its losses."""
     calls = {use.call.index: name for name, uses in readouts.items() for use in uses}
     features = [
@@ -95,10 +88,10 @@ def find_carriers(
     wanted = outcome({}, _TRIED_FACTOR)
     change = (outcome({}, 1.0) - wanted).abs().max()
     for start in (features, embedded):
-        carriers = _around(start, calls, traced)
-        is_trainable = bool(carriers.powers) and carriers.powers.keys() <= weights.keys()
-        if is_trainable and (outcome(carriers.powers, 1.0) - wanted).abs().max() < _TOLERANCE * change:
-            return carriers
+        powers = _around(start, calls)
+        is_trainable = bool(powers) and powers.keys() <= weights.keys()
+        if is_trainable and (outcome(powers, 1.0) - wanted).abs().max() < _TOLERANCE * change:
+            return powers
     return None
 
 
