@@ -15,7 +15,7 @@ _FAILURES_WEIGHED = 20
 def lowest_points(cell: Cell, centre: np.ndarray, drawn: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Positions (draws, parameters), found by coordinate descent from the centre, and a weight for each."""
     slopes, shape, pairs = split_terms(drawn, len(centre))
-    varied = np.flatnonzero(cell.varies)
+    varied = np.flatnonzero(cell.varies).tolist()
     cliffs = {index: {side: find_cliff(cell, index, side) for side in (-1, 1)} for index in varied}
     grids = {index: _grid(cell.positions[:, index], cliffs[index]) - centre[index] for index in varied}
     curves = {index: shape[:, index] @ bends(grid).T for index, grid in grids.items()}

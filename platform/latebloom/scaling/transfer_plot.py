@@ -52,7 +52,9 @@ def draw(fit: Fit, predictions: Sequence[Prediction]) -> Figure:
     distinct = np.unique(levels)
     named = distinct[np.linspace(0, len(distinct) - 1, min(len(distinct), 6)).round().astype(int)]
     name = _text(fit.runs.columns[leading])
-    handles: list[Any] = [Line2D([], [], color=scale.to_rgba(each), label=f"{name} {each:.3g}") for each in named]
+    handles: list[Any] = [
+        Line2D([], [], color=tuple(scale.to_rgba(each)), label=f"{name} {each:.3g}") for each in named
+    ]
     handles.append(Line2D([], [], marker="o", color="white", label="a cell's optimum", **_OPTIMUM))
     if not all(cell.is_finished.all() for cell in fit.cells):
         handles.append(Line2D([], [], marker="x", linestyle="", color="grey", label="diverged or stopped"))
@@ -135,20 +137,22 @@ def _draw_trend(
         panel.fill_between(np.exp(path[:, leading]), low, high, color="grey", alpha=0.2, linewidth=0)
         panel.plot(np.exp(path[:, leading]), value, color="dimgrey", linewidth=1.2)
 
-    def mark(place: np.ndarray, value: float, low: float | None, high: float | None, **style: Any) -> None:
-        ends = np.array([value, value if low is None else low, value if high is None else high])
-        moved = axis.values(axis.position(ends) + slope * (reference[other] - place[other]))
-        panel.vlines(np.exp(place[leading]), moved[1], moved[2], color=style["color"], linewidth=1.2)
-        panel.plot(np.exp(place[leading]), moved[0], **style, **_OPTIMUM)
-
-    for row, colour in enumerate(colours):
+    for row, (place, colour) in enumerate(zip(fit.places, colours, strict=True)):
         optimum = fit.cell_optimum(row).params[axis.name]
+        ends = np.array([optimum.value if end is None else end for end in (optimum.value, optimum.low, optimum.high)])
+        value, low, high = axis.values(axis.position(ends) + slope * (reference[other] - place[other]))
         marker = {"low": "v", "high": "^"}.get(optimum.edge or "", "o") if fit.optima.is_bound[row, index] else "o"
-        mark(fit.places[row], optimum.value, optimum.low, optimum.high, color=colour, marker=marker)
+        panel.vlines(np.exp(place[leading]), low, high, color=colour, linewidth=1.2)
+        panel.plot(np.exp(place[leading]), value, marker, color=colour, **_OPTIMUM)
     for place, prediction in zip(targets, shown, strict=True):
         estimate = prediction.params[axis.name]
-        if estimate.value is not None:
-            mark(place, estimate.value, estimate.low, estimate.high, color=_TARGET, marker="D")
+        value, low, high = np.array([estimate.value, estimate.low, estimate.high])
+        at = np.exp(place[leading])
+        panel.vlines(at, low, high, color=_TARGET, linewidth=1.2)
+        panel.plot(at, value, "D", color=_TARGET, **_OPTIMUM)
+        if line is None and place[other] != reference[other]:
+            note = f"at {_text(fit.runs.columns[other])} {np.exp(place[other]):.3g}"
+            panel.annotate(note, (at, value), (-7, 0), textcoords="offset points", ha="right", va="center", size=8)
     panel.set(xscale="log", yscale="linear" if axis.is_linear else "log", ylabel=label)
     panel.set_xlabel(_text(fit.runs.columns[leading]))
     title = law.formula or f"No law for {axis.name}"
