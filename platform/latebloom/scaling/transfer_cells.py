@@ -10,7 +10,7 @@ from latebloom.scaling.searched_runs import SearchedRuns
 
 _MAX_RUNS = 20_000
 _MAX_PARAMS = 8
-_MAX_CELLS = 200
+_MAX_CELLS = 200  # with up to two parameters, and fewer in proportion with more
 _ROUNDING = 0.02  # Numbers this near on a log scale are one number.
 
 
@@ -107,10 +107,11 @@ def split_cells(runs: SearchedRuns, axes: list[Axis]) -> tuple[list[Cell], list[
     loss = np.where(np.abs(runs.loss) < 1e100, -runs.loss if runs.is_maximised else runs.loss, np.nan)
     distinct, cell_of_run = np.unique(places, axis=0, return_inverse=True)
     size_name, data_name, _ = runs.columns
-    if len(distinct) > _MAX_CELLS:
+    max_cells = _MAX_CELLS * 2 // max(2, len(axes))
+    if len(distinct) > max_cells:
         raise InputError(
             f"the runs have {len(distinct):,} pairs of {size_name} and {data_name}, and a transfer law takes "
-            f"{_MAX_CELLS}. Runs compete only within a pair, so select fewer or round these columns."
+            f"{max_cells}. Runs compete only within a pair, so select fewer or round these columns."
         )
     warnings = []
     for name, moved in zip((size_name, data_name), np.abs(np.log(places / given)).max(axis=0), strict=True):

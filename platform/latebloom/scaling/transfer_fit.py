@@ -13,6 +13,7 @@ from latebloom.scaling.transfer_trend import Trend
 _WIDEST = math.log(30)  # of an interval that is still of use
 STILL = 0.1  # Cells that span less than this in a direction, on a log scale, did not vary in it.
 _FURTHEST_ASIDE = math.log(2) + 0.01  # how far a target may lie in such a direction
+_REACH_OF_TWO = 4.5  # how far two cells predict, in their own distances apart
 _VAGUE = 0.3  # the standard error of a cell's optimum
 _FAR = 100  # A target this many times past the cells gets a warning.
 
@@ -167,6 +168,12 @@ class Fit:
     def _why_not_there(self, index: int, place: np.ndarray) -> str | None:
         places = self._places_searched(index)
         line = line_of(places)
+        distance = np.linalg.norm(places - place, axis=1).min()
+        if len(places) == 2 and distance > _REACH_OF_TWO * np.linalg.norm(places[0] - places[1]):
+            return (
+                f"the best {self.axes[index].name} was found in only two cells, which lie too near each other for so "
+                "far a target. Search a third size, nearer to it."
+            )
         if line is None or abs((place - places.mean(axis=0)) @ [-line[1], line[0]]) <= _FURTHEST_ASIDE:
             return None
         size, data, _ = self.runs.columns
