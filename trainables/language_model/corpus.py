@@ -92,12 +92,12 @@ class Episodes(Dataset[tuple[Tensor, Tensor]]):
         return _inputs_for(ids), F.pad(ids[context:], (context, 0), value=UNSCORED)
 
 
-def windows(ids: Tensor, length: int) -> lb.Streams:
+def windows(ids: Tensor, length: int) -> TensorDataset:
     """Consecutive windows in which every token is a target exactly once."""
     padding = (0, -len(ids) % length)
     inputs = F.pad(_inputs_for(ids), padding, value=END_OF_LINE)
     targets = F.pad(ids, padding, value=UNSCORED)
-    return lb.Streams(TensorDataset(inputs.view(-1, length), targets.view(-1, length)))
+    return TensorDataset(inputs.view(-1, length), targets.view(-1, length))
 
 
 def cut(items: Sequence[Any], shares: Sequence[float]) -> dict[str, Sequence[Any]]:

@@ -14,6 +14,7 @@ import torch
 from latebloom.trainables.downscaling import Downscaling
 from latebloom.trainables.grokking import Grokking
 from latebloom.trainables.language_model import LanguageModel
+from latebloom.trainables.transformer import Transformer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -112,10 +113,12 @@ def noting_copies(make, waits):
     return made
 
 
-@pytest.fixture(params=["language_model", "downscaling"])
+@pytest.fixture(params=["language_model", "transformer", "downscaling"])
 def case(request, tmp_path):
+    (tmp_path / "text").write_text("".join(f"{n}={n * n}\n" for n in range(80)))
+    if request.param == "transformer":
+        return Transformer(tmp_path / "text"), {"width": 16, "layers": 1, "window": 2, "tied": True, "batch_size": 3}
     if request.param == "language_model":
-        (tmp_path / "text").write_text("".join(f"{n}={n * n}\n" for n in range(80)))
         params = {"hidden": 4, "window": 2, "tied": True, "input_dropout": 0.1, "batch_size": 3}
         return LanguageModel(tmp_path / "text"), params
     u, v, height = np.random.default_rng(0).normal(size=(3, 120, 8, 8))

@@ -6,6 +6,7 @@ from latebloom.trainables.downscaling import Downscaling
 from latebloom.trainables.fine_tuning import FineTuning
 from latebloom.trainables.grokking import Grokking
 from latebloom.trainables.language_model import LanguageModel
+from latebloom.trainables.transformer import Transformer
 
 import latebloom as lb
 from support import tiny_language_models as tiny
@@ -19,6 +20,7 @@ CASES = {
     "grokking": GROKKING,
     "streams": LSTM | {"temperature": "fit"},
     "episodes": LSTM | {"evaluation": "dynamic", "dynamic_batches": 2},
+    "transformer": {"width": 16, "window": 8, "tied": True},
     "downscaling": {"network": "unet", "width": 4, "patch": 4, "gradient_weight": 1},
     "lora": {"method": "lora"},
     "full": {"method": "full"},
@@ -36,6 +38,7 @@ def case(request, tmp_path):
         "grokking": Grokking,
         "streams": lambda: LanguageModel(text),
         "episodes": lambda: LanguageModel(text, episodic=True, separator="="),
+        "transformer": lambda: Transformer(text),
         "downscaling": Downscaling,
         "lora": lambda: FineTuning(tiny.save_model(tmp_path / "base", "llama"), text, val_share=0.2, max_length=16),
         "full": lambda: FineTuning(tiny.save_model(tmp_path / "base", "llama"), text, val_share=0.2, max_length=16),
@@ -57,7 +60,7 @@ def test_two_workers_stay_equal_score_like_one_and_resume(two, case):
 
 
 @pytest.mark.filterwarnings("ignore:The tensor attributes")  # torch says so of any nn.LSTM
-@pytest.mark.parametrize("case", ["grokking", "streams", "episodes", "downscaling"], indirect=True)
+@pytest.mark.parametrize("case", ["grokking", "streams", "episodes", "transformer", "downscaling"], indirect=True)
 def test_the_model_exports_from_the_first_part_of_a_batch(case):
     task, params = case
     model = lb.fit(task, params, epochs=1, steps_per_epoch=2, callbacks=[], device="cpu").model

@@ -3,12 +3,13 @@ from latebloom.trainables.downscaling import Downscaling
 from latebloom.trainables.fine_tuning import FineTuning
 from latebloom.trainables.grokking import Grokking
 from latebloom.trainables.language_model import LanguageModel
+from latebloom.trainables.transformer import Transformer
 
 import latebloom as lb
 from latebloom.config.sweep_file import read_sweep, shipped_sweeps
 from support import tiny_language_models as tiny
 
-TASKS = {"grokking": Grokking, "language_model": LanguageModel, "downscaling": Downscaling}
+TASKS = {"grokking": Grokking, "language_model": LanguageModel, "transformer": Transformer, "downscaling": Downscaling}
 SWEEPS = [pytest.param(name, marks=[pytest.mark.slow] if "fine_tuning" in name else []) for name in shipped_sweeps()]
 
 
