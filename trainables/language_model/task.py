@@ -34,7 +34,7 @@ class LanguageModel(TextTask):
         return Lstm(self._shape(hp), hp.input_dropout, hp.layer_dropout, hp.output_dropout)
 
     def data(self, split: str, hp: LanguageModelParams) -> Dataset[Any] | None:
-        samples = self._corpus.dataset(split, hp.window)
+        samples = super().data(split, hp)
         return samples if samples is None or self._episodic else lb.Streams(samples)
 
     def forward_stream(self, model: Lstm, batch: Batch, state: State | None) -> tuple[Tensor, State]:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import Dataset
 
 import latebloom as lb
 
@@ -52,6 +53,9 @@ class TextTask(lb.Task):
         self._corpus = Corpus(documents, split, Tokenizer(unit == "word", separator), episodic, min_count)
         self._episodic = episodic
         self.vocabulary = self._corpus.vocabulary
+
+    def data(self, split: str, hp: Any) -> Dataset[Any] | None:
+        return self._corpus.dataset(split, hp.window)
 
     @property
     def collate(self) -> Callable[[list[Any]], Batch]:

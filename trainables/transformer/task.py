@@ -1,10 +1,7 @@
 """The transformer's task."""
 
-from typing import Any
-
 import torch
 from pydantic import Field
-from torch.utils.data import Dataset
 
 import latebloom as lb
 
@@ -28,9 +25,6 @@ class Transformer(TextTask):
 
     def model(self, hp: TransformerParams) -> Decoder:
         return Decoder(len(self.vocabulary), hp.width, hp.layers, hp.head_size, hp.tied, hp.dropout)
-
-    def data(self, split: str, hp: TransformerParams) -> Dataset[Any] | None:
-        return self._corpus.dataset(split, hp.window)
 
     def optimizer(self, model: Decoder, hp: TransformerParams) -> torch.optim.Optimizer:
         matrices = [parameter for parameter in model.parameters() if parameter.ndim > 1]
