@@ -28,7 +28,8 @@ from torch.nn import functional as F
 
 import latebloom as lb
 
-EXPONENTS = range(-11, 0)  # Each rate is 2 to one of these powers.
+GRID = range(-11, 0)  # Each rate is 2 to one of these powers.
+REACH = range(-14, 2)  # The widest model's walk may go this far.
 CONTEXT = 8
 EMBEDDING = 16
 PARAMS = {"window": 32, "batch_size": 16}
@@ -119,7 +120,7 @@ class Runs:
         return self.get(curve, exponent)["loss"]
 
     def grid(self, curve: Curve) -> Losses:
-        return {exponent: self.loss(curve, exponent) for exponent in EXPONENTS}
+        return {exponent: self.loss(curve, exponent) for exponent in GRID}
 
     def around_best(self, curve: Curve, start: int, reused: int) -> Losses:
         losses = walk(lambda exponent: self.loss(curve, exponent), start)
@@ -131,11 +132,11 @@ def best(losses: Losses) -> int:
 
 
 def walk(loss_at: Callable[[int], float], start: int) -> Losses:
-    """Try the neighbours of the best rate so far, until it has two on each side or the grid ends."""
+    """Try the neighbours of the best rate so far, until it has two on each side or `REACH` ends."""
     losses = {start: loss_at(start)}
     while True:
         nearby = [best(losses) + offset for offset in (-1, 1, -2, 2)]
-        untried = [exponent for exponent in nearby if exponent in EXPONENTS and exponent not in losses]
+        untried = [exponent for exponent in nearby if exponent in REACH and exponent not in losses]
         if not untried:
             return losses
         losses[untried[0]] = loss_at(untried[0])
@@ -168,7 +169,9 @@ def report(panel: list[Curve], found: dict[Curve, Losses]) -> None:
             f"  {curve.width:5}  {f'2^{exponent}':>9}  {edge:>10}  {losses[exponent]:8.4f}  {losses[reused]:18.4f}"
             f"  {losses[reused] / losses[exponent] - 1:.1%}"
         )
-    print(f"  The base's and the widest's best rates differ by a factor of {2 ** abs(reused - best(found[panel[-1]]))}.")
+    print(
+        f"  The base's and the widest's best rates differ by a factor of {2 ** abs(reused - best(found[panel[-1]]))}."
+    )
 
 
 def draw(panels: list[list[Curve]], found: dict[Curve, Losses], path: Path) -> None:
@@ -179,13 +182,14 @@ def draw(panels: list[list[Curve]], found: dict[Curve, Losses], path: Path) -> N
         axes.axvline(2.0 ** best(found[panel[0]]), color="grey", linestyle=":", label="the base's best rate")
         for curve, color in zip(panel, ("#e69f00", "#009e73", "#0050a0"), strict=True):
             losses = found[curve]
-            rates = [2.0**exponent for exponent in EXPONENTS]
-            values = [losses.get(exponent, math.nan) for exponent in EXPONENTS]
+            exponents = range(min(losses), max(losses) + 1)
+            rates = [2.0**exponent for exponent in exponents]
+            values = [losses.get(exponent, math.nan) for exponent in exponents]
             axes.plot(rates, values, ".-", color=color, label=f"width {curve.width}")
             axes.plot(2.0 ** best(losses), min(losses.values()), "*", color=color, markersize=13)
         # Runs that blew up would flatten the rest.
         bests = [min(losses.values()) for curve, losses in found.items() if curve.model == panel[0].model]
-        axes.set_ylim(0.98 * min(bests), 1.2 * max(bests))
+        axes.set_ylim(0.98 * min(bests), 1.25 * max(bests))
         axes.set_xscale("log", base=2)
         axes.set(title=title(panel), xlabel="learning rate", ylabel="validation loss (nats)")
         axes.label_outer()

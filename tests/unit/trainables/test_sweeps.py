@@ -6,11 +6,13 @@ from latebloom.trainables.language_model import LanguageModel
 from latebloom.trainables.transformer import Transformer
 
 import latebloom as lb
+from latebloom.config.ladder_sweeps import check_ladder
 from latebloom.config.sweep_file import read_sweep, shipped_sweeps
 from support import tiny_language_models as tiny
 
 TASKS = {"grokking": Grokking, "language_model": LanguageModel, "transformer": Transformer, "downscaling": Downscaling}
-SWEEPS = [pytest.param(name, marks=[pytest.mark.slow] if "fine_tuning" in name else []) for name in shipped_sweeps()]
+SLOW = ("fine_tuning", "fine_tuning_full", "transformer_ladder_full")
+SWEEPS = [pytest.param(name, marks=[pytest.mark.slow] if name in SLOW else []) for name in shipped_sweeps()]
 
 
 @pytest.mark.parametrize("name", SWEEPS)
@@ -29,3 +31,14 @@ def test_a_shipped_sweep_fits_its_task(name, tmp_path):
         params["width"] = 8
     result = lb.fit(task, params, epochs=1, max_steps=1, max_batches={"val": 1}, full_train=False, callbacks=[])
     assert sweep.metric in result.metrics
+
+
+@pytest.mark.parametrize("name", ["transformer_ladder", "transformer_ladder_full"])
+def test_a_shipped_ladder_grows_width_and_length_together_from_the_base_of_mup(name):
+    sweep = read_sweep(name)
+    check_ladder(sweep)
+    sizes = [(entry.values["params.width"], entry.values["loop.steps_per_epoch"]) for entry in sweep.ladder.entries]
+    middle = sweep.configuration(sweep.space.middle())
+    assert len(sizes) > 3 and sizes == sorted(sizes) and len({steps / width for width, steps in sizes}) == 1
+    assert sizes[0][0] == middle["loop"]["mup"]["width"]
+    assert all(width % Transformer.Params(**middle["params"]).head_size == 0 for width, _ in sizes)

@@ -120,3 +120,12 @@ def test_the_model_compiles_as_one_graph():
     model = Decoder(7, 32, layers=1, head_size=16, tied=True, dropout=0)
     tokens = torch.arange(7)[None]
     torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(tokens), model(tokens))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tied", [False, True])
+def test_under_mup_a_rate_that_suits_a_narrow_model_does_not_blow_up_a_wide_one(text, tied):
+    params = {"width": 256, "tied": tied, "lr": 0.03}
+    standard, scaled = (fit(Transformer(text), params, mup=mup).metrics["val/loss"] for mup in (None, {"width": 16}))
+    narrow = fit(Transformer(text), params | {"width": 16}).metrics["val/loss"]
+    assert scaled < 1.1 * narrow and standard > 1.5 * narrow
