@@ -10,6 +10,8 @@ from pydantic import ValidationError
 from torch.nn import functional as F
 
 import latebloom as lb
+from support.ranks import on_sharded_ranks
+from support.sharded_tasks import train
 
 SMALL = {"width": 16, "layers": 1, "window": 8, "batch_size": 4}
 
@@ -129,3 +131,18 @@ def test_under_mup_a_rate_that_suits_a_narrow_model_does_not_blow_up_a_wide_one(
     standard, scaled = (fit(Transformer(text), params, mup=mup).metrics["val/loss"] for mup in (None, {"width": 16}))
     narrow = fit(Transformer(text), params | {"width": 16}).metrics["val/loss"]
     assert scaled < 1.1 * narrow and standard > 1.5 * narrow
+
+
+@pytest.fixture
+def two_shards(tmp_path):
+    yield from on_sharded_ranks(2, tmp_path)
+
+
+@pytest.mark.slow
+def test_two_shards_train_like_one_worker_under_mup(text, two_shards):
+    params = SMALL | {"width": 32, "tied": True}
+    loop = {"epochs": 1, "steps_per_epoch": 2, "full_train": False, "mup": {"width": 16}}
+    alone = train(Transformer(text), params, **loop)
+    for outcome in two_shards(train, Transformer(text), params, **loop):
+        torch.testing.assert_close(outcome.gradients, alone.gradients, rtol=0, atol=1e-5)
+        assert outcome.metrics[1]["val/loss"] == pytest.approx(alone.metrics[1]["val/loss"], rel=1e-4)
