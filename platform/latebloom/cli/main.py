@@ -14,6 +14,7 @@ from latebloom.cli import (
     import_sweep,
     replay,
     results,
+    scale_coords,
     scale_fit,
     scale_workers,
     starter,
@@ -69,6 +70,7 @@ app.command("import")(import_sweep.import_sweep)
 _scale = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Measure how training scales.")
 _scale.command()(scale_fit.fit)
 _scale.command()(scale_workers.workers)
+_scale.command()(scale_coords.coords)
 app.add_typer(_scale, name="scale")
 
 
