@@ -55,10 +55,7 @@ class ByHand(lb.Task):
         groups = []
         for weight in model.parameters():
             wide_axes = sum(size % hp.width == 0 for size in weight.shape)
-            if hp.optimizer == "sgd":
-                factor = m if wide_axes == 1 else 1
-            else:
-                factor = 1 / m if wide_axes == 2 else 1
+            factor = {"sgd": (1, m, 1), "adam": (1, 1, 1 / m)}[hp.optimizer][wide_axes]
             if wide_axes == 2:
                 factor *= {"fast": m, "slow": 1 / m}.get(hp.fault, 1)
             groups.append({"params": [weight], "lr": hp.lr * factor, "weight_decay": hp.weight_decay / factor})

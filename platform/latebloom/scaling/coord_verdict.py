@@ -163,7 +163,13 @@ def _slope(widths: Sequence[int], values: Sequence[float], sizes: Sequence[float
     points = [
         (math.log(width), math.log(max(value, _ROUNDING * size)))
         for width, value, size in zip(widths, values, sizes, strict=True)
-    ][:end][-FITTED_WIDTHS:]
+    ][:end]
+    slope = _fitted_slope(points[-FITTED_WIDTHS:])
+    # What falls at -0.5 is random, and so is noisy. Before it is said to vanish, the narrower widths must agree.
+    return max(slope, _fitted_slope(points)) if slope < VANISHES_BELOW else slope
+
+
+def _fitted_slope(points: Sequence[tuple[float, float]]) -> float:
     return statistics.linear_regression([x for x, _ in points], [y for _, y in points]).slope
 
 
