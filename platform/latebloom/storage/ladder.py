@@ -1,10 +1,11 @@
 """What a ladder keeps beside its sweeps' records: which sweeps are its own, and what it predicted for each."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from latebloom.errors import InputError
 from latebloom.storage.store import Store
@@ -50,6 +51,7 @@ class LadderRecord:
     data_unit: str  # likewise "samples"
     steps: list[Stage]  # from the smallest up
     target: Stage | None
+    warnings: list[str] = field(default_factory=list)  # those about the whole ladder
     former: list[Stage] = field(default_factory=list)  # those that the sweep file no longer lists
 
     @property
@@ -62,7 +64,19 @@ def is_ladder(folder: Store) -> bool:
 
 
 def ladder_names(root: Store) -> list[str]:
-    return [name for name in root.names() if is_ladder(root / name)]
+    names = []
+    for name in root.names():
+        with suppress(OSError):  # such as lost+found
+            if is_ladder(root / name):
+                names.append(name)
+    return names
+
+
+def refuse_ladder(folder: Store) -> None:
+    """For what needs one sweep."""
+    if record := read_ladder(folder):
+        sweeps = ", ".join(stage.sweep for stage in record.stages)
+        raise InputError(f"{record.name} is a ladder. Name one of its sweeps: {sweeps}.")
 
 
 def read_ladder(folder: Store) -> LadderRecord | None:
@@ -70,16 +84,14 @@ def read_ladder(folder: Store) -> LadderRecord | None:
         return None
     try:
         stored = json.loads(folder.read(FILE))
-        if stored["format"] > FORMAT:
-            raise InputError(f"{folder}/{FILE} is from a later version of latebloom. Upgrade to open it.")
-        return TypeAdapter(LadderRecord).validate_python(stored)
-    except (ValueError, KeyError, TypeError, ValidationError) as error:
-        if isinstance(error, InputError):
-            raise
+        if stored["format"] <= FORMAT:
+            return TypeAdapter(LadderRecord).validate_python(stored)
+    except (ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"{folder}/{FILE} is damaged: {error!r:.200}. Remove that file and run the ladder again; "
             "its steps keep their results."
         ) from None
+    raise InputError(f"{folder}/{FILE} is from a later version of latebloom. Upgrade to open it.")
 
 
 def write_ladder(folder: Store, record: LadderRecord) -> None:
