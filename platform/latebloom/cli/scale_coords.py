@@ -111,6 +111,7 @@ def _described(layer: "Layer") -> dict[str, Any]:
         "name": layer.name,
         "passed": layer.passed,
         "moved": layer.moved,
+        "rescaled": layer.is_rescaled,
         "fault": layer.fault,
         "reason": layer.reason,
         "slopes": {kind: trend and trend.slope for kind, trend in trends.items()},
@@ -129,6 +130,8 @@ def _print_layers(verdict: "Verdict") -> None:
         slopes = [f"{layer.trends[kind].slope:+z.2f}" if kind in layer.trends else "-" for kind in KINDS]
         cells = "".join(f"{slope.replace('+nan', '?'):>8}" for slope in slopes)
         note = layer.reason or ("" if layer.moved else "did not change")
+        if layer.is_rescaled:
+            note = "with its factor for the width allowed for"
         print(f"  {'pass' if layer.passed else 'FAIL'}  {layer.name:{room}}{cells}  {note}".rstrip())
     print()
 

@@ -11,9 +11,11 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from latebloom.scaling.coord_factors import factor_of, operation_of
+
 _POSITIONS = 128  # of queries and of keys: all pairs of a long context would not fit in memory
 _SOFTMAXES = (torch.softmax, F.softmax, Tensor.softmax)
-_KEEP_THE_SIZE = ("add", "iadd", "masked_fill", "view", "reshape", "contiguous", "float", "to")
+_MASKING = ("add", "iadd", "masked_fill")
 _MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
 
 ATTENTION_LOGITS = "attention logits"
@@ -43,7 +45,7 @@ class LogitWatcher(TorchFunctionMode):
             self._on_logits(SOFTMAX_INPUT, logits, self._aligned.get(logits))
         result = func(*args, **kwargs)
         if isinstance(result, Tensor) and args:
-            aligned = self._aligned_after(getattr(func, "__name__", "").strip("_"), args)
+            aligned = self._aligned_after(operation_of(func), args)
             if aligned is not None:
                 self._aligned[result] = aligned
         return result
@@ -66,16 +68,10 @@ class LogitWatcher(TorchFunctionMode):
         if operation == "einsum" and len(args) == 3 and isinstance(args[0], str):
             return _aligned_product(args[1], args[2], _summed_size(args[0], args[1]))
         before = self._aligned.get(args[0]) if isinstance(args[0], Tensor) else None
-        if before is None or operation in _KEEP_THE_SIZE:
+        if before is None or operation in _MASKING:
             return before
-        number = args[1] if len(args) == 2 else None
-        if not (isinstance(number, int | float) or (isinstance(number, Tensor) and number.numel() == 1)) or not number:
-            return None
-        if operation in ("mul", "rmul", "imul"):
-            return before * abs(float(number))
-        if operation in ("div", "idiv", "truediv", "itruediv"):
-            return before / abs(float(number))
-        return None
+        factor = factor_of(operation, args)
+        return None if factor is None else before * factor
 
 
 def _aligned_product(left: Tensor, right: Tensor, terms: float) -> float | None:

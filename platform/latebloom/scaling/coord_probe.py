@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from latebloom.scaling.coord_attention import LogitWatcher
-from latebloom.scaling.coord_verdict import ALIGNED, MODEL_OUTPUT, Reading
+from latebloom.scaling.coord_factors import FactorWatcher, without_stored_factors
+from latebloom.scaling.coord_verdict import ALIGNED, FACTOR, MODEL_OUTPUT, Reading
 from latebloom.training import rng
 from latebloom.training.learner import Learner
 from latebloom.training.tensors import put_back, writable
@@ -105,17 +106,31 @@ class Probe:
             readings[Reading(layer, "size", step, ALIGNED)] = max(sizes)
         return readings
 
-    def _observe(self) -> None:
+    def factors(self) -> dict[Reading, float]:
+        """For each layer, the number that its output may have to be multiplied by. Call it after `read`."""
+        factors = self._factor_watcher.factors
+        if self._learner.mup:
+            sizes = {layer: _rms(_unmasked(calls)) for layer, calls in self._outputs.items()}
+            with without_stored_factors(self._learner):
+                self._observe(with_updates=False)
+            outputs = self._outputs.items()
+            factors = {layer: _rms(_unmasked(calls)) / sizes[layer] for layer, calls in outputs if sizes.get(layer)}
+        return {Reading(layer, "size", 0, FACTOR): factors.get(layer, 1.0) for layer in self._start}
+
+    def _observe(self, with_updates: bool = True) -> None:
+        self._with_updates = with_updates
+        self._factor_watcher = FactorWatcher()
         self._outputs = defaultdict(list)
         self._updates = defaultdict(list)
         self._aligned = defaultdict(list)
         with ExitStack() as stack:
             stack.enter_context(_without_trace(self._learner))
             for name, module in self._modules.items():
-                # Outermost, so that what muP's own hooks do counts as the layer's work.
+                # Outermost, so that what the task's own hooks do counts as the layer's work.
                 before = module.register_forward_pre_hook(partial(self._before, name), prepend=True, with_kwargs=True)
                 stack.enter_context(before)
                 stack.enter_context(module.register_forward_hook(partial(self._after, name)))
+            stack.enter_context(self._factor_watcher)
             stack.enter_context(LogitWatcher(self._on_logits))
             self._before(_MODEL, self._forward, (), {})
             self._after(_MODEL, None, (), self._forward())
@@ -134,7 +149,8 @@ class Probe:
         self._called.add(name)
         untrained = {}
         self._is_replaying = True
-        for own_name, (weight, first) in self._weights.get(name, {}).items():
+        weights = self._weights.get(name, {}) if self._with_updates else {}
+        for own_name, (weight, first) in weights.items():
             with _holding(weight, first), rng.fork(device=self._learner.context.device):
                 untrained[own_name] = [_sampled(tensor) for _, tensor in _tensors(call(*args, **kwargs))]
         self._is_replaying = False
@@ -149,6 +165,8 @@ class Probe:
         for path, tensor in _tensors(output):
             values.append(_sampled(tensor))
             self._outputs[layer if len(values) == 1 else layer + path].append(values[-1])
+            if len(values) == 1:
+                self._factor_watcher.follow(layer, tensor)
         for own_name, others in untrained.items():
             if values and others and len(values[0]) == len(others[0]):
                 self._updates[layer, own_name].append((values[0] - others[0])[~(others[0] <= _MASKED)])

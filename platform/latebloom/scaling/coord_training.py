@@ -11,16 +11,17 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from latebloom.config.averaging import with_values
 from latebloom.config.loop_settings import Goal, LoopSettings
+from latebloom.config.params import describe, parameters
 from latebloom.config.validation import check
 from latebloom.scaling.coord_probe import Probe
-from latebloom.scaling.coord_verdict import Reading
+from latebloom.scaling.coord_verdict import FACTOR, Reading
 from latebloom.training import rng
 from latebloom.training.callbacks.base import CallbackList
 from latebloom.training.data.cursor import Cursor
 from latebloom.training.data.source import BatchSource, LocalBatch
 from latebloom.training.learner import Learner
+from latebloom.training.mup.widths import widths_in, with_widths
 from latebloom.training.optimization import Optimization
 from latebloom.training.parallel import DistributedContext
 from latebloom.training.state import TrainerState
@@ -73,11 +74,20 @@ class Runs:
         return next(iter(self.bases.values()))
 
     def learner(self, width: int, seed: int = 0) -> Learner:
-        values = {f"params.{name}": base * width // self.base for name, base in self.bases.items()}
-        given = with_values(self.configuration, values)
-        loop = given["loop"] | _PLAIN_LOOP | {"seed": rng.derive(given["loop"].get("seed", 0), "coords", seed)}
+        loop = self.configuration["loop"]
+        loop = loop | _PLAIN_LOOP | {"seed": rng.derive(loop.get("seed", 0), "coords", seed)}
         settings = check(LoopSettings, loop, "loop")
-        return Learner(self.task, given["params"], settings, DistributedContext(self.device), self.warnings.setdefault)
+        context = DistributedContext(self.device)
+        return Learner(self.task, self._params(width), settings, context, self.warnings.__setitem__)
+
+    def _params(self, width: int) -> dict[str, Any]:
+        widths = {name: base * width // self.base for name, base in self.bases.items()}
+        params = self.configuration["params"] | {name: value for name, value in widths.items() if "." not in name}
+        # A nested width, such as channels.0, may lie in a default of the task's Params.
+        described = describe(parameters(self.task.Params, params))
+        widths_in(described, widths)
+        holders = {name.partition(".")[0] for name in widths if "." in name}
+        return params | with_widths({name: described[name] for name in holders}, widths)
 
     def measure(self, width: int, seed: int, rate_factor: float) -> dict[Reading, float]:
         """Before training, and after the first and the last step."""
@@ -98,6 +108,7 @@ class Runs:
                 train_step.step(state, 1, rate_factor)
                 if step in (1, self.steps):
                     readings |= probe.read(step)
+            readings |= probe.factors()
             self.warnings.update(probe.blind_spots())
         return readings
 
@@ -119,7 +130,7 @@ class Runs:
 
 
 def _typical_change(readings: Mapping[Reading, float], step: int) -> float:
-    if not all(map(math.isfinite, readings.values())):
+    if not all(math.isfinite(value) for reading, value in readings.items() if reading.part != FACTOR):
         return math.inf
     ratios = [
         change / size

@@ -1,17 +1,20 @@
 """The coordinate check's rule: from sizes measured at several widths to a pass or a fail. Imports no torch."""
 
 import math
+import operator
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 GROWS_ABOVE = 0.25
 VANISHES_BELOW = -0.8  # muP itself allows -0.5, for the part of a change that is as yet random
+SHRINKS_BELOW = -0.35  # An update that does passes, with a warning.
 FITTED_WIDTHS = 3  # the widest, as narrow models are still far from the limit
 MODEL_OUTPUT = "(model output)"
-ALIGNED = "aligned"
+ALIGNED = "(aligned)"  # logits' size if each query pointed along its key
+FACTOR = "(factor)"  # no size, but a number that the output is multiplied by, or that lies in the layer's weights
 
 # As fractions of the output's size: what rounding alone can do to a float32, and what is clearly more.
 _ROUNDING = 2e-7
@@ -32,7 +35,7 @@ class Reading(NamedTuple):
     layer: str
     kind: Kind
     step: int
-    part: str = ""  # the matrix of an update, or ALIGNED for logits' size if queries pointed along their keys
+    part: str = ""  # the matrix of an update, or ALIGNED or FACTOR
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ class Layer:
     name: str
     trends: dict[Kind, Trend]  # the worst of each kind, unless it stayed at zero
     unmoved: list[str]  # its trainable matrices whose updates had no effect
+    is_rescaled: bool = False  # whether the trends are of its output times its FACTOR
 
     @property
     def worst(self) -> Trend | None:
@@ -81,6 +85,10 @@ class Layer:
     @property
     def moved(self) -> bool:
         return "change" in self.trends or "update" in self.trends
+
+    @property
+    def shrinks(self) -> bool:
+        return "update" in self.trends and self.trends["update"].slope < SHRINKS_BELOW
 
     @property
     def is_a_cause(self) -> bool:
@@ -134,7 +142,22 @@ def _pooled(seeds: Sequence[Mapping[Reading, float]]) -> dict[Reading, float]:
     return {reading: math.hypot(*each) / math.sqrt(len(each)) for reading, each in values.items()}
 
 
-def _layer(name: str, widths: Sequence[int], measured: Mapping[Reading, list[float]]) -> Layer:
+def _layer(name: str, widths: Sequence[int], measured: dict[Reading, list[float]]) -> Layer:
+    """It does not matter on which side of a module's boundary a factor stands, so a layer may pass with its factor."""
+    factors = measured.pop(Reading(name, "size", 0, FACTOR), None)
+    plain = _judged(name, widths, measured)
+    if factors is None or name == MODEL_OUTPUT or (plain.passed and not plain.shrinks):
+        return plain
+    scaled = {
+        reading: values if reading.part == ALIGNED else list(map(operator.mul, values, factors))
+        for reading, values in measured.items()
+    }
+    rescaled = _judged(name, widths, scaled)
+    is_sound = rescaled.passed and not rescaled.shrinks and rescaled.trends.keys() == plain.trends.keys()
+    return replace(rescaled, is_rescaled=True) if is_sound else plain
+
+
+def _judged(name: str, widths: Sequence[int], measured: Mapping[Reading, list[float]]) -> Layer:
     by_step: dict[tuple[Kind, str], list[Trend]] = defaultdict(list)
     for reading, values in measured.items():
         sizes = measured.get(Reading(name, "size", reading.step), values)

@@ -17,7 +17,6 @@ from latebloom.training.task import overrides
 from latebloom.training.weights import listed
 from latebloom.worker.task_loading import locate_code, users_traceback
 
-_DOUBTFUL_BELOW = -0.35  # the slope of an update
 _NARROW = 128
 
 
@@ -100,8 +99,7 @@ def _doubts(verdict: Verdict) -> Iterator[str]:
             f"Training {listed(unmoved)} had no measurable effect at any width, so those updates were not checked. "
             "Behind layers that start at zero, more --steps may help."
         )
-    updates = [layer.trends["update"] for layer in verdict.layers if "update" in layer.trends]
-    shrinking = [trend.reading.layer for trend in updates if trend.slope < _DOUBTFUL_BELOW]
+    shrinking = [layer.name for layer in verdict.layers if layer.shrinks]
     if shrinking and verdict.passed:
         yield (
             f"The updates of {listed(shrinking)} shrink with width, though too slowly to fail. Under muP that happens "
