@@ -171,3 +171,45 @@ class Encoder(Tokens):
         heads = 2 if hp.fault == "attention" else hp.width // 8
         layer = nn.TransformerEncoderLayer(hp.width, heads, hp.width, batch_first=True)
         return nn.Sequential(nn.Embedding(CLASSES, hp.width), nn.TransformerEncoder(layer, 1), Readout(hp))
+
+
+class _FactorAfter(nn.Module):
+    def __init__(self, hp):
+        super().__init__()
+        self.body = nn.Sequential(linear(hp, 12, hp.width), nn.ReLU())
+        self.head = nn.Linear(hp.width, CLASSES, bias=False)
+        self.ratio = ratio(hp)
+        self.head.weight.data *= math.sqrt(self.ratio)
+
+    def forward(self, x):
+        return self.head(self.body(x)) / self.ratio
+
+
+class FactorAfter(ByHand):
+    def model(self, hp):
+        return _FactorAfter(hp)
+
+
+class WarmedUp(Mlp):
+    def scheduler(self, optimizer, hp, steps):
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(max(step - 6, 0) / 4, 1))
+
+
+class Exploding(Mlp):
+    def losses(self, output, batch):
+        return {"loss": lb.mean(output.sum(1) * (math.inf if self.hp.width > 100 else 1))}
+
+
+class Nested(lb.Task):
+    class Params(lb.Params):
+        channels: list[int] = [16, 32]  # noqa: RUF012
+
+    data, inputs, losses = ByHand.data, ByHand.inputs, ByHand.losses
+
+    def model(self, hp):
+        first, second = hp.channels
+        return nn.Sequential(nn.Linear(12, first), nn.Linear(first, second), nn.Linear(second, CLASSES))
+
+
+def own_loop(trial):
+    return 0.0

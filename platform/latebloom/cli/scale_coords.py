@@ -23,9 +23,9 @@ def coords(
     sweep: SweepFile,
     overrides: Overrides = None,
     standard: Annotated[bool, typer.Option("--standard", help="Leave muP out, for comparison.")] = False,
-    widths: Annotated[str | None, typer.Option(help="Such as 64,128,256. Default: the base, doubled 4 times.")] = None,
+    widths: Annotated[str | None, typer.Option(help="Such as 64,128,256. Default: 1 to 16 times the base.")] = None,
     steps: Annotated[int, typer.Option(help="Training steps at each width.")] = 4,
-    seeds: Annotated[int, typer.Option(help="Models at each width.")] = 3,
+    seeds: Annotated[int | None, typer.Option(help="Models at each width. Default: 3, more if it is close.")] = None,
     plot: Annotated[
         str | None, typer.Option(metavar="FILE", help="A .png, .svg or .pdf. Default: NAME-coords.png.")
     ] = None,
@@ -36,7 +36,7 @@ def coords(
     from latebloom.config.sweep_file import read_sweep
 
     for flag, value, most in (("--steps", steps, _MOST_STEPS), ("--seeds", seeds, _MOST_SEEDS)):
-        if not 1 <= value <= most:
+        if value is not None and not 1 <= value <= most:
             raise InputError(f"{flag} must be from 1 to {most:,}, got {value}.")
     given_widths = None if widths is None else _read_widths(widths)
     read = read_sweep(sweep, overrides or ())
@@ -63,14 +63,14 @@ def coords(
 
     if as_json:
         setup = {"sweep": read.name, "standard": standard, "parameter": result.parameter, "widths": verdict.widths}
-        setup |= {"steps": steps, "seeds": seeds, "rate_factor": result.rate_factor, "device": result.device}
+        setup |= {"steps": steps, "seeds": result.seeds, "rate_factor": result.rate_factor, "device": result.device}
         layers = [_described(layer) for layer in verdict.layers]
         advice = _advice(verdict, standard)
         found = {"layers": layers, "warnings": warnings, "advice": advice, "plot": plotted}
         print_json({"passed": verdict.passed, **setup, **found})
     else:
         print(f"{title}, at {result.parameter} {', '.join(map(str, verdict.widths))}.")
-        print(f"Steps: {steps}, at {result.rate_factor:.2g} times the sweep's rate. Seeds: {seeds}.")
+        print(f"Steps: {steps}, at {result.rate_factor:.2g} times the sweep's rate. Seeds: {result.seeds}.")
         _print_layers(verdict)
         for warning in warnings:
             print(f"Warning: {warning}")

@@ -56,7 +56,7 @@ class FactorWatcher(TorchFunctionMode):
 
 @contextmanager
 def without_stored_factors(learner: Learner) -> Iterator[None]:
-    """`loop.mup` keeps some factors in weights, such as a tied readout's in the norm before it. Inside, they are out."""
+    """`loop.mup` keeps some factors in weights, such as a tied readout's in the norm before it. This undoes it."""
     scalings = learner.mup.tensors if learner.mup else {}
     stored = []
     for name, weight in learner.model.named_parameters():

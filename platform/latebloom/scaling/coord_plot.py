@@ -6,10 +6,10 @@ from pathlib import Path
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import NullLocator
+from matplotlib.ticker import NullFormatter, NullLocator
 
 from latebloom.errors import InputError, encodable
-from latebloom.scaling.coord_verdict import Kind, Verdict
+from latebloom.scaling.coord_verdict import Kind, Layer, Verdict
 
 _TITLES: dict[Kind, str] = {
     "size": "size of the output",
@@ -23,9 +23,9 @@ _LONGEST_NAME = 44
 
 
 def draw(path: Path, title: str, parameter: str, verdict: Verdict) -> None:
-    """Of many layers, the worst are named. A line is solid where that measure fails, if any does."""
+    """Of many layers, the steepest are named. A line is solid where that measure fails, if any does."""
     layers = [layer for layer in verdict.layers if layer.trends]
-    named = layers if len(layers) <= len(_COLOURS) else verdict.worst_first()[: len(_COLOURS)]
+    named = layers if len(layers) <= len(_COLOURS) else sorted(layers, key=_prominence, reverse=True)[: len(_COLOURS)]
     colours = {layer.name: colour for layer, colour in zip(named, _COLOURS, strict=False)}
     figure = Figure(figsize=(10.5, 4.3), layout="constrained")
     figure.suptitle(encodable(title), parse_math=False)
@@ -47,9 +47,10 @@ def draw(path: Path, title: str, parameter: str, verdict: Verdict) -> None:
         axes.set_xlabel(parameter, parse_math=False)
         axes.set_xticks(verdict.widths, map(str, verdict.widths))
         axes.xaxis.set_minor_locator(NullLocator())
+        axes.yaxis.set_minor_formatter(NullFormatter())
         # On a tight axis, a flat line's noise would look like a trend.
         low, high = axes.get_ylim()
-        margin = max(math.sqrt(10 * low / high), 1)
+        margin = max(math.sqrt(100 * low / high), 1)
         axes.set_ylim(low / margin, high * margin)
     panels[0].set_ylabel("root mean square")
 
@@ -58,7 +59,7 @@ def draw(path: Path, title: str, parameter: str, verdict: Verdict) -> None:
         entries["solid: fails"] = Line2D([], [], color=_FAILS)
         entries["dotted: passes"] = Line2D([], [], color=_PASSES, linestyle=":")
     elif len(layers) > len(named):
-        entries[f"{len(layers) - len(named)} more, further from failing"] = Line2D([], [], color=_PASSES)
+        entries[f"{len(layers) - len(named)} flatter layers"] = Line2D([], [], color=_PASSES)
     legend = figure.legend(
         entries.values(), entries.keys(), loc="outside lower center", ncols=4, fontsize="small", frameon=False
     )
@@ -68,6 +69,11 @@ def draw(path: Path, title: str, parameter: str, verdict: Verdict) -> None:
         figure.savefig(path, dpi=100)
     except OSError as error:
         raise InputError(f"cannot write the plot {path}: {error.strerror}. Choose another place.") from None
+
+
+def _prominence(layer: Layer) -> tuple[bool, float]:
+    slopes = [math.inf if math.isnan(trend.slope) else abs(trend.slope) for trend in layer.trends.values()]
+    return not layer.passed, max(slopes)
 
 
 def _shortened(name: str) -> str:

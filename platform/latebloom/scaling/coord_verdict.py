@@ -19,6 +19,7 @@ FACTOR = "(factor)"  # no size, but a number that the output is multiplied by, o
 # As fractions of the output's size: what rounding alone can do to a float32, and what is clearly more.
 _ROUNDING = 2e-7
 _MOVED = 1e-5
+_CLEAR_MARGIN = 0.1  # between a slope and a threshold
 
 Kind = Literal["size", "change", "update"]
 KINDS: tuple[Kind, ...] = ("size", "change", "update")
@@ -117,12 +118,6 @@ class Verdict:
     def passed(self) -> bool:
         return self.moved and not self.failed
 
-    def worst_first(self) -> list[Layer]:
-        """The layers in which anything was measured."""
-        severities = {layer.name: _severity(layer.worst) for layer in self.layers if layer.worst}
-        measured = [layer for layer in self.layers if layer.name in severities]
-        return sorted(measured, key=lambda layer: severities[layer.name], reverse=True)
-
 
 def judge(widths: Sequence[int], runs: Sequence[Sequence[Mapping[Reading, float]]]) -> Verdict:
     """`runs` has, for each width, the readings of each seed. Layers that some width lacks are left out."""
@@ -132,6 +127,20 @@ def judge(widths: Sequence[int], runs: Sequence[Sequence[Mapping[Reading, float]
         if all(reading in readings for readings in pooled):
             by_layer[reading.layer][reading] = [readings[reading] for readings in pooled]
     return Verdict(list(widths), [_layer(name, widths, measured) for name, measured in by_layer.items()])
+
+
+def is_close_call(widths: Sequence[int], runs: Sequence[Sequence[Mapping[Reading, float]]]) -> bool:
+    """Whether more seeds might turn the verdict. A narrow layer's luck does not average out with width."""
+    verdict = judge(widths, runs)
+    if not verdict.failed:
+        slopes = [trend.slope for layer in verdict.layers for trend in layer.trends.values()]
+        return any(slope > GROWS_ABOVE - _CLEAR_MARGIN for slope in slopes)
+    if any(layer.fault == "diverges" for layer in verdict.failed):
+        return False
+    clear = {layer.name for layer in verdict.failed if layer.worst and _severity(layer.worst)[1] > _CLEAR_MARGIN}
+    for seed in zip(*runs, strict=True):
+        clear &= {layer.name for layer in judge(widths, [[readings] for readings in seed]).failed}
+    return not clear
 
 
 def _pooled(seeds: Sequence[Mapping[Reading, float]]) -> dict[Reading, float]:

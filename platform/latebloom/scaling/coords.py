@@ -11,12 +11,13 @@ from latebloom.config.sweep import Sweep
 from latebloom.config.validation import check
 from latebloom.errors import InputError, SearchError, Skip
 from latebloom.scaling.coord_training import Runs
-from latebloom.scaling.coord_verdict import FITTED_WIDTHS, Verdict, judge
+from latebloom.scaling.coord_verdict import FITTED_WIDTHS, Reading, Verdict, is_close_call, judge
 from latebloom.scaling.coord_widths import choose_widths
 from latebloom.training.task import overrides
 from latebloom.training.weights import listed
 from latebloom.worker.task_loading import locate_code, users_traceback
 
+_SEEDS = (3, 9, 27)  # The next is taken for a close call.
 _NARROW = 128
 
 
@@ -24,6 +25,7 @@ _NARROW = 128
 class CoordinateCheck:
     parameter: str  # the one whose values the widths are
     verdict: Verdict
+    seeds: int
     rate_factor: float
     device: str
     warnings: list[str]
@@ -34,7 +36,7 @@ def check_coordinates(
     standard: bool = False,
     widths: Sequence[int] | None = None,
     steps: int = 4,
-    seeds: int = 3,
+    seeds: int | None = None,
     on_width: Callable[[int], None] = lambda width: None,
 ) -> CoordinateCheck:
     reference = locate_code(sweep)
@@ -61,19 +63,24 @@ def check_coordinates(
             widths = choose_widths(without_mup, widths)
         with _blaming(f"at {parameter}={widths[0]}"):
             rate_factor = runs.rate_factor(widths[0])
-        readings = []
-        for width in widths:
-            on_width(width)
-            with _blaming(f"at {parameter}={width}"):
-                readings.append([runs.measure(width, seed, rate_factor) for seed in range(seeds)])
+        readings: list[list[dict[Reading, float]]] = [[] for _ in widths]
+        for count in (seeds,) if seeds else _SEEDS:
+            for width, done in zip(widths, readings, strict=True):
+                on_width(width)
+                with _blaming(f"at {parameter}={width}"):
+                    done.extend([runs.measure(width, seed, rate_factor) for seed in range(len(done), count)])
+            if not (is_close := is_close_call(widths, readings)):
+                break
     verdict = judge(widths, readings)
 
     warnings = [*sweep.warnings.values(), *runs.warnings.values(), *_doubts(verdict)]
+    if is_close:
+        warnings.append("The verdict is a close call. More --seeds or wider --widths would make it surer.")
     if sweep.resources.gpus and device == "cpu":
         warnings.append("The sweep asks for a GPU and this machine has none, so the check ran on the CPU.")
     if overrides(task, "callbacks"):
         warnings.append("The task's callbacks were not run, so what they do to weights or rates was not checked.")
-    return CoordinateCheck(parameter, verdict, rate_factor, device, warnings)
+    return CoordinateCheck(parameter, verdict, count, rate_factor, device, warnings)
 
 
 @contextmanager
