@@ -165,7 +165,7 @@ def _remedy(layer: "Layer") -> str:
 
     if layer.fault == "diverges":
         return "lower the rate with an override, and if only wide models diverge, look for a factor that grows."
-    if layer.fault == "vanishes":
+    if layer.fault == "vanishes" and layer.worst and layer.worst.reading.kind != "size":
         return "remove any scaling by width that the task does itself, as loop.mup does it again."
     if layer.name.endswith((f"({ATTENTION_LOGITS})", f"({SOFTMAX_INPUT})")):
         return "scale attention by 1 / head size and not by its root, or keep the head size and add heads."

@@ -15,7 +15,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from latebloom.scaling.coord_attention import LogitWatcher
 from latebloom.scaling.coord_factors import FactorWatcher, without_stored_factors
-from latebloom.scaling.coord_verdict import ALIGNED, FACTOR, MODEL_OUTPUT, Reading
+from latebloom.scaling.coord_verdict import ALIGNED, COUNT, FACTOR, MODEL_OUTPUT, Reading
 from latebloom.training import rng
 from latebloom.training.learner import Learner
 from latebloom.training.tensors import put_back, writable
@@ -42,6 +42,7 @@ class Probe:
         self._weights: dict[str, dict[str, tuple[Tensor, Tensor]]] = defaultdict(dict)  # each with its first value
         self._called = {_MODEL}
         self._with_logits: set[str] = set()
+        self._counts: dict[str, float] = {}  # of the values in each layer's first output
         self._outputs: Outputs = {}
         self._aligned: dict[str, list[float]] = {}
         self._updates: dict[tuple[str, str], list[Tensor]] = {}
@@ -84,7 +85,8 @@ class Probe:
         return found
 
     def sizes_at_start(self) -> dict[Reading, float]:
-        return {Reading(layer, "size", 0): _rms(_unmasked(calls)) for layer, calls in self._start.items()}
+        sizes = {Reading(layer, "size", 0): _rms(_unmasked(calls)) for layer, calls in self._start.items()}
+        return sizes | {Reading(layer, "size", 0, COUNT): count for layer, count in self._counts.items()}
 
     def read(self, step: int) -> dict[Reading, float]:
         self._observe()
@@ -164,7 +166,9 @@ class Probe:
         values = []
         for path, tensor in _tensors(output):
             values.append(_sampled(tensor))
-            self._outputs[layer if len(values) == 1 else layer + path].append(values[-1])
+            row = layer if len(values) == 1 else layer + path
+            self._outputs[row].append(values[-1])
+            self._counts.setdefault(row, tensor.numel())
             if len(values) == 1:
                 self._factor_watcher.follow(layer, tensor)
         for own_name, others in untrained.items():

@@ -10,10 +10,12 @@ from typing import Literal, NamedTuple
 
 GROWS_ABOVE = 0.25
 VANISHES_BELOW = -0.8  # muP itself allows -0.5, for the part of a change that is as yet random
-SHRINKS_BELOW = -0.35  # An update that does passes, with a warning.
+SHRINKS_BELOW = -0.35  # An update that does passes with a warning, and a hidden layer's first output fails.
 FITTED_WIDTHS = 3  # the widest, as narrow models are still far from the limit
 MODEL_OUTPUT = "(model output)"
 ALIGNED = "(aligned)"  # logits' size if each query pointed along its key
+HIDDEN = "(hidden)"  # the size at the start of an output that has no reason to shrink
+COUNT = "(count)"  # no size, but how many values the output has
 FACTOR = "(factor)"  # no size, but a number that the output is multiplied by, or that lies in the layer's weights
 
 # As fractions of the output's size: what rounding alone can do to a float32, and what is clearly more.
@@ -36,7 +38,7 @@ class Reading(NamedTuple):
     layer: str
     kind: Kind
     step: int
-    part: str = ""  # the matrix of an update, or ALIGNED or FACTOR
+    part: str = ""  # the matrix of an update, or one of the four above
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,13 @@ class Trend:
             return "diverges"
         if self.slope > GROWS_ABOVE:
             return "grows"
-        # A readout's first output does shrink under muP, and so does whatever is computed from it.
-        if self.slope < VANISHES_BELOW and self.reading.kind != "size":
-            return "vanishes"
-        return None
+        return "vanishes" if self.slope < self.lowest_slope else None
+
+    @property
+    def lowest_slope(self) -> float:
+        if self.reading.kind != "size":
+            return VANISHES_BELOW
+        return SHRINKS_BELOW if self.reading.part == HIDDEN else -math.inf
 
     @property
     def subject(self) -> str:
@@ -126,7 +131,18 @@ def judge(widths: Sequence[int], runs: Sequence[Sequence[Mapping[Reading, float]
     for reading in pooled[0]:
         if all(reading in readings for readings in pooled):
             by_layer[reading.layer][reading] = [readings[reading] for readings in pooled]
-    return Verdict(list(widths), [_layer(name, widths, measured) for name, measured in by_layer.items()])
+    layers = []
+    is_after_readout = False  # A readout's first output does shrink under muP, and so may all that comes of it.
+    for name, measured in by_layer.items():
+        counts = measured.pop(Reading(name, "size", 0, COUNT), [1.0])
+        start = measured.get(Reading(name, "size", 0))
+        if start and not is_after_readout:
+            if counts[-1] > 1.5 * counts[0] and name != MODEL_OUTPUT:
+                measured[Reading(name, "size", 0, HIDDEN)] = start
+            else:
+                is_after_readout = start[-1] < 0.8 * start[0]
+        layers.append(_layer(name, widths, measured))
+    return Verdict(list(widths), layers)
 
 
 def is_close_call(widths: Sequence[int], runs: Sequence[Sequence[Mapping[Reading, float]]]) -> bool:
@@ -148,7 +164,12 @@ def _pooled(seeds: Sequence[Mapping[Reading, float]]) -> dict[Reading, float]:
     for readings in seeds:
         for reading, value in readings.items():
             values[reading].append(value)
-    return {reading: math.hypot(*each) / math.sqrt(len(each)) for reading, each in values.items()}
+    return {
+        reading: math.hypot(*each) / math.sqrt(len(each))
+        for reading, each in values.items()
+        # An expert that was sent another number of rows under one seed was sent other rows under the rest.
+        if reading.kind != "change" or len(each) == len(seeds)
+    }
 
 
 def _layer(name: str, widths: Sequence[int], measured: dict[Reading, list[float]]) -> Layer:
@@ -214,6 +235,4 @@ def _severity(trend: Trend) -> tuple[int, float]:
     rank = (None, "vanishes", "grows", "diverges").index(trend.fault)
     if trend.fault == "diverges":
         return rank, 0.0
-    if trend.reading.kind == "size":
-        return rank, trend.slope - GROWS_ABOVE
-    return rank, max(trend.slope - GROWS_ABOVE, VANISHES_BELOW - trend.slope)
+    return rank, max(trend.slope - GROWS_ABOVE, trend.lowest_slope - trend.slope)

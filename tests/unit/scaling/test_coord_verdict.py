@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from latebloom.scaling.coord_verdict import FACTOR, MODEL_OUTPUT, Reading, is_close_call, judge
+from latebloom.scaling.coord_verdict import COUNT, FACTOR, MODEL_OUTPUT, Reading, is_close_call, judge
 
 WIDTHS = [32, 64, 128, 256, 512]
 
@@ -71,3 +71,13 @@ def test_a_factor_excuses_a_layer_but_never_the_models_output():
 )
 def test_a_call_is_close_near_a_threshold_or_where_seeds_disagree(powers, is_close):
     assert is_close_call(WIDTHS, [[seed(width, change=power) for power in powers] for width in WIDTHS]) == is_close
+
+
+def test_a_hidden_layer_may_shrink_at_the_start_only_after_a_readout():
+    def run(width, order):
+        counts = {"hidden": width, "readout": 10}
+        sizes = {Reading(name, "size", 0): width**-0.5 for name in order}
+        return [sizes | {Reading(name, "size", 0, COUNT): counts[name] for name in order}]
+
+    for order, faults in ((["hidden", "readout"], ["vanishes", None]), (["readout", "hidden"], [None, None])):
+        assert [layer.fault for layer in judge(WIDTHS, [run(width, order) for width in WIDTHS]).layers] == faults
