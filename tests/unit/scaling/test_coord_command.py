@@ -12,7 +12,9 @@ from latebloom.cli.main import app
 from latebloom.config.sweep import Sweep
 from latebloom.errors import InputError
 from latebloom.scaling import coord_widths
+from latebloom.scaling.coord_training import Runs
 from latebloom.scaling.coords import check_coordinates
+from support.coord_tasks import Nested
 
 pytestmark = pytest.mark.slow
 WIDTHS = [32, 64, 128]
@@ -98,9 +100,8 @@ def test_loop_mup_passes_where_the_same_model_without_it_fails(params):
 
 
 def test_widths_in_a_default_list_grow_together():
-    sweep = Sweep(**keys("Nested", {"mup": {"channels.0": 16, "channels.1": 32}}))
-    layers = check_coordinates(sweep, True, WIDTHS, seeds=1).verdict.layers
-    assert [layer.passed for layer in layers] == [True, False, False, False]
+    runs = Runs(Nested(), {"params": {}, "loop": {"epochs": 1}}, {"channels.0": 16, "channels.1": 32}, steps=1)
+    assert runs.learner(48).model[1].weight.shape == (96, 48)
 
 
 def test_a_ladder_on_several_workers_is_checked_at_the_default_widths(coords):
