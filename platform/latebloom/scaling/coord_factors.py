@@ -28,7 +28,7 @@ def factor_of(operation: str, args: Any) -> float | None:
     number = args[1]
     if not (isinstance(number, int | float) or (isinstance(number, Tensor) and number.numel() == 1)) or not number:
         return None
-    size = float(abs(number))
+    size = abs(float(number.abs() if isinstance(number, Tensor) else number))
     return size if is_product else 1 / size
 
 
