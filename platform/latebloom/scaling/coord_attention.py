@@ -45,7 +45,7 @@ class LogitWatcher(TorchFunctionMode):
             self._on_logits(SOFTMAX_INPUT, logits, self._aligned.get(logits))
         result = func(*args, **kwargs)
         if isinstance(result, Tensor) and args:
-            aligned = self._aligned_after(operation_of(func), args)
+            aligned = self._aligned_after(operation_of(func), args, result)
             if aligned is not None:
                 self._aligned[result] = aligned
         return result
@@ -61,15 +61,19 @@ class LogitWatcher(TorchFunctionMode):
         scale = head_size**-0.5 if scale is None else scale
         self._on_logits(ATTENTION_LOGITS, query @ key.mT * scale, _aligned_product(query, key, head_size * scale))
 
-    def _aligned_after(self, operation: str, args: Any) -> float | None:
+    def _aligned_after(self, operation: str, args: Any, result: Tensor) -> float | None:
         """Follows attention that is written out: a product, which is then scaled, masked and reshaped."""
         if operation in ("matmul", "bmm") and len(args) == 2:
             return _aligned_product(args[0], args[1], args[0].shape[-1])
         if operation == "einsum" and len(args) == 3 and isinstance(args[0], str):
             return _aligned_product(args[1], args[2], _summed_size(args[0], args[1]))
+        if operation == "mul" and len(args) == 2 and all(isinstance(arg, Tensor) and arg.numel() > 1 for arg in args):
+            return _aligned_product(args[0], args[1], 1)
         before = self._aligned.get(args[0]) if isinstance(args[0], Tensor) else None
         if before is None or operation in _MASKING:
             return before
+        if operation == "sum":
+            return before * args[0].numel() / max(result.numel(), 1)
         factor = factor_of(operation, args)
         return None if factor is None else before * factor
 
