@@ -15,7 +15,7 @@ from latebloom.scaling.coord_factors import factor_of, operation_of
 
 _POSITIONS = 128  # of queries and of keys: all pairs of a long context would not fit in memory
 _SOFTMAXES = (torch.softmax, F.softmax, Tensor.softmax)
-_MASKING = ("add", "iadd", "masked_fill")
+_KEEP_THE_SIZE = ("add", "iadd", "masked_fill", "stack", "cat")
 _MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
 
 ATTENTION_LOGITS = "attention logits"
@@ -69,8 +69,9 @@ class LogitWatcher(TorchFunctionMode):
             return _aligned_product(args[1], args[2], _summed_size(args[0], args[1]))
         if operation == "mul" and len(args) == 2 and all(isinstance(arg, Tensor) and arg.numel() > 1 for arg in args):
             return _aligned_product(args[0], args[1], 1)
-        before = self._aligned.get(args[0]) if isinstance(args[0], Tensor) else None
-        if before is None or operation in _MASKING:
+        source = args[0][-1] if operation in ("stack", "cat") else args[0]
+        before = self._aligned.get(source) if isinstance(source, Tensor) else None
+        if before is None or operation in _KEEP_THE_SIZE:
             return before
         if operation == "sum":
             return before * args[0].numel() / max(result.numel(), 1)

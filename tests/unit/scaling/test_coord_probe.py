@@ -101,7 +101,7 @@ def test_the_logits_of_multihead_attention_give_its_weights(key_size):
         lambda q: F.scaled_dot_product_attention(q, q[:, :1], q[:, :1], scale=0.25, enable_gqa=True),
         lambda q: (q @ q.mT / 4 + torch.zeros(3)).softmax(-1),
         lambda q: F.softmax(0.25 * torch.einsum("...id,...jd->...ij", q, q).float(), -1),
-        lambda q: ((q * q[:, :1]).sum(-1) / 4).softmax(-1),
+        lambda q: (torch.stack([(q * key).sum(-1) for key in q[0]]) / 4).softmax(-1),
         lambda q: torch.softmax(torch.bmm(q[0] / 4, q[0].mT), -1),
     ],
 )
