@@ -3,7 +3,7 @@
 import math
 import operator
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
@@ -22,6 +22,7 @@ FACTOR = "(factor)"  # no size, but a number that the output is multiplied by, o
 _ROUNDING = 2e-7
 _MOVED = 1e-5
 _CLEAR_MARGIN = 0.1  # between a slope and a threshold
+_MOST_SEEDS = 0.75  # the share of them that must each show a clear fault
 
 Kind = Literal["size", "change", "update"]
 KINDS: tuple[Kind, ...] = ("size", "change", "update")
@@ -154,9 +155,9 @@ def is_close_call(widths: Sequence[int], runs: Sequence[Sequence[Mapping[Reading
     if any(layer.fault == "diverges" for layer in verdict.failed):
         return False
     clear = {layer.name for layer in verdict.failed if layer.worst and _severity(layer.worst)[1] > _CLEAR_MARGIN}
-    for seed in zip(*runs, strict=True):
-        clear &= {layer.name for layer in judge(widths, [[readings] for readings in seed]).failed}
-    return not clear
+    alone = [judge(widths, [[readings] for readings in seed]) for seed in zip(*runs, strict=True)]
+    failures = Counter(layer.name for each in alone for layer in each.failed)
+    return not any(failures[name] >= _MOST_SEEDS * len(alone) for name in clear)
 
 
 def _pooled(seeds: Sequence[Mapping[Reading, float]]) -> dict[Reading, float]:
