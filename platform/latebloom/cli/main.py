@@ -14,6 +14,7 @@ from latebloom.cli import (
     import_sweep,
     replay,
     results,
+    scale_coords,
     scale_fit,
     scale_transfer,
     scale_workers,
@@ -71,6 +72,7 @@ _scale = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Measure 
 _scale.command()(scale_fit.fit)
 _scale.command(cls=scale_transfer.SeveralValues)(scale_transfer.transfer)
 _scale.command()(scale_workers.workers)
+_scale.command()(scale_coords.coords)
 app.add_typer(_scale, name="scale")
 
 
