@@ -62,15 +62,20 @@ def _sync(name: str, dir: str, tracking_uri: str | None) -> None:
     from latebloom.tracking.location import locate_tracker
     from latebloom.tracking.sync_process import SyncProcess
 
-    state = find_state(name, dir)
     tracker = locate_tracker(Store(dir), tracking_uri)
-    with SyncProcess(state.folder, tracker) as sync_process:
-        from latebloom.results.report.page import write_report  # matplotlib loads while that process loads MLflow.
+    with SyncProcess(Store(dir) / name, tracker) as sync_process:  # It loads MLflow while this one reads the record.
+        state = find_state(name, dir)
+        # The runs are then written beside the report, which the last pass adds. A server's trouble would be met twice.
+        starts_early = state.status == "finished" and tracker.database is not None
+        if starts_early:
+            sync_process.start()
+        from latebloom.results.report.page import write_report
 
         hide_scikit_learn()
         if problem := write_report(state):
             print(f"Warning: {problem}")
-        sync_process.start()
+        if not starts_early:
+            sync_process.start()
         sync_process.finish(live=state.status == "running")
         try:
             write_tables(state)

@@ -56,31 +56,31 @@ def put_json(client: Any, run: Any, name: str, data: Any) -> None:
 def publish(client: Any, run: Any, checkpoints: Mapping[str, str], upload: str | None) -> None:
     """`upload` names the one to copy if they cannot be linked."""
     folder = local_folder(run.artifact_uri)
-    if folder and _link(folder / FOLDER, checkpoints) and _link_frozen(folder / FOLDER / FROZEN, checkpoints):
+    if folder and _link(folder / FOLDER, checkpoints):
         return
     put_json(client, run, f"{FOLDER}/manifest.json", checkpoints)
     if upload in checkpoints:
         source = Store(checkpoints[str(upload)])
-        _upload_frozen(client, run, source)
-        for name in _own_files(source):
+        manifest = read_manifest(source)
+        _upload_frozen(client, run, _frozen_files(source, manifest))
+        for name in _own_files(manifest):
             _upload_file(client, run, source, name, PurePosixPath(FOLDER, str(upload), name))
 
 
-def _own_files(checkpoint: Store) -> list[str]:
-    """The manifest comes last, so that a copy exists only once it is whole. Raises DamagedCheckpoint."""
-    return [*read_manifest(checkpoint)["files"], MANIFEST]
+def _own_files(manifest: Mapping[str, Any]) -> list[str]:
+    """The manifest comes last, so that a copy exists only once it is whole."""
+    return [*manifest["files"], MANIFEST]
 
 
-def _frozen_files(checkpoint: Store) -> dict[str, Store]:
+def _frozen_files(checkpoint: Store, manifest: Mapping[str, Any]) -> dict[str, Store]:
     """The folder of each shared file that it needs. A run has them once, beside its checkpoints."""
     try:
-        return {name: frozen_folder_of(checkpoint, name) for name in read_manifest(checkpoint).get(FROZEN, ())}
+        return {name: frozen_folder_of(checkpoint, name) for name in manifest.get(FROZEN, ())}
     except DamagedCheckpoint:  # It has just been superseded.
         return {}
 
 
-def _upload_frozen(client: Any, run: Any, checkpoint: Store) -> None:
-    files = _frozen_files(checkpoint)
+def _upload_frozen(client: Any, run: Any, files: Mapping[str, Store]) -> None:
     present = {each.path for each in client.list_artifacts(run.id, f"{FOLDER}/{FROZEN}")} if files else set()
     for name, folder in files.items():
         target = PurePosixPath(FOLDER, FROZEN, name)
@@ -88,10 +88,7 @@ def _upload_frozen(client: Any, run: Any, checkpoint: Store) -> None:
             _upload_file(client, run, folder, name, target)
 
 
-def _link_frozen(folder: Path, checkpoints: Mapping[str, str]) -> bool:
-    sources: dict[str, Path] = {}
-    for location in set(checkpoints.values()):
-        sources |= {name: Path(str(found), name) for name, found in _frozen_files(Store(location)).items()}
+def _link_frozen(folder: Path, sources: Mapping[str, Path]) -> bool:
     for present in folder.glob("*"):
         if present.name not in sources:
             present.unlink(missing_ok=True)  # The driver removes stale links too.
@@ -110,27 +107,39 @@ def _link_frozen(folder: Path, checkpoints: Mapping[str, str]) -> bool:
 
 def _link(folder: Path, checkpoints: Mapping[str, str]) -> bool:
     """Links to checkpoints that have been removed go too, or they would keep the disk full."""
-    for present in folder.glob("*"):
-        if present.name not in (*checkpoints, FROZEN) and present.is_dir():
-            shutil.rmtree(present, ignore_errors=True)
+    present = Store(folder).names()
+    for name in set(present) - {*checkpoints, FROZEN}:
+        shutil.rmtree(folder / name, ignore_errors=True)
+    frozen: dict[str, Path] = {}
     for role, location in checkpoints.items():
-        source = Store(location).path
-        target = folder / role
-        if source is None:
+        source = Store(location)
+        if source.path is None:
             return False
+        target = f"{folder}/{role}"  # Text, as pathlib would take longer than the links do.
         try:
-            if (target / MANIFEST).exists() and (target / MANIFEST).samefile(source / MANIFEST):
-                continue
-            shutil.rmtree(target, ignore_errors=True)
-            for name in _own_files(Store(source)):
-                (target / name).parent.mkdir(parents=True, exist_ok=True)
-                os.link(source / name, target / name)
+            manifest = read_manifest(source)
+            if role not in present or not _is_linked(source, target):
+                _link_checkpoint(source, _own_files(manifest), target)
+            frozen |= {name: Path(str(found), name) for name, found in _frozen_files(source, manifest).items()}
         except (FileNotFoundError, DamagedCheckpoint):  # It has just been superseded; the record will say so.
             shutil.rmtree(target, ignore_errors=True)
         except OSError:
             shutil.rmtree(target, ignore_errors=True)
             return False
-    return True
+    return _link_frozen(folder / FROZEN, frozen)
+
+
+def _is_linked(source: Store, target: str) -> bool:
+    return os.path.exists(f"{target}/{MANIFEST}") and os.path.samefile(f"{target}/{MANIFEST}", f"{source}/{MANIFEST}")
+
+
+def _link_checkpoint(source: Store, names: list[str], target: str) -> None:
+    if os.path.exists(target):
+        shutil.rmtree(target, ignore_errors=True)
+    for parent in {os.path.dirname(f"{target}/{name}") for name in names}:
+        os.makedirs(parent, exist_ok=True)
+    for name in names:
+        os.link(f"{source}/{name}", f"{target}/{name}")
 
 
 def put_task_files(client: Any, run: Any, source: Store, paths: list[str]) -> None:

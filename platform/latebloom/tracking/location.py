@@ -73,11 +73,14 @@ class Tracker:
         return reason
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "latebloom"
+
+
 def locate_tracker(root: Store, uri: str | None) -> Tracker:
     local = root.path
     if local is None:  # SQLite cannot live in an object store, and `sync` can always rebuild it.
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        local = cache / "latebloom" / hashlib.sha256(root.location.encode()).hexdigest()[:16]
+        local = cache_folder() / hashlib.sha256(root.location.encode()).hexdigest()[:16]
     uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or _sqlite(local / "mlflow.db")
     scheme = re.split(r"[:+]", uri)[0]
     if scheme not in (*_DATABASES, *_SERVERS) or (scheme != "databricks" and "://" not in uri):

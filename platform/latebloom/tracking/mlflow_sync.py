@@ -31,6 +31,7 @@ from latebloom.tracking.view import saved_view
 # These import MLflow, so they come after .client has switched its telemetry off.
 
 from latebloom.tracking import run_data, task_logs
+from latebloom.tracking.bulk import BulkWriter
 from latebloom.tracking.models import log_model, register
 from latebloom.tracking.parents import discard
 from latebloom.tracking.placement import Placement, experiment_name, open_experiment, place
@@ -65,6 +66,7 @@ class MlflowSync:
         self.notes: list[str] = []  # on what was done beyond this sweep's runs
         self.uploads = Uploads(tracker)
         self.is_uploading = False  # True while an update has only files left to wait for
+        self._bulk: BulkWriter | None = None  # writes runs in the client's place, where it can
         self._view: tuple[str, str] | None = None
         self._runs: dict[str, Run] = {}
         self._keys: dict[str, str] = {}
@@ -124,6 +126,15 @@ class MlflowSync:
         if problem := self.uploads.problem:
             self.warnings.append(problem)
 
+    @property
+    def _writer(self) -> Any:
+        return self._bulk or self.client
+
+    def _flush(self) -> None:
+        if self._bulk:
+            self._bulk.flush()
+            self._progress()
+
     def _key(self, trial: TrialState) -> str:
         # A torn record can lose a trial, whose name is then drawn again with other values.
         if trial.name not in self._keys:
@@ -153,6 +164,8 @@ class MlflowSync:
                 artifacts.free(run)
             else:
                 discard(self.client, run)
+        if self._tracker.database and not self.placement.left_alone:
+            self._bulk = BulkWriter.open(self._tracker.database, self.client.get_experiment(self.experiment_id))
         self._attached = None if self.placement.left_alone else state.id
         logger.info("Found %d runs of %s in MLflow at %s.", len(self._runs), state.name, self._tracker.shown)
 
@@ -175,9 +188,9 @@ class MlflowSync:
             if self._complete and run.tags.get("role") != _LOST:
                 tags = {"role": _LOST, "winner": False, "mlflow.runName": f"{name} (lost)", DIGEST: ""}
                 run.write(self.client, [], {}, tags)
-                self.warnings.append(
-                    f"the record no longer holds MLflow's {name}, which is kept there as {name} (lost)."
-                )
+                warning = f"the record no longer holds MLflow's {name}, which is kept there as {name} (lost)."
+                self.warnings.append(warning)
+                self.placement.warnings.append(warning)  # The user hears only those of the last update.
 
     def _run(self, state: SweepState, key: str, name: str, created: float, tags: dict[str, str]) -> Run:
         if key not in self._runs:
@@ -185,7 +198,7 @@ class MlflowSync:
             tags |= {f"version.{package}": version for package, version in state.environment.versions.items()}
             if state.environment.git:
                 tags["mlflow.source.git.commit"] = state.environment.git
-            created_run = self.client.create_run(self.experiment_id, int(created * 1000), tags, safe_value(name))
+            created_run = self._writer.create_run(self.experiment_id, int(created * 1000), tags, safe_value(name))
             self._runs[key] = Run.of(created_run)
         return self._runs[key]
 
@@ -218,8 +231,9 @@ class MlflowSync:
             tags["seed"] = state.sweep["search"]["seed"]
         params: dict[str, Any] = {key: state.sweep[key] for key in ("task", "metric", "mode") if key in state.sweep}
         metrics = run_data.sweep_metrics(state, winner) if winner and not live else []
-        run.set_status(self.client, status, state.updated)
-        run.write(self.client, metrics, params, {**tags, DIGEST: mark})
+        run.set_status(self._writer, status, state.updated)
+        run.write(self._writer, metrics, params, {**tags, DIGEST: mark})
+        self._flush()
 
     def _update_trials(
         self, state: SweepState, trials: list[TrialState], live: bool, winner: TrialState | None, selection: Selection
@@ -236,6 +250,9 @@ class MlflowSync:
                 if not _is_rejection(error):
                     raise
                 rejections.append(error)
+            if self._bulk and self._bulk.is_full:
+                self._flush()
+        self._flush()
         return rejections
 
     def _update_trial(
@@ -262,8 +279,8 @@ class MlflowSync:
             tags = task_tags | tags
             metrics += task_logs.metrics(trial, our_metrics, run.logged)
             marks[LOGGED] = logged
-        run.set_status(self.client, status, trial.updated)
-        run.write(self.client, metrics, params, tags | run_data.trial_tags(trial) | standing | marks | {DIGEST: mark})
+        run.set_status(self._writer, status, trial.updated)
+        run.write(self._writer, metrics, params, tags | run_data.trial_tags(trial) | standing | marks | {DIGEST: mark})
 
     def _send_files(self, state: SweepState, trials: list[TrialState], live: bool, winner: TrialState | None) -> None:
         self.uploads.retry(at_once=not live)

@@ -1,5 +1,6 @@
 """The program behind a SyncProcess: it reads the record as it grows and syncs MLflow, until told to finish."""
 
+import gc
 import json
 import logging
 import os
@@ -18,7 +19,7 @@ from latebloom.storage.state import SweepState, fold
 from latebloom.storage.store import Store
 from latebloom.tracking.location import Tracker
 from latebloom.tracking.sync_lock import SyncLock
-from latebloom.tracking.sync_process import FINISH_LIVE, SYNC_NOW
+from latebloom.tracking.sync_process import FINISH_LIVE, LOCAL, SYNC_NOW
 from latebloom.tracking.sync_watch import SyncWatch
 
 logger = logging.getLogger("latebloom.tracking.sync_main")
@@ -26,6 +27,7 @@ logger = logging.getLogger("latebloom.tracking.sync_main")
 _PACE_SECONDS = 3.0
 _ORPHAN_SECONDS = 20  # to close the runs of a driver that was killed
 _DRIVER_GONE = ""
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # Nearly all that are made stay: modules, and then the state.
 
 
 def _listen(lines: queue.SimpleQueue[str]) -> None:
@@ -105,11 +107,20 @@ def _keep_syncing(lines: queue.SimpleQueue[str], tell: Callable[..., None]) -> d
     }
 
 
+def _hide_data_libraries() -> None:
+    """MLflow would spend a quarter of its import on them. It tracks runs without, as mlflow-skinny has neither."""
+    for name in ("pandas", "scipy"):
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]  # None makes an import fail at once.
+
+
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # `ray job stop` signals us too, with runs still to close.
         signal.signal(number, signal.SIG_IGN)
     if "--verbose" in sys.argv:
         enable_verbose()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    if LOCAL in sys.argv:  # Elsewhere a plugin or a registry may need them.
+        _hide_data_libraries()
     messages = os.dup(1)
     os.dup2(2, 1)  # Whatever MLflow prints must not be taken for a message.
     writing = threading.Lock()

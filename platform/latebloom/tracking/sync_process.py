@@ -27,6 +27,8 @@ SYNC_NOW = "now"
 FINISH_LIVE = "live"  # a last pass, while another process is still running the sweep
 FINISH = "over"
 
+LOCAL = "--local"  # says that the runs and the registry are both in a SQLite file
+
 
 def _print(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
@@ -47,8 +49,11 @@ class SyncProcess:
         self._answer: dict[str, Any] | None = None
         self._last_heard = time.monotonic()
         self._errors: deque[str] = deque(maxlen=_ERROR_LINES)
+        flags = ["--verbose"] if is_verbose() else []
+        if tracker.database and not os.environ.get("MLFLOW_REGISTRY_URI"):
+            flags.append(LOCAL)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.sync_main", *(["--verbose"] if is_verbose() else [])],
+            [sys.executable, "-P", "-m", f"{__package__}.sync_main", *flags],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

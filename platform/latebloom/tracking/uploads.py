@@ -55,14 +55,14 @@ class Uploads:
         return run.id in self._jobs and not self._jobs[run.id].done()
 
     def send(self, client: Any, run: Run, owner: str, uploads: Iterable[Upload]) -> bool:
-        """Returns whether the run had them all. If not, ask again later."""
+        """Returns whether the run has them all. If not, ask again later."""
         missing = [upload for upload in uploads if run.files.get(upload.name) != upload.version]
         due = [upload for upload in missing if (run.id, upload.name) not in self._failed]
         if due and local_folder(run.artifact_uri):
             self._send_each(client, run, owner, due)
         elif due and not self.is_sending(run):
             self._jobs[run.id] = self._pool.submit(self._send_each, client, run, owner, due)
-        return not missing
+        return all(run.files.get(upload.name) == upload.version for upload in missing)
 
     def finish(self) -> None:
         wait(self._jobs.values())

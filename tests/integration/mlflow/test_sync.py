@@ -45,6 +45,13 @@ def test_a_search_followed_live_and_then_again_has_one_run_a_trial_and_each_eval
     assert seen == {"RUNNING"}
 
 
+@pytest.fixture
+def through_the_client(monkeypatch):
+    """As for a server. test_bulk.py has the crashes of the other way."""
+    monkeypatch.setattr("latebloom.tracking.bulk.KNOWN_REVISIONS", ())
+
+
+@pytest.mark.usefixtures("through_the_client")
 @pytest.mark.parametrize("method", ["create_run", "log_batch", "set_terminated"])
 def test_a_crash_just_after_a_call_took_effect_repeats_nothing(dir, method, monkeypatch):
     state, sync = search_locally(dir, sweep_of(search={"trials": 3}, epochs=3)).state, sync_of(dir)
@@ -64,6 +71,7 @@ def test_a_crash_just_after_a_call_took_effect_repeats_nothing(dir, method, monk
     assert_whole(dir, "s", trials=3)
 
 
+@pytest.mark.usefixtures("through_the_client")
 def test_a_long_curve_cut_off_between_batches_is_stored_once(dir, monkeypatch):
     state = invent(dir, metrics=[{"val/loss": 1 / epoch} for epoch in range(1, 1001)])
     sync = sync_of(dir)
