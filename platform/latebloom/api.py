@@ -23,6 +23,7 @@ from latebloom.storage.store import Store
 from latebloom.tracking.location import locate_tracker
 from latebloom.tracking.sync_process import SyncProcess
 from latebloom.worker.gpu import hidden_gpus
+from latebloom.worker.library_imports import collector_paused
 from latebloom.worker.python_state import PythonState
 from latebloom.worker.task_loading import TaskRef, locate_code
 from latebloom.worker.task_validation import Demands, ValidationProcess, validate_task
@@ -135,7 +136,8 @@ def _validate(sweep: Sweep, reference: TaskRef, on_ray: bool) -> dict[str, str]:
     if not on_ray or not isinstance(sweep.task, str):  # Torch is loaded in this process anyway, or is not needed.
         return validate_task(reference, examples, Demands.of(sweep))
     with ValidationProcess(validate_task, reference, examples, Demands.of(sweep)) as validation:
-        import_module("latebloom.backends.ray.backend")  # Ray loads while the other process loads torch.
+        with collector_paused():
+            import_module("latebloom.backends.ray.backend")  # Ray loads while the other process loads torch.
         return validation.answer()
 
 

@@ -1,5 +1,6 @@
 """Imports a task and checks parameters against it, in another process so that the driver never loads torch."""
 
+import gc
 import inspect
 import os
 import pickle
@@ -26,6 +27,7 @@ from latebloom.worker.task_loading import TaskRef
 
 _CLASS_AND_ITS_GLOBALS = "the task's class or something that it uses"  # a key of the recorded sources
 _IMPORT_SECONDS = 600
+_OBJECTS_BETWEEN_COLLECTIONS = 500_000  # Python's 700 would spend a fifth of torch's import on collecting.
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,7 @@ class ValidationProcess:
 
 
 def _answer(file: Path) -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     validate, arguments = pickle.loads(file.read_bytes())
     file.write_bytes(b"")  # An import that exits with status 0 leaves it so.
     try:

@@ -7,6 +7,7 @@ from contextlib import closing
 
 from latebloom.errors import InputError
 from latebloom.worker.gpu import require_gpu
+from latebloom.worker.library_imports import collector_paused
 from latebloom.worker.protocol import Command, Failed, Message, WorkerDied
 from latebloom.worker.queues import CommandQueue, MessageQueue
 from latebloom.worker.task_loading import TaskRef
@@ -37,8 +38,9 @@ class ThreadWorker:
         self, reference: TaskRef, cpus: float, use_gpu: bool, storage_problem: Callable[[], str | None] | None
     ) -> None:
         try:
-            from latebloom.training.parallel import DistributedContext
-            from latebloom.worker.worker import Worker
+            with collector_paused():
+                from latebloom.training.parallel import DistributedContext
+                from latebloom.worker.worker import Worker
 
             if use_gpu:
                 require_gpu(run_kernel=not reference.command)  # A command takes a context of its own.

@@ -19,6 +19,7 @@ from latebloom.training.parallel import DistributedContext
 from latebloom.worker.failures import describe_failure
 from latebloom.worker.gpu import is_gpu_spoilt, release_gpu_memory
 from latebloom.worker.late_imports import LateImports
+from latebloom.worker.library_imports import collector_paused
 from latebloom.worker.own_code.command import CommandProgram
 from latebloom.worker.own_code.function import FunctionProgram, keeping_process_group
 from latebloom.worker.process_state import ProcessState
@@ -137,7 +138,8 @@ class Worker:
             self._until_closed.callback(ProcessState().restore)
             program = (TaskProgram if isinstance(code, type) else FunctionProgram)(reference, services)
         # A first optimizer imports much of torch's compiler, which should not count against a first trial.
-        torch.optim.SGD([torch.zeros(1)])
+        with collector_paused():
+            torch.optim.SGD([torch.zeros(1)])
         return program
 
     def _begin(self, trial: str, folder: str | None) -> None:

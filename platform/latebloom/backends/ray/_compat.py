@@ -6,6 +6,7 @@ Each has a test in tests/integration/ray/test_compat.py that fails when Ray chan
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
@@ -32,6 +33,11 @@ def runs_as_job() -> bool:
 
 # Tune's actors cannot use the spare workers that Ray would start, one for each CPU.
 NO_SPARE_WORKERS = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
+# Only the dashboard would read these.
+NO_METRICS = {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
+_AGENT_OPTION = "--dashboard_agent_command="
+_WATCH_SECONDS = 10  # after which Ray goes on waiting in its own way
+_NO_PORT = -1  # as the agent says where Ray is installed without its dashboard
 
 
 @contextmanager
@@ -52,6 +58,53 @@ def no_dashboard_process() -> AbstractContextManager[Any]:
     ask the cloud metadata address where it runs. No option stops that.
     """
     return patch("ray._private.node.Node.start_api_server")
+
+
+def no_autoscaler_process() -> AbstractContextManager[Any]:
+    """Around `ray.init`, which lacks the `--no-monitor` of `ray start`. One machine has nothing to scale."""
+    return patch("ray._private.node.Node.start_monitor")
+
+
+def no_dashboard_agent() -> AbstractContextManager[Any]:
+    """Around `ray.init`. That agent loads for seconds while the node waits, and gathers metrics that nothing shows.
+
+    The raylet insists on an agent, and on the files in which that names its ports. It gets one that does nothing.
+    """
+    from ray import _raylet
+    from ray._private import services
+
+    start = services.start_ray_process
+    idle_agent = subprocess.list2cmdline([sys.executable, "-I", "-S", str(Path(__file__).with_name("idle_agent.py"))])
+    ports = (
+        _raylet.METRICS_AGENT_PORT_NAME,
+        _raylet.METRICS_EXPORT_PORT_NAME,
+        _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
+    )
+
+    def start_without_agent(command: list[str], *arguments: Any, **keywords: Any) -> Any:
+        if command[0] == services.RAYLET_EXECUTABLE:
+            options = dict(word.split("=", 1) for word in command if "=" in word)
+            for port in ports:
+                _raylet.persist_port(options["--session_dir"], options["--node_id"], port, _NO_PORT)
+            command = [_AGENT_OPTION + idle_agent if word.startswith(_AGENT_OPTION) else word for word in command]
+        return start(command, *arguments, **keywords)
+
+    return patch.object(services, "start_ray_process", start_without_agent)
+
+
+def prompt_start() -> AbstractContextManager[Any]:
+    """Around `ray.init`, which looks only once a second whether its node is up."""
+    from ray._private.node import Node
+
+    start = Node.start_ray_processes
+
+    def start_and_watch(node: Any) -> None:
+        start(node)
+        deadline = time.monotonic() + _WATCH_SECONDS
+        while time.monotonic() < deadline and not node.get_gcs_client().get_all_node_info():
+            time.sleep(0.03)
+
+    return patch.object(Node, "start_ray_processes", start_and_watch)
 
 
 def own_process_groups() -> AbstractContextManager[Any]:
@@ -113,6 +166,11 @@ def autoscaler_config_file(session: str) -> Path | None:
 
 NO_TUNE_BANNER = {"RAY_AIR_NEW_OUTPUT": "0"}  # The new output prints one even when it is told to be silent.
 SHOULD_CHECKPOINT = "should_checkpoint"  # the key of a result by which a Trainable asks to be saved
+
+
+def no_count_of_callbacks() -> AbstractContextManager[Any]:
+    """Around `Tuner.fit`, which imports MLflow, W&B and Comet to name its callbacks for usage statistics, on or off."""
+    return patch("ray.air._internal.usage.tag_callbacks")
 
 
 def folder_before_tune() -> str:

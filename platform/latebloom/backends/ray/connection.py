@@ -27,6 +27,7 @@ _EMBEDDED_SETTINGS = {
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
     **_compat.NO_SPARE_WORKERS,
+    **_compat.NO_METRICS,
 }
 
 
@@ -40,7 +41,13 @@ def embedded(**options: Any) -> Iterator[None]:
     logger.info("Starting an embedded Ray.")
     with variables(_EMBEDDED_SETTINGS), _compat.loopback_only():
         try:
-            with _compat.no_dashboard_process(), _compat.own_process_groups():
+            with (
+                _compat.no_dashboard_process(),
+                _compat.no_autoscaler_process(),
+                _compat.no_dashboard_agent(),
+                _compat.prompt_start(),
+                _compat.own_process_groups(),
+            ):
                 ray.init("local", include_dashboard=False, logging_level=_ray_log_level(), **options)
             yield
         finally:

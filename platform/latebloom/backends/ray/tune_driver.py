@@ -20,44 +20,17 @@ from ray.tune.search import Searcher
 
 from latebloom.backends.ray import _compat
 from latebloom.backends.ray.environment import variables
-from latebloom.backends.ray.failures import describe_loss, leave_quietly
+from latebloom.backends.ray.failures import describe_loss
 from latebloom.backends.ray.mailbox import GroupPlaced
-from latebloom.backends.ray.placement import actor_resources, start_worker
+from latebloom.backends.ray.placement import actor_resources
+from latebloom.backends.ray.worker_actor import Delivery, WorkerActor
 from latebloom.backends.ray.worker_spec import WorkerSpec
 from latebloom.search.controller import SearchController
-from latebloom.worker.protocol import Command, Message
 
 _BUSY_SECONDS = 0.5  # between results while there is nothing to decide; evaluations travel in bulk
 _FIRST_WAIT_SECONDS = 0.02  # between the results of a worker that waits for a job; it doubles while none comes
 _LONGEST_WAIT_SECONDS = 0.2
 _NEVER = "1000000000"
-
-
-@dataclass
-class _Delivery:
-    """Opaque to Tune, and emptied on arrival so that Tune keeps no copy."""
-
-    messages: list[Message]
-    actor: Any = None  # in the first
-
-
-class WorkerActor(tune.Trainable):
-    def setup(self, config: dict[str, Any]) -> None:
-        self._worker = start_worker(config["spec"])
-        self._wait_seconds = 0.0
-
-    def send(self, commands: list[Command], wait_seconds: float) -> None:
-        self._wait_seconds = wait_seconds
-        for command in commands:
-            self._worker.send(command)
-
-    def step(self) -> dict[str, Any]:
-        actor = ray.get_runtime_context().current_actor if self.iteration == 0 else None
-        return {"delivery": _Delivery(self._worker.receive(self._wait_seconds), actor)}
-
-    def cleanup(self) -> None:
-        leave_quietly()
-        self._worker.close()
 
 
 @dataclass
@@ -87,7 +60,7 @@ class _Dispatcher(_NotSnapshotted, FIFOScheduler):
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         name = trial.trial_id
-        delivery: _Delivery = result["delivery"]
+        delivery: Delivery = result["delivery"]
         actor = self._actors.setdefault(name, _ActorState(delivery.actor))
         messages = delivery.messages
         delivery.messages = []
@@ -199,6 +172,7 @@ def run_under_tune(controller: SearchController, spec: WorkerSpec) -> None:
     }
     with (
         variables(settings),
+        _compat.no_count_of_callbacks(),
         nullcontext() if spec.verbose else _tune_silenced(),
         tempfile.TemporaryDirectory(prefix="latebloom-tune-") as scratch,
     ):

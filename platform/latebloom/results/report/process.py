@@ -4,6 +4,7 @@ matplotlib and Optuna's importances take seconds to import and would stay in the
 the search runs, and the report is drawn while Ray shuts down.
 """
 
+import gc
 import json
 import os
 import signal
@@ -19,6 +20,7 @@ from latebloom.results.report import FILE, hide_scikit_learn
 from latebloom.storage.record_files import RecordReader
 from latebloom.storage.state import fold
 from latebloom.storage.store import Store
+from latebloom.worker.library_imports import collector_paused
 
 _PATIENCE_SECONDS = 600.0
 
@@ -74,10 +76,12 @@ def _main(location: str, *modules: str) -> None:
     answers = os.dup(1)
     os.dup2(2, 1)  # Whatever a library prints must not be taken for the answer.
     hide_scikit_learn()
-    from latebloom.results.report.page import write_report
+    with collector_paused():
+        from latebloom.results.report.page import write_report
 
-    for module in modules:
-        import_module(module)
+        for module in modules:
+            import_module(module)
+    gc.freeze()
     if sys.stdin.readline():  # Without a line, the driver has died.
         problem = write_report(fold(RecordReader(Store(location))))
         os.write(answers, json.dumps(problem).encode())
