@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from typing import Any
 
 from latebloom.backends.local import LocalBackend
 from latebloom.backends.ray import _compat
@@ -85,12 +86,15 @@ def _run_sweep(sweep: Sweep, options: RunOptions, signals: Signals, sources: dic
     tracker = locate_tracker(root, options.tracking_uri)
     reference = locate_code(sweep)
     on_ray = not options.single or sweep.resources.workers > 1
+    if sources is None and on_ray and isinstance(sweep.task, str):
+        # Before MLflow's process takes a core from this. That one has time to load while a worker loads torch.
+        sources = _validate_elsewhere(sweep, reference)
     with ExitStack() as stack:
         sync = stack.enter_context(SyncProcess(root / sweep.name, tracker))
         # This process is then the worker, and the task may start CUDA as soon as it is imported.
         hidden = 0 if on_ray or sweep.resources.gpus else stack.enter_context(hidden_gpus())
-        if sources is None:
-            sources = _validate(sweep, reference, on_ray)
+        if sources is None:  # Torch is loaded in this process anyway, or is not needed.
+            sources = validate_task(reference, _examples(sweep), Demands.of(sweep))
         reference = replace(reference, sources=sources)
         run = stack.enter_context(SearchRun(sweep, reference, sources, options, signals))
         sync.start(run.display.say)
@@ -130,12 +134,13 @@ def _refuse_temporary_dir(dir: str | os.PathLike[str]) -> None:
         )
 
 
-def _validate(sweep: Sweep, reference: TaskRef, on_ray: bool) -> dict[str, str]:
+def _examples(sweep: Sweep) -> list[dict[str, Any]]:
+    return [sweep.configuration(point)["params"] for point in sweep.probes()]
+
+
+def _validate_elsewhere(sweep: Sweep, reference: TaskRef) -> dict[str, str]:
     """Check the task against the sweep's parameters. Returns the text of its modules."""
-    examples = [sweep.configuration(point)["params"] for point in sweep.probes()]
-    if not on_ray or not isinstance(sweep.task, str):  # Torch is loaded in this process anyway, or is not needed.
-        return validate_task(reference, examples, Demands.of(sweep))
-    with ValidationProcess(validate_task, reference, examples, Demands.of(sweep)) as validation:
+    with ValidationProcess(validate_task, reference, _examples(sweep), Demands.of(sweep)) as validation:
         with collector_paused():
             import_module("latebloom.backends.ray.backend")  # Ray loads while the other process loads torch.
         return validation.answer()

@@ -1,5 +1,7 @@
 """The entry point: the list of commands, and how errors become an exit status."""
 
+import atexit
+import gc
 import logging
 import sys
 from typing import Annotated
@@ -74,7 +76,14 @@ _scale.command()(scale_workers.workers)
 app.add_typer(_scale, name="scale")
 
 
+def _skip_last_collections() -> None:
+    """They take half a second once Ray is loaded. But after a user's code, which comes with torch, they close files."""
+    if "torch" not in sys.modules:
+        gc.freeze()
+
+
 def main() -> None:
+    atexit.register(_skip_last_collections)
     escape_what_cannot_be_printed()
     try:
         with sudden_exits_reported():

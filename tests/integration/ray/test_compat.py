@@ -4,7 +4,9 @@ import dataclasses
 import inspect
 import os
 import re
+import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,6 +15,7 @@ import pytest
 
 import latebloom
 from latebloom.backends.ray import _compat
+from latebloom.backends.ray.autoscaling import find_limits
 
 pytestmark = pytest.mark.slow
 
@@ -89,6 +92,40 @@ def test_tune_drops_its_banner_for_the_variable_that_we_set(monkeypatch):
     assert get_air_verbosity(0) is None
 
 
+def test_tune_imports_mlflow_only_to_count_callbacks_in_the_function_that_we_replace(monkeypatch):
+    from ray.air._internal import usage
+
+    assert "air_usage.tag_callbacks(callbacks)" in source("tune/tune.py")
+    assert source("air/_internal/usage.py").count("integrations.mlflow") == 1
+    assert "integrations.mlflow" in inspect.getsource(usage._count_callbacks)
+    assert "_count_callbacks(" in inspect.getsource(usage.tag_callbacks)
+    monkeypatch.delattr(usage, "_count_callbacks")
+    with _compat.no_count_of_callbacks():
+        usage.tag_callbacks([object()])
+
+
+def test_a_starting_node_is_watched_until_it_is_up(monkeypatch):
+    from ray._private.node import Node
+
+    answers = [{"a node": None}, {}, {}]
+    client = SimpleNamespace(get_all_node_info=answers.pop)
+    monkeypatch.setattr(Node, "start_ray_processes", lambda node: None)
+    with _compat.prompt_start():
+        Node.start_ray_processes(SimpleNamespace(get_gcs_client=lambda: client))
+    assert not answers
+
+
+def test_the_idle_agent_ends_with_its_raylet():
+    agent = Path(_compat.__file__).with_name("idle_agent.py")
+    script = f'RAY_RAYLET_PID=$$ "{sys.executable}" -I -S "{agent}" & echo $!; read line'
+    with subprocess.Popen(["sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as raylet:
+        process = psutil.Process(int(raylet.stdout.readline()))
+        time.sleep(0.5)
+        assert process.status() != psutil.STATUS_ZOMBIE
+        raylet.kill()
+        raylet.communicate(timeout=60)  # The agent holds the pipe open while it lives.
+
+
 def test_the_group_trainer_replaces_trains_scaling_policy_and_drops_its_cleaner(tmp_path, monkeypatch):
     from ray import train
     from ray.train.torch import TorchTrainer
@@ -130,6 +167,18 @@ class TestOnAnEmbeddedRay:
         assert "dashboard.py" in source("_private/services.py")
         assert not [command for command in self.processes() if "dashboard.py" in command]
 
+    def test_it_has_no_autoscaler_and_an_idle_agent(self):
+        commands = "\n".join(self.processes()).replace("log_monitor.py", "")
+        assert "monitor.py" in source("_private/services.py") and "monitor.py" not in commands
+        assert "dashboard/agent.py" not in commands and "DashboardAgent" not in commands
+        assert [command for command in self.processes() if re.match(r"\S+ -I -S \S+idle_agent.py", command)]
+
+    def test_the_raylet_still_reads_the_variables_that_turn_metrics_off(self):
+        import ray
+
+        raylet = Path(ray._private.services.RAYLET_EXECUTABLE).read_bytes()
+        assert all(name.encode() in raylet for name in _compat.NO_METRICS)
+
     @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere they share the driver's")
     def test_its_processes_are_outside_our_process_group(self):
         servers = [
@@ -151,10 +200,8 @@ class TestOnAnEmbeddedRay:
         assert ray.cluster_resources()[_compat.HEAD_NODE_RESOURCE] == 1
 
     def test_it_does_not_scale(self):
-        import ray
-
         assert _compat.reported_node_groups() == []
-        assert _compat.autoscaler_config_file(ray.get_runtime_context().get_session_name()) is None
+        assert find_limits() is None
 
     def test_node_groups_are_read_as_a_hosted_autoscaler_reports_them(self, monkeypatch):
         from ray._private.state import state
@@ -189,3 +236,13 @@ class TestOnAnEmbeddedRay:
         assert result.metrics["moved"] and result.checkpoint is not None
         assert {"training_iteration", "time_total_s", "pid"} <= _compat.automatic_result_keys() & result.metrics.keys()
         assert "ZeroDivisionError: in the second step" in errors[0]
+
+    def test_tunes_actors_have_its_variables_and_no_runtime_env(self, tmp_path):
+        import ray
+        from ray import tune
+
+        def probe(config):
+            return {"fork": os.environ.get("PL_DISABLE_FORK"), "has_env": bool(ray.get_runtime_context().runtime_env)}
+
+        (result,) = tune.Tuner(probe, run_config=tune.RunConfig(storage_path=str(tmp_path), verbose=0)).fit()
+        assert result.metrics["fork"] == "1" and not result.metrics["has_env"]

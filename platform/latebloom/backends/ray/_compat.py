@@ -65,7 +65,8 @@ def no_autoscaler_process() -> AbstractContextManager[Any]:
     return patch("ray._private.node.Node.start_monitor")
 
 
-def no_dashboard_agent() -> AbstractContextManager[Any]:
+@contextmanager
+def no_dashboard_agent() -> Iterator[None]:
     """Around `ray.init`. That agent loads for seconds while the node waits, and gathers metrics that nothing shows.
 
     The raylet insists on an agent, and on the files in which that names its ports. It gets one that does nothing.
@@ -89,7 +90,12 @@ def no_dashboard_agent() -> AbstractContextManager[Any]:
             command = [_AGENT_OPTION + idle_agent if word.startswith(_AGENT_OPTION) else word for word in command]
         return start(command, *arguments, **keywords)
 
-    return patch.object(services, "start_ray_process", start_without_agent)
+    with (
+        patch.object(services, "start_ray_process", start_without_agent),
+        # It would import the agent's libraries here, only to choose one of its options.
+        patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
+    ):
+        yield
 
 
 def prompt_start() -> AbstractContextManager[Any]:
@@ -105,6 +111,18 @@ def prompt_start() -> AbstractContextManager[Any]:
             time.sleep(0.03)
 
     return patch.object(Node, "start_ray_processes", start_and_watch)
+
+
+@contextmanager
+def tune_variables_inherited() -> Iterator[None]:
+    """From before `ray.init` to the end. Tune's actors then get its variables from us, and not by a runtime env.
+
+    A process with a runtime env starts Python and imports Ray twice.
+    """
+    from ray.tune.execution.class_cache import DEFAULT_ENV_VARS
+
+    with variables(dict(DEFAULT_ENV_VARS)), patch.dict(DEFAULT_ENV_VARS, clear=True):
+        yield
 
 
 def own_process_groups() -> AbstractContextManager[Any]:

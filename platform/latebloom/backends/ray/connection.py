@@ -39,7 +39,7 @@ def _ray_log_level() -> int:
 def embedded(**options: Any) -> Iterator[None]:
     """A Ray of our own, which listens on loopback and contacts nothing else."""
     logger.info("Starting an embedded Ray.")
-    with variables(_EMBEDDED_SETTINGS), _compat.loopback_only():
+    with variables(_EMBEDDED_SETTINGS), _compat.loopback_only(), _compat.tune_variables_inherited():
         try:
             with (
                 _compat.no_dashboard_process(),
