@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -71,22 +72,18 @@ def no_dashboard_agent() -> Iterator[None]:
 
     The raylet insists on an agent, and on the files in which that names its ports. It gets one that does nothing.
     """
-    from ray import _raylet
     from ray._private import services
 
+    core: Any = import_module("ray._raylet")  # Its stubs lack these names.
     start = services.start_ray_process
     idle_agent = subprocess.list2cmdline([sys.executable, "-I", "-S", str(Path(__file__).with_name("idle_agent.py"))])
-    ports = (
-        _raylet.METRICS_AGENT_PORT_NAME,
-        _raylet.METRICS_EXPORT_PORT_NAME,
-        _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
-    )
+    ports = (core.METRICS_AGENT_PORT_NAME, core.METRICS_EXPORT_PORT_NAME, core.DASHBOARD_AGENT_LISTEN_PORT_NAME)
 
     def start_without_agent(command: list[str], *arguments: Any, **keywords: Any) -> Any:
         if command[0] == services.RAYLET_EXECUTABLE:
             options = dict(word.split("=", 1) for word in command if "=" in word)
             for port in ports:
-                _raylet.persist_port(options["--session_dir"], options["--node_id"], port, _NO_PORT)
+                core.persist_port(options["--session_dir"], options["--node_id"], port, _NO_PORT)
             command = [_AGENT_OPTION + idle_agent if word.startswith(_AGENT_OPTION) else word for word in command]
         return start(command, *arguments, **keywords)
 
