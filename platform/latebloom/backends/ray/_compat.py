@@ -6,9 +6,11 @@ Each has a test in tests/integration/ray/test_compat.py that fails when Ray chan
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -32,6 +34,11 @@ def runs_as_job() -> bool:
 
 # Tune's actors cannot use the spare workers that Ray would start, one for each CPU.
 NO_SPARE_WORKERS = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
+# Only the dashboard would read these.
+NO_METRICS = {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
+_AGENT_OPTION = "--dashboard_agent_command="
+_WATCH_SECONDS = 10  # after which Ray goes on waiting in its own way
+_NO_PORT = -1  # as the agent says where Ray is installed without its dashboard
 
 
 @contextmanager
@@ -52,6 +59,67 @@ def no_dashboard_process() -> AbstractContextManager[Any]:
     ask the cloud metadata address where it runs. No option stops that.
     """
     return patch("ray._private.node.Node.start_api_server")
+
+
+def no_autoscaler_process() -> AbstractContextManager[Any]:
+    """Around `ray.init`, which lacks the `--no-monitor` of `ray start`. One machine has nothing to scale."""
+    return patch("ray._private.node.Node.start_monitor")
+
+
+@contextmanager
+def no_dashboard_agent() -> Iterator[None]:
+    """Around `ray.init`. That agent loads for seconds while the node waits, and gathers metrics that nothing shows.
+
+    The raylet insists on an agent, and on the files in which that names its ports. It gets one that does nothing.
+    """
+    from ray._private import services
+
+    core: Any = import_module("ray._raylet")  # Its stubs lack these names.
+    start = services.start_ray_process
+    idle_agent = subprocess.list2cmdline([sys.executable, "-I", "-S", str(Path(__file__).with_name("idle_agent.py"))])
+    ports = (core.METRICS_AGENT_PORT_NAME, core.METRICS_EXPORT_PORT_NAME, core.DASHBOARD_AGENT_LISTEN_PORT_NAME)
+
+    def start_without_agent(command: list[str], *arguments: Any, **keywords: Any) -> Any:
+        if command[0] == services.RAYLET_EXECUTABLE:
+            options = dict(word.split("=", 1) for word in command if "=" in word)
+            for port in ports:
+                core.persist_port(options["--session_dir"], options["--node_id"], port, _NO_PORT)
+            command = [_AGENT_OPTION + idle_agent if word.startswith(_AGENT_OPTION) else word for word in command]
+        return start(command, *arguments, **keywords)
+
+    with (
+        patch.object(services, "start_ray_process", start_without_agent),
+        # It would import the agent's libraries here, only to choose one of its options.
+        patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
+    ):
+        yield
+
+
+def prompt_start() -> AbstractContextManager[Any]:
+    """Around `ray.init`, which looks only once a second whether its node is up."""
+    from ray._private.node import Node
+
+    start = Node.start_ray_processes
+
+    def start_and_watch(node: Any) -> None:
+        start(node)
+        deadline = time.monotonic() + _WATCH_SECONDS
+        while time.monotonic() < deadline and not node.get_gcs_client().get_all_node_info():
+            time.sleep(0.03)
+
+    return patch.object(Node, "start_ray_processes", start_and_watch)
+
+
+@contextmanager
+def tune_variables_inherited() -> Iterator[None]:
+    """From before `ray.init` to the end. Tune's actors then get its variables from us, and not by a runtime env.
+
+    A process with a runtime env starts Python and imports Ray twice.
+    """
+    from ray.tune.execution.class_cache import DEFAULT_ENV_VARS
+
+    with variables(dict(DEFAULT_ENV_VARS)), patch.dict(DEFAULT_ENV_VARS, clear=True):
+        yield
 
 
 def own_process_groups() -> AbstractContextManager[Any]:
@@ -113,6 +181,11 @@ def autoscaler_config_file(session: str) -> Path | None:
 
 NO_TUNE_BANNER = {"RAY_AIR_NEW_OUTPUT": "0"}  # The new output prints one even when it is told to be silent.
 SHOULD_CHECKPOINT = "should_checkpoint"  # the key of a result by which a Trainable asks to be saved
+
+
+def no_count_of_callbacks() -> AbstractContextManager[Any]:
+    """Around `Tuner.fit`, which imports MLflow, W&B and Comet to name its callbacks for usage statistics, on or off."""
+    return patch("ray.air._internal.usage.tag_callbacks")
 
 
 def folder_before_tune() -> str:
