@@ -84,7 +84,7 @@ def test_models_load_elsewhere_without_their_code_and_predict_as_their_checkpoin
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["grokking", "language_model", "downscaling"])
+@pytest.mark.parametrize("name", ["grokking", "language_model", "transformer", "downscaling"])
 def test_the_shipped_models_predict_through_pyfunc(name, tmp_path):
     import mlflow
 
@@ -92,6 +92,7 @@ def test_the_shipped_models_predict_through_pyfunc(name, tmp_path):
     params, args = {
         "grokking": ({"modulus": 11, "width": 16}, {}),
         "language_model": ({"hidden": 8, "window": 8}, {"text": str(text)}),
+        "transformer": ({"width": 32, "window": 8, "tied": True}, {"text": str(text)}),
         "downscaling": ({"width": 4, "patch": 4}, {}),
     }[name]
     loop = {"epochs": 1, "steps_per_epoch": 2}
