@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
+from latebloom.config.differences import flattened
 from latebloom.config.direction import known_mode
 from latebloom.config.validation import Checked, Count, Number, Positive, Whole, check
 from latebloom.errors import SettingError
@@ -79,6 +80,11 @@ class Activations(Checked):
     split: Literal["val", "train"] = "val"
 
 
+def _with_dotted_keys(widths: Any) -> Any:
+    """A sweep file reads `net.width` as a nested key."""
+    return flattened(widths) if isinstance(widths, Mapping) else widths
+
+
 class LoopSettings(Checked):
     epochs: Annotated[Count, Field(le=MAX_EPOCHS)]
     steps_per_epoch: Count | None = None
@@ -98,7 +104,7 @@ class LoopSettings(Checked):
     lr_drop: RateDrop | None = None
     average: Average | None = None
     stop: StopRules | None = None
-    mup: dict[str, Count] | None = None  # each parameter that sets a width, and its base value
+    mup: Annotated[dict[str, Count] | None, BeforeValidator(_with_dotted_keys)] = None  # each width's base value
 
     eval_at_start: bool = False
     eval_every: Count = 1

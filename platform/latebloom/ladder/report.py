@@ -47,7 +47,7 @@ def _transfer_figure(ladder: LadderState) -> Figure | None:
     if state is None:
         return None
     largest = ladder.stages[-1].stage
-    predicted = predict_settings(ladder.folder.parent, searched, largest, space_of(state.sweep))
+    predicted = predict_settings(ladder.folder.parent, ladder.record, searched, largest, space_of(state.sweep))
     if predicted.law is None or predicted.prediction is None:
         return None
     return predicted.law.figure([predicted.prediction] if ladder.target else [])

@@ -84,7 +84,9 @@ class _LadderRun:
             self._run_target(record.target, done)
         else:
             largest = record.steps[-1]
-            record.warnings += predict_settings(self._root, done, largest, self._space_of(largest)).warnings
+            record.warnings += predict_settings(
+                self._root, self._record, done, largest, self._space_of(largest)
+            ).warnings
             self._save()
 
     def write_report(self) -> LadderState:
@@ -103,7 +105,7 @@ class _LadderRun:
         found = StageResult.read(self._root, stage)
         space = self._space_of(stage)
         if not found.has_begun:
-            predicted = predict_settings(self._root, smaller, stage, space).settings if smaller else {}
+            predicted = predict_settings(self._root, self._record, smaller, stage, space).settings if smaller else {}
             stage.settings, stage.warnings = _trainable(predicted, space, may_leave_range=False)
             self._save()
         sweep, changes = self._step_sweep(stage)
@@ -139,7 +141,7 @@ class _LadderRun:
     def _run_target(self, stage: Stage, steps: list[StageResult]) -> None:
         found = StageResult.read(self._root, stage)
         space = open_target(self._base, self._plan.entries[stage.sweep]).space
-        predicted = predict_settings(self._root, steps, stage, space)
+        predicted = predict_settings(self._root, self._record, steps, stage, space)
         settings, outside = _trainable(predicted.settings, space, may_leave_range=True)
         forecast, of_forecast = forecast_result(steps, stage)
         if found.has_begun:
@@ -148,7 +150,7 @@ class _LadderRun:
         else:
             stage.settings = settings
             stage.forecast = forecast
-            stage.warnings = [*map(_sentence, predicted.warnings), *outside, *of_forecast]
+            stage.warnings = [*map(_of_prediction, predicted.warnings), *outside, *of_forecast]
         self._save()
         sweep, changes = self._target_sweep(stage)
         if self._is_done(found, sweep):
@@ -230,8 +232,8 @@ def budget_note(base: Sweep) -> str:
     return "The steps share search.budget equally, and it does not limit the target."
 
 
-def _sentence(warning: str) -> str:
-    return f"The prediction: {warning}"
+def _of_prediction(warning: str) -> str:
+    return warning if warning[:1].isupper() else f"In the prediction, {warning}"
 
 
 def _trainable(

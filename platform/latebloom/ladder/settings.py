@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from latebloom.config.space import Choice, Dimension, Point, Range, Space
 from latebloom.config.space_changes import is_number
 from latebloom.errors import InputError
-from latebloom.results.formatting import format_value
+from latebloom.results.formatting import format_value, short_key
 from latebloom.results.ladder import StageResult
 from latebloom.samplers.positions import can_stand_for, nearest_value
 from latebloom.scaling.ladder_runs import ladder_runs
+from latebloom.scaling.ladder_source import units_of
 from latebloom.scaling.line_law import MIN_POINTS, forecast_metric
 from latebloom.scaling.transfer import Estimate, Prediction, TransferLaw, fit_transfer
-from latebloom.storage.ladder import MetricForecast, Setting, Stage
+from latebloom.storage.ladder import LadderRecord, MetricForecast, Setting, Stage
 from latebloom.storage.store import Store
 
 _FEWEST_ORDERED_CHOICES = 3
@@ -28,7 +29,9 @@ class Predicted:
     prediction: Prediction | None = None
 
 
-def predict_settings(root: Store, smaller: Sequence[StageResult], stage: Stage, space: Space) -> Predicted:
+def predict_settings(
+    root: Store, record: LadderRecord, smaller: Sequence[StageResult], stage: Stage, space: Space
+) -> Predicted:
     """Numbers follow the transfer law. Anything else, and what the law withholds, is the nearest step's best."""
     searched = [step for step in smaller if step.winner]
     best = _best_values(searched, space)
@@ -45,7 +48,13 @@ def predict_settings(root: Store, smaller: Sequence[StageResult], stage: Stage, 
     try:
         if stage.size is None or stage.data is None:
             raise InputError("the steps' sizes are unknown")
-        law = fit_transfer(ladder_runs(root, [step.stage for step in searched], numbers, alike))
+        runs = ladder_runs(root, [step.stage for step in searched], numbers, alike, units_of(record))
+        runs = replace(
+            runs,
+            params={short_key(key): values for key, values in runs.params.items()},
+            linear=frozenset(map(short_key, runs.linear)),
+        )
+        law = fit_transfer(runs, shows_exponents=False)
         prediction = law.predict(stage.size, stage.data)
     except InputError as error:
         return Predicted(settings | {key: Setting(value=best[key], reused=str(error)) for key in numbers}, [])
@@ -113,7 +122,7 @@ def trainable_value(dimension: Dimension, value: object, may_leave_range: bool) 
     taken = wanted if is_free else nearest_value(distribution, wanted)
     if rounded(spread.low, spread) <= wanted <= rounded(spread.high, spread):
         return taken, None
-    name = dimension.key.removeprefix("params.")
+    name = short_key(dimension.key)
     beyond = f"{name} is predicted at {format_value(wanted)}, outside its range of {spread.low:g} to {spread.high:g}"
     if is_free:
         return taken, f"{beyond}. It is used all the same; to prevent that, set {name} in ladder.target."

@@ -54,7 +54,7 @@ class TransferLaw:
         transfer_plot.save(path, self._fit, predictions)
 
 
-def fit_transfer(runs: SearchedRuns, held_out: SearchedRuns | None = None) -> TransferLaw:
+def fit_transfer(runs: SearchedRuns, held_out: SearchedRuns | None = None, shows_exponents: bool = True) -> TransferLaw:
     """`held_out` are larger runs to check the law on. Without them, it is checked on the largest of `runs`."""
     check_runs(runs)
     if not (np.abs(runs.loss) < 1e100).any():
@@ -68,7 +68,7 @@ def fit_transfer(runs: SearchedRuns, held_out: SearchedRuns | None = None) -> Tr
         check = transfer_check.score(fit, split_cells(held_out, axes)[0], is_given=True)
     check = check or transfer_check.hold_out_largest(fit)
 
-    warnings = [*runs.notes, *warnings, *_edge_warnings(fit), *_line_warnings(fit)]
+    warnings = [*runs.notes, *warnings, *_edge_warnings(fit), *(_line_warnings(fit) if shows_exponents else ())]
     if check is None and not all(fit.withheld):
         warnings.append("The law is unchecked: without the largest runs, too little is left to predict them from.")
     if check is not None and check.baseline_wins:

@@ -2,6 +2,7 @@ import pytest
 
 import latebloom as lb
 from latebloom.config.ladder_sweeps import check_ladder, stage_sweep, step_changes, target_changes
+from latebloom.config.loop_settings import LoopSettings
 from latebloom.config.sweep_file import one_configuration, read_sweep
 
 FILE = """\
@@ -57,7 +58,10 @@ def test_the_steps_share_the_budget_and_the_target_is_one_run_that_takes_the_reg
 
 def test_an_override_of_how_to_run_holds_for_every_step_unless_a_later_one_names_a_step(read):
     assert [step.search.trials for step in steps_of(read("search.trials=2"))] == [2, 2]
-    assert [step.search.trials for step in steps_of(read("search.trials=2", "ladder.steps.1.search.trials=3"))] == [2, 3]
+    assert [step.search.trials for step in steps_of(read("search.trials=2", "ladder.steps.1.search.trials=3"))] == [
+        2,
+        3,
+    ]
     sweep = read("resources.cpus=1")
     assert all("resources.cpus" not in entry.values for entry in sweep.ladder.entries)
 
@@ -104,3 +108,8 @@ def test_a_mistake_is_refused_at_its_line_before_anything_runs(read, old, new, s
 def test_a_bad_override_is_refused(read, override, said):
     with pytest.raises(lb.InputError, match=said):
         read(override)
+
+
+def test_a_nested_width_can_be_named_for_mup(read):
+    sweep = read("loop.mup={model.depth: 2, width: 32}")
+    assert LoopSettings(**sweep.configuration(sweep.space.middle())["loop"]).mup == {"model.depth": 2, "width": 32}
