@@ -112,7 +112,8 @@ class _LadderRun:
         self._note(f"\n{title}: {describe_values(stage)}.")
         if not self._is_done(found, sweep):
             for key, setting in stage.settings.items():
-                self._note(f"It starts from {describe_setting(key, setting)}.")
+                shown = setting if len(smaller) > 1 else replace(setting, reused="one step shows no trend")
+                self._note(f"It starts from {describe_setting(key, shown)}.")
             self._warn(stage)
             self._run(title, sweep, changes)
             found = StageResult.read(self._root, stage)
