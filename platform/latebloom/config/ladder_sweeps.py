@@ -22,8 +22,9 @@ _ONE_RUN = {
     "search.first": [],
     "search.learn_from": [],
     "search.confirm": None,
+    "search.stack": 1,
 }
-_OF_A_SEARCH = [key for key in _ONE_RUN if key != "search.confirm"]
+_OF_A_SEARCH = [key for key in _ONE_RUN if key not in ("search.confirm", "search.stack")]
 
 
 def ladder_of(base: Sweep) -> Ladder:

@@ -31,6 +31,7 @@ from latebloom.errors import InputError, SettingError, nearest
 
 MAX_TRIALS = 100_000
 DEFAULT_TRIALS = 16
+MAX_STACK = 1024
 TEST_METRIC = "the test split never steers a search. Use a val/ or full_train/ metric."
 _MOST_PROBED_VALUES = 200_000  # in all of a sweep's probes together
 _COUNTLESS = 10**18
@@ -87,11 +88,14 @@ class Search(Checked):
     confirm: Confirm | None = None
     average_over: dict[Any, Any] = Field(default_factory=dict)
     concurrency: Count | None = None
+    stack: Annotated[Count, Field(le=MAX_STACK)] = 1
     retries: Whole = 3
     timeout: Duration = 3600.0
 
 
 ONLY_TASKS_ARE_SHARDED = "shards the model of an lb.Task, but this code builds and trains its own. Remove it."
+
+ONLY_TASKS_ARE_STACKED = "stacks the steps of an lb.Task, but this code has a loop of its own. Remove it."
 
 
 class Resources(Checked):
@@ -225,6 +229,12 @@ class Sweep(Checked):
             raise SettingError("task_args", "do not reach a command. Put them in the command, or under params.")
         elif self.resources.sharding != "none":
             raise SettingError("resources.sharding", ONLY_TASKS_ARE_SHARDED)
+        elif self.search.stack > 1:
+            raise SettingError("search.stack", ONLY_TASKS_ARE_STACKED)
+        if self.search.stack > 1 and self.resources.workers > 1:
+            raise SettingError(
+                "search.stack", "puts several trials on one rank, and resources.workers one trial on several. Keep one."
+            )
 
     def _check_criteria(self) -> None:
         check_objectives(self.objectives)

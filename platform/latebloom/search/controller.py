@@ -170,7 +170,7 @@ class SearchController:
         if messages:
             worker.started = True
         if any(not isinstance(message, Printed) for message in messages) or (worker.ready and not worker.is_busy):
-            worker.last_heard = time.monotonic()
+            worker.note_sign_of_life()
         if worker.opening and messages:
             self._pause_watch.observe(worker.opening, messages, time.monotonic())
         waiting = None
@@ -231,12 +231,9 @@ class SearchController:
         """Call this often. Returns the workers that hang, which the backend must kill."""
         if self._journal.failure and not self.error:
             self.stop(storage_error(self._journal.failure))
-        timeout = self._sweep.search.timeout
-        silent_since = time.monotonic() - timeout
-        hung = [name for name, worker in self._workers.items() if worker.is_busy and worker.last_heard < silent_since]
+        hung = self._hung_workers()
         for name in hung:
-            why = f"hung: no batch finished in {timeout:g} s. If that is normal, raise search.timeout."
-            self.on_worker_lost(name, why, hung=True)
+            self.on_worker_lost(name, self._why_hung(), hung=True)
         hung += self._stuck_in_constructor() + self._deaf_to_ending()
         self._on_poll()
         self._end_released_runs()
@@ -253,6 +250,23 @@ class SearchController:
         for trial in self._state.trials.values():
             if trial.status.is_active:
                 self._endings.record_interruption(trial.name)
+
+    def summary(self) -> str | None:
+        """What to tell of the workers' work, once it is over."""
+        return None
+
+    def _hung_workers(self) -> list[str]:
+        return [name for name, worker in self._workers.items() if worker.is_busy and self._is_silent(worker)]
+
+    def _is_silent(self, worker: WorkerState) -> bool:
+        return worker.last_heard < time.monotonic() - self._sweep.search.timeout
+
+    def _why_hung(self) -> str:
+        return f"hung: no batch finished in {self._sweep.search.timeout:g} s. If that is normal, raise search.timeout."
+
+    def _side_by_side(self) -> int:
+        """How many trials can train at once."""
+        return max(self.pool.ready_count(), 1)
 
     def _is_to_end(self, worker: WorkerState) -> bool:
         """A model that is being tested or made again is left to finish."""
@@ -365,6 +379,8 @@ class SearchController:
         return self._send_job(worker)
 
     def _fetch_job(self, worker: WorkerState) -> None:
+        if not worker.takes_jobs:
+            return
         retries = self._endings.fresh_retries.waiting
         if retries and not worker.trials_opened:
             worker.job = retries.popleft()
@@ -374,7 +390,7 @@ class SearchController:
         all_idle = not (retries or running or for_memory.is_waiting)
         worker.job = for_memory.due(running)
         if worker.job is None and not for_memory.leaves_no_room(running, self.pool.capacity):
-            worker.job = self._planner.next_job(all_idle, workers=max(self.pool.ready_count(), 1))
+            worker.job = self._planner.next_job(all_idle, workers=self._side_by_side())
             worker.job = worker.job or (None if retries else for_memory.last_resort(running))
         self.pool.out_of_jobs = worker.job is None
         self._finished = all_idle and worker.job is None

@@ -132,6 +132,10 @@ class Endings:
         else:
             self.end_in_error(job.trial, f"lost its worker {retries + 1} times: {why}", seconds)
 
+    def note_shared_loss(self, job: Assignment, why: str) -> None:
+        """Its worker had other trials too, any of which may be to blame."""
+        self._journal.append(WorkerLost(trial=job.trial, detail=f"with other trials: {why}", seconds=0.0))
+
     def _last_job_failed(self, job: FinalTest | Restore, why: str) -> None:
         """The trial's result stands."""
         self._planner.end(job.trial)

@@ -21,6 +21,7 @@ from latebloom.search.backend import Backend
 from latebloom.search.controller import SearchController
 from latebloom.search.display import Display
 from latebloom.search.failures import nothing_usable, storage_error
+from latebloom.search.lanes import StackController
 from latebloom.search.learning import learning_notes, read_earlier, record_earlier
 from latebloom.search.maintenance import Maintenance
 from latebloom.search.planner import Planner
@@ -95,7 +96,8 @@ class SearchRun:
             self._planner = self._open(reference, sources)
             self._maintenance = Maintenance(self.journal, self._planner, sweep.keep, self.display)
             csv_log = options.single and self._folder.path is not None
-            self.controller = SearchController(sweep, self.journal, self._planner, self.display, self._on_poll, csv_log)
+            controller = StackController if sweep.search.stack > 1 else SearchController
+            self.controller = controller(sweep, self.journal, self._planner, self.display, self._on_poll, csv_log)
             self.controller.is_patient = options.is_warned
             self.controller.stops = options.stops
             self._steering = Steering(
@@ -131,6 +133,8 @@ class SearchRun:
                 self.display.note(f"Running {self._sweep.name}, up to {capacity} at a time, in {self._folder}.")
             with self.display:
                 backend.run(self.controller)
+            if summary := self.controller.summary():
+                self.display.note(summary)
         except (Exception, KeyboardInterrupt) as raised:
             logger.debug("The backend stopped early.", exc_info=True)
             self._raised = raised

@@ -1,5 +1,6 @@
 """What the controller knows of its workers, each of which may be a group of ranks."""
 
+import time
 from dataclasses import dataclass, field
 
 from latebloom.search.pause_meter import Opening
@@ -21,6 +22,7 @@ class WorkerState:
     idle_since: float | None = None
     trials_opened: int = 0
     has_evaluated: bool = False  # since it last opened a trial
+    takes_jobs: bool = True  # A lane may be told to finish its own, and take no other.
     uncounted_since: float = 0.0  # when its job began, or last gave an evaluation
 
     @property
@@ -30,6 +32,9 @@ class WorkerState:
     @property
     def is_idle(self) -> bool:
         return self.ready and self.job is None and not self.closing
+
+    def note_sign_of_life(self) -> None:
+        self.last_heard = time.monotonic()
 
     def has_job_for(self, trial: str) -> bool:
         return self.job is not None and self.job.trial == trial

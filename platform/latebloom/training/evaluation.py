@@ -4,7 +4,7 @@ import io
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -14,12 +14,13 @@ from latebloom.training.batches import records_as_dicts
 from latebloom.training.callbacks.base import CallbackList
 from latebloom.training.data.lengths import batch_limit
 from latebloom.training.data.recurrent_state import RecurrentState
-from latebloom.training.data.source import BatchSource
+from latebloom.training.data.source import BatchSource, LocalBatch
 from latebloom.training.evaluator import Evaluator as Evaluator
 from latebloom.training.events import Pass, PassReason, Step
 from latebloom.training.gradients import batch_metrics
 from latebloom.training.learner import Learner, put_back, writable
 from latebloom.training.means import Mean, Sums, named_means
+from latebloom.training.requests import Scored
 from latebloom.training.task import overrides
 
 Value = TypeVar("Value")
@@ -37,6 +38,25 @@ def never_interrupted() -> bool:
     return False
 
 
+class PlannedPass(NamedTuple):
+    loader: BatchSource
+    limit: int | None
+    is_capped: bool
+    is_shuffled: bool
+
+    def batches(self) -> Iterator[LocalBatch]:
+        return self.loader.batches(shuffle=self.is_shuffled, limit=self.limit)
+
+
+def planned_pass(learner: Learner, split: str) -> PlannedPass:
+    loader = learner.required_loader(split).resized(learner.settings.eval_batch_size)
+    limit = batch_limit(learner.settings, phase_of(split), loader, learner.warn)
+    whole = loader.batch_count()
+    is_capped = limit is not None and (whole is None or limit < whole)
+    # A capped look at the training set should not be its first class alone.
+    return PlannedPass(loader, limit, is_capped, is_shuffled=is_capped and split == "train")
+
+
 class LearnerEvaluator(Evaluator):
     """Scores a learner's model on its task's data. Use it inside `evaluating`."""
 
@@ -47,7 +67,10 @@ class LearnerEvaluator(Evaluator):
         step: int = 0,
         callbacks: CallbackList | None = None,
         interrupted: Callable[[], bool] = never_interrupted,
+        scored: Mapping[str, Scored] | None = None,
     ) -> None:
+        """`scored` are the splits that a stack has scored already."""
+        self._scored = scored or {}
         self.epoch = epoch
         self.rank = learner.context.rank
         self._learner = learner
@@ -98,24 +121,39 @@ class LearnerEvaluator(Evaluator):
     ) -> dict[str, float]:
         learner = self._learner
         task = learner.task
+        phase = phase_of(split)
+        planned = planned_pass(learner, split)
+        scored = self._scored.get(split) if forward is None and scores is None else None
+        scored = scored or self._sum_scores(planned, phase, forward, scores or task.scores)
+        self._batches_seen += scored.batches
+        self._capped |= planned.is_capped and scored.batches == planned.limit
+        means = learner.context.pool(scored.sums).values(partial(self._warn_of_undefined, phase))
+        if scores is not None:
+            return means
+        if not overrides(task, "scores"):
+            means = learner.with_total(means)
+        return {**means, **task.derived_metrics(means)}
+
+    def _sum_scores(
+        self,
+        planned: PlannedPass,
+        phase: str,
+        forward: Callable[[Any, Any], tuple[Any, Any]] | None,
+        score: Callable[[Any, Any], Mapping[str, Mean]],
+    ) -> Scored:
+        learner = self._learner
         model = learner.model
         callbacks = self._callbacks
-        phase = phase_of(split)
-        loader = self._loader(split, None)
-        cap = batch_limit(learner.settings, phase, loader, learner.warn)
-        whole = loader.batch_count()
-        capped = cap is not None and (whole is None or cap < whole)
-        seen_before = self._batches_seen
+        loader = planned.loader
         recurrent = None
         if forward or loader.ordered:
             recurrent = RecurrentState(forward or partial(learner.forward_stream, model))
-        score = scores or task.scores
         per_batch = callbacks.wants("on_batch_start") or callbacks.wants("on_batch_end")
 
         sums = Sums()
         stopped = False
-        # A capped look at the training set should not be its first class alone.
-        for local_batch in loader.batches(shuffle=capped and split == "train", limit=cap):
+        count = 0
+        for local_batch in planned.batches():
             learner.heartbeat()
             stopped = self._interrupted()
             if loader.in_lockstep:
@@ -134,20 +172,13 @@ class LearnerEvaluator(Evaluator):
                 first += rows
             if recurrent and loader.ordered:
                 recurrent.advance()
-            self._batches_seen += 1
+            count += 1
             if per_batch:
                 step = Step(phase, self.epoch, self._step, local_batch.size, batch_metrics(batch_scores))
                 callbacks.call("on_batch_end", step)
         if learner.context.sum([stopped])[0]:
             raise TrainingInterrupted
-
-        self._capped |= capped and self._batches_seen - seen_before == cap
-        means = learner.context.pool(sums).values(partial(self._warn_of_undefined, phase))
-        if scores is not None:
-            return means
-        if not overrides(task, "scores"):
-            means = learner.with_total(means)
-        return {**means, **task.derived_metrics(means)}
+        return Scored(sums, count)
 
     def _warn_of_undefined(self, phase: str, name: str, cause: str) -> None:
         self._learner.warn(f"undefined {phase}/{name}", f"{phase}/{name} is NaN: {cause}")

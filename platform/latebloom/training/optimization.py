@@ -161,6 +161,12 @@ class Optimization:
         for group, rate in rates:
             group["lr"] = rate * multiplier
         self.last_rate = self.rate
+        self.update(closure)
+        for group, rate in rates:
+            group["lr"] = rate
+        self.step_scheduler("step")
+
+    def update(self, closure: Callable[[], float] | None = None) -> None:
         if closure:
             self.optimizer.step(closure)
         elif self._scaled:
@@ -170,9 +176,23 @@ class Optimization:
         elif not (self._can_step_directly and _direct_adamw_step(self.optimizer)):
             self.scaler.step(self.optimizer)
             self.scaler.update()
-        for group, rate in rates:
-            group["lr"] = rate
+
+    def note_step(self, multiplier: float) -> None:
+        """A stack has made the update."""
+        self.last_rate = self.rate * multiplier
         self.step_scheduler("step")
+
+    @property
+    def moves_each_step(self) -> bool:
+        return self.scheduler is not None and self.interval == "step"
+
+    def groups_in_effect(self) -> list[Options]:
+        """Those that an update uses, which under muP are not the task's own."""
+        return self._scaled.split_groups() if self._scaled else self.optimizer.param_groups
+
+    def clip_factor(self, weight: Tensor) -> float:
+        """How much this weight's gradient counts in the norm that is clipped."""
+        return self._scaled.clip_factor(weight) if self._scaled else 1.0
 
     def step_scheduler(self, interval: str, value: float | None = None) -> None:
         """An `interval` has passed. `value` is the metric, after an evaluation."""
@@ -288,6 +308,10 @@ def _step_quietly(scheduler: Any, steps: int) -> None:
             scheduler.step()
 
 
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
 def _direct_adamw_step(optimizer: torch.optim.Optimizer) -> bool:
     """The default optimizer's update, without the hooks and checks that `optimizer.step` wraps it in.
 
@@ -297,8 +321,7 @@ def _direct_adamw_step(optimizer: torch.optim.Optimizer) -> bool:
     heeds whatever a callback has done to the optimizer.
     """
     group, *added = optimizer.param_groups
-    has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer)
-    if added or has_hooks or group["amsgrad"] or group["maximize"]:
+    if added or has_step_hooks(optimizer) or "step" in vars(optimizer) or group["amsgrad"] or group["maximize"]:
         return False
     weights = [weight for weight in group["params"] if weight.grad is not None]
     states = [optimizer.state[weight] for weight in weights]

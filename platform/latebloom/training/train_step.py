@@ -164,6 +164,20 @@ class TrainStep:
                 "on_batch_end", Step("train", epoch, state.step, local_batch.size, batch_metrics(batch_losses))
             )
 
+    def step_unrecorded(self, local_batch: LocalBatch) -> Mapping[str, Mean]:
+        """To compare a stack with: it changes the model and the optimizer's state, and nothing else."""
+        (losses,) = self._gradients.compute(local_batch, self.optimization.scaler.scale)
+        self.optimization.finish_gradients()
+        self.optimization.update()
+        return losses
+
+    def note_steps(self, state: TrainerState, count: int, losses: Mapping[str, Mean]) -> None:
+        """A stack has taken them."""
+        self._scored = None
+        self.sums.add(losses)
+        state.step += count
+        state.epoch_steps += count
+
     def _closure(self, local_batch: LocalBatch, batch_losses: list[Mapping[str, Mean]]) -> Callable[[], float]:
         """For L-BFGS and its kind. The first call finds the gradient already there, unless the weights have moved."""
         first_call = True

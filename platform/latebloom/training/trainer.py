@@ -1,5 +1,6 @@
 """The training loop: it yields evaluations, and can save and load its whole state."""
 
+import itertools
 import math
 import time
 from bisect import bisect_right
@@ -19,12 +20,15 @@ from latebloom.training.evaluation_schedule import is_power_of_two, scheduled_ev
 from latebloom.training.events import Ending, Evaluation, Pass, PassReason, Start
 from latebloom.training.learner import Learner
 from latebloom.training.lr_schedule import multiplier
+from latebloom.training.requests import Request, Scored, ScoresWanted, StepsWanted
 from latebloom.training.rules import History, Rules
 from latebloom.training.state import TrainerState
 from latebloom.training.train_step import TrainStep
 from latebloom.training.weights import listed, parameter_count
 
 _GPU_CHECK_STEPS = 16  # between looks at a loss on a GPU, each of which sees what the one before sent for
+
+_Event = Evaluation | Request | None
 
 
 class Trainer:
@@ -36,12 +40,13 @@ class Trainer:
         self.ending: Ending | None = None
         self.passes: list[Pass] = []  # for whoever drives the trainer to take away
         self.callback_list = CallbackList([*(learner.task.callbacks(learner.hp) or ()), *callbacks])
+        self.is_in_stack = False  # Then `run` also yields requests.
         self._settings = learner.settings
         self._context = learner.context
         self._scheduled_epochs = scheduled_evaluations(self._settings)
         self._rules = Rules(self._settings, goal.sign)
-        self._train_step = TrainStep(learner, goal, self.callback_list, self._evaluations_left(0))
-        self._train_step.averaging.started = self._rules.averaging_due()
+        self.train_step = TrainStep(learner, goal, self.callback_list, self._evaluations_left(0))
+        self.train_step.averaging.started = self._rules.averaging_due()
         self._clock = time.monotonic()
         self._saved_at = self._clock
         self._awaiting_replay: dict[str, Any] | None = None  # a loaded state that the model lacks parts for
@@ -58,14 +63,20 @@ class Trainer:
             rank=self._context.rank,
             folder=folder,
             model=self.learner.model,
-            optimizer=self._train_step.optimization.optimizer,
+            optimizer=self.train_step.optimization.optimizer,
         )
         is_resume = (state.step > 0 or state.evaluated_epoch >= 0) and self._awaiting_replay is None
         is_undone = is_resume and self.callback_list.may_change_model_in("on_fit_start")
-        with self._train_step.undoing_changes(keep_callbacks=True) if is_undone else nullcontext():
+        with self.train_step.undoing_changes(keep_callbacks=True) if is_undone else nullcontext():
             self.callback_list.call("on_fit_start", start)
 
     def run(self, until: int, interrupted: Callable[[], bool] = never_interrupted) -> Iterator[Evaluation | None]:
+        """`run_with_requests`, for a trainer that is in no stack."""
+        for event in self.run_with_requests(until, interrupted):
+            assert not isinstance(event, Request)
+            yield event
+
+    def run_with_requests(self, until: int, interrupted: Callable[[], bool]) -> Iterator[Evaluation | Request | None]:
         """Train to epoch `until`, or until `ending` is set or `interrupted` is true on any rank.
 
         Yields each evaluation, and None when `checkpoint_seconds` have passed. All ranks yield alike.
@@ -76,53 +87,53 @@ class Trainer:
         while True:
             self.learner.task.hp = self.learner.hp  # Another trainer may have used the task meanwhile.
             self._clock = time.monotonic()
-            self._train_step.rng_snapshot.restore(device)
+            self.train_step.rng_snapshot.restore(device)
             try:
                 event = next(events)
             except (StopIteration, TrainingInterrupted):
                 return
             finally:
-                self._train_step.rng_snapshot = rng.Snapshot.take(device)
+                self.train_step.rng_snapshot = rng.Snapshot.take(device)
             yield event
 
     def close(self) -> None:
         """End the loader workers."""
-        self._train_step.cursor.close()
+        self.train_step.cursor.close()
         self.learner.close()
 
     def evaluated_weights(self) -> AbstractContextManager[None]:
         """Inside, the model holds the weights that evaluation uses: the average, once there is one."""
-        return self._train_step.evaluated.applied()
+        return self.train_step.evaluated.applied()
 
     def weights(self) -> dict[str, Tensor]:
         """A frozen copy of the weights that an evaluation would use now."""
-        return self._train_step.weights()
+        return self.train_step.weights()
 
     def scored_weights(self) -> dict[str, Tensor]:
         """A frozen copy of those that the evaluation just yielded did use."""
-        return self._train_step.scored_weights()
+        return self.train_step.scored_weights()
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Leave these in the model, which ends its training."""
-        self._train_step.load_weights(weights)
+        self.train_step.load_weights(weights)
 
-    def _events_after_replay(self, until: int, interrupted: Callable[[], bool]) -> Iterator[Evaluation | None]:
+    def _events_after_replay(self, until: int, interrupted: Callable[[], bool]) -> Iterator[_Event]:
         if (saved := self._awaiting_replay) is not None:
             begun = time.monotonic()
             self._regain_parts(saved, interrupted)
             self._awaiting_replay = None
             self._load(saved)
-            self._train_step.rng_snapshot.restore(self._context.device)
+            self.train_step.rng_snapshot.restore(self._context.device)
             self._clock = self._saved_at = time.monotonic()
             self.state.evaluated_seconds -= self._clock - begun  # A search's budget pays for it; max_seconds does not.
         yield from self._events(until, interrupted)
 
     def _regain_parts(self, saved: dict[str, Any], interrupted: Callable[[], bool]) -> None:
         """Have the callbacks make again the hooks and modules that they had made, which no checkpoint can hold."""
-        wanted = set(self._train_step.own_changes(saved).get("parts", ()))
+        wanted = set(self.train_step.own_changes(saved).get("parts", ()))
         settled = max(_settled_positions(saved), key=lambda position: (position.step, position.epoch))
         self._replay(settled, interrupted)
-        if unlike := sorted(wanted.symmetric_difference(self._train_step.changed_parts())):
+        if unlike := sorted(wanted.symmetric_difference(self.train_step.changed_parts())):
             self.learner.warn(
                 "replay",
                 f"After a pause, {listed(unlike)} is not as it was: the callbacks did not change it alike when the "
@@ -132,7 +143,8 @@ class Trainer:
     def _replay(self, target: TrainerState, interrupted: Callable[[], bool]) -> None:
         """Train from the start to `target`, and report nothing of it."""
         is_mid_epoch = bool(target.epoch_steps or target.cut_short)
-        loaded = self.state, self.ending, self._settings
+        loaded = self.state, self.ending, self._settings, self.is_in_stack
+        self.is_in_stack = False
         self.state = self._replayed
         self.ending = None
         self._settings = self._settings.model_copy(update={"max_seconds": None})
@@ -148,18 +160,18 @@ class Trainer:
             if not is_mid_epoch or self._replayed.step < target.step:
                 raise
         finally:
-            self.state, self.ending, self._settings = loaded
+            self.state, self.ending, self._settings, self.is_in_stack = loaded
             self.callback_list.stop = None
             self.passes.clear()
 
     def _announce(self, event: str, value: Any, for_a_pause: bool) -> None:
         """A pause in mid-epoch ends the epoch early for the callbacks, and starts it once more."""
         if self.callback_list.wants(event):
-            with self._train_step.undoing_changes() if for_a_pause else nullcontext():
+            with self.train_step.undoing_changes() if for_a_pause else nullcontext():
                 self.callback_list.call(event, value)
 
-    def _events(self, until: int, interrupted: Callable[[], bool]) -> Iterator[Evaluation | None]:
-        self._train_step.start_run(self.state)
+    def _events(self, until: int, interrupted: Callable[[], bool]) -> Iterator[_Event]:
+        self.train_step.start_run(self.state)
         if self._settings.eval_at_start and self.state.evaluated_epoch < 0 and not self.state.step:
             evaluation: Evaluation | None = self._evaluate(0, None, interrupted)
             self.ending = self.ending or self._requested_stop()
@@ -173,7 +185,7 @@ class Trainer:
                 self._announce("on_epoch_end", epoch, for_a_pause=True)
                 raise
             self.callback_list.call("on_epoch_end", epoch)
-            self._train_step.note_parts(self.state)
+            self.train_step.note_parts(self.state)
             if self.ending is None:
                 self.ending = self._requested_stop() or self._time_limit()
                 if self.ending is not None and evaluation is None:
@@ -183,7 +195,7 @@ class Trainer:
 
     def _epoch(
         self, epoch: int, last: bool, interrupted: Callable[[], bool]
-    ) -> Generator[None, None, Evaluation | None]:
+    ) -> Generator[Request | None, None, Evaluation | None]:
         """Train and, if it is due, evaluate. A resumed epoch may have only its evaluation left."""
         state = self.state
         if state.epoch_trained:
@@ -198,12 +210,22 @@ class Trainer:
         if stop:
             evaluation = self._evaluate(epoch, stop, never_interrupted)
         elif last or is_power_of_two(epoch) or self._is_scheduled(epoch):
-            evaluation = self._evaluate(epoch, None, interrupted)
+            scores = ScoresWanted(self._splits())
+            if self.is_in_stack:
+                yield from self._ask(scores)
+            evaluation = self._evaluate(epoch, None, interrupted, scores.scored)
         state.epoch = epoch
         state.epoch_steps = 0
         state.epoch_trained = False
-        self._train_step.optimization.step_scheduler("epoch")
+        self.train_step.optimization.step_scheduler("epoch")
         return evaluation
+
+    def _ask(self, request: Request) -> Iterator[Request]:
+        """Only its own part of the stack's time counts toward a trial."""
+        seconds = self._advance_clock()
+        self.state.training_seconds += seconds if isinstance(request, StepsWanted) else 0.0
+        yield request
+        self._clock -= request.seconds
 
     def _is_scheduled(self, epoch: int) -> bool:
         index = bisect_right(self._scheduled_epochs, epoch)
@@ -213,7 +235,21 @@ class Trainer:
         return len(self._scheduled_epochs) - bisect_right(self._scheduled_epochs, epoch)
 
     def _lr_multiplier(self, step: int) -> float:
-        return multiplier(self._settings.schedule, step, self._train_step.total_steps) * self._rules.rate_factor
+        return multiplier(self._settings.schedule, step, self.train_step.total_steps) * self._rules.rate_factor
+
+    def lr_multipliers(self) -> Iterator[float]:
+        """Those of the steps to come."""
+        if not self._settings.schedule:
+            return itertools.repeat(self._rules.rate_factor)
+        return map(self._lr_multiplier, itertools.count(self.state.step))
+
+    def _steps_left(self) -> int:
+        """In this epoch, of data whose length is known."""
+        settings = self._settings
+        left = (settings.steps_per_epoch or 0) - self.state.epoch_steps
+        if not settings.steps_per_epoch:
+            left = self.train_step.cursor.batches_left(self.state)
+        return max(min(left, (settings.max_steps or math.inf) - self.state.step), 1)  # type: ignore[return-value]
 
     def _advance_clock(self) -> float:
         """Count the seconds since the last call toward the trial, and return them."""
@@ -245,26 +281,35 @@ class Trainer:
             return None
         return next(stop for stop in self._context.gather(self.callback_list.stop) if stop)
 
-    def _train(self, epoch: int, interrupted: Callable[[], bool]) -> Generator[None, None, Ending | None]:
+    def _train(self, epoch: int, interrupted: Callable[[], bool]) -> Generator[Request | None, None, Ending | None]:
         """One epoch's steps. Returns what cut it short or makes it the last, if anything."""
         state = self.state
         settings = self._settings
         callbacks = self.callback_list
-        train_step = self._train_step
+        train_step = self.train_step
         on_cpu = self._context.device.type == "cpu"
         steps_per_epoch = settings.steps_per_epoch
         max_steps = settings.max_steps or math.inf
         max_seconds = settings.max_seconds or math.inf
         train_step.start_pass(state)
         self._announce("on_train_start", epoch, for_a_pause=state.epoch_steps > 0)
+        alone = 0 if self.is_in_stack else math.inf  # steps to take before the stack is asked
         while True:
-            train_step.step(state, epoch, self._lr_multiplier(state.step))
+            if not alone:
+                wanted = StepsWanted(self._steps_left())
+                yield from self._ask(wanted)
+                if wanted.error:
+                    raise wanted.error
+                alone = wanted.alone
+            if alone:
+                alone -= 1
+                train_step.step(state, epoch, self._lr_multiplier(state.step))
             if steps_per_epoch:
                 state.epoch_trained = state.epoch_steps >= steps_per_epoch
             else:
                 state.epoch_trained = state.data_offset == 0
             last_step = state.epoch_trained or state.step >= max_steps
-            check_loss = on_cpu or last_step or state.step % _GPU_CHECK_STEPS == 0
+            check_loss = on_cpu or last_step or not alone or state.step % _GPU_CHECK_STEPS == 0
             diverged_here = check_loss and not train_step.sums.finite(wait=last_step)
             state.training_seconds += self._advance_clock()  # after the last check, which waits for a GPU to catch up
             # Each is true on every rank if it is true on any.
@@ -308,23 +353,28 @@ class Trainer:
             return "step_limit" if self._settings.steps_per_epoch else "data_exhausted"
         return "max_steps" if self._step_limit() else "stop_requested"
 
-    def _compute_metrics(self, epoch: int, interrupted: Callable[[], bool]) -> dict[str, float]:
+    def _splits(self) -> list[str]:
+        """Those that an evaluation scores."""
+        splits = ["val"] if self.learner.loader("val") is not None else []
+        return [*splits, "train"] if self._settings.full_train else splits
+
+    def _compute_metrics(
+        self, epoch: int, interrupted: Callable[[], bool], scored: Mapping[str, Scored] | None
+    ) -> dict[str, float]:
         state = self.state
         learner = self.learner
-        optimization = self._train_step.optimization
-        evaluator = LearnerEvaluator(learner, epoch, state.step, self.callback_list, interrupted)
-        splits = ["val"] if learner.loader("val") is not None else []
-        if self._settings.full_train:
-            splits.append("train")
+        optimization = self.train_step.optimization
+        evaluator = LearnerEvaluator(learner, epoch, state.step, self.callback_list, interrupted, scored)
+        splits = self._splits()
         deciding = splits[-1:] if str(self.metric).startswith("full_train/") else splits[:1]
-        note_weights = self._train_step.note_scored_weights
+        note_weights = self.train_step.note_scored_weights
         metrics: dict[str, float] = {}
-        with self._train_step.running_model("evaluation"), self.evaluated_weights():
+        with self.train_step.running_model("evaluation"), self.evaluated_weights():
             for split in splits:
                 metrics |= evaluator.run_pass(split, self.passes, note_weights if split in deciding else None)
             if not splits:
                 note_weights()
-            running = learner.with_total(self._context.pool(self._train_step.sums).values())
+            running = learner.with_total(self._context.pool(self.train_step.sums).values())
             metrics |= {f"train/{name}": value for name, value in running.items()} | learner.weight_norms()
         if optimization.last_rate is None:
             metrics["lr"] = optimization.rate * self._lr_multiplier(0)
@@ -341,12 +391,18 @@ class Trainer:
         # A task's own evaluation may differ between ranks in the last bits, and they must decide alike.
         return self._context.gather(metrics)[0]
 
-    def _evaluate(self, epoch: int, stop: Ending | None, interrupted: Callable[[], bool]) -> Evaluation:
-        with self._train_step.running_model("statistics"):
-            self._train_step.prepare_evaluation(self.state.step, heartbeat=interrupted)
+    def _evaluate(
+        self,
+        epoch: int,
+        stop: Ending | None,
+        interrupted: Callable[[], bool],
+        scored: Mapping[str, Scored] | None = None,
+    ) -> Evaluation:
+        with self.train_step.running_model("statistics"):
+            self.train_step.prepare_evaluation(self.state.step, heartbeat=interrupted)
         # The callbacks too, or an extra evaluation could change training.
         with evaluating(self.learner):
-            evaluation = self._record_evaluation(epoch, self._compute_metrics(epoch, interrupted), stop)
+            evaluation = self._record_evaluation(epoch, self._compute_metrics(epoch, interrupted, scored), stop)
             self.callback_list.call("on_evaluation", evaluation)
         return evaluation
 
@@ -388,8 +444,8 @@ class Trainer:
         self.state.rules_pending = ending is not None and ending.reason == "max_epochs"
         if ending is None:
             self._rules.drop_if_due()
-            self._train_step.averaging.started |= self._rules.averaging_due()
-            self._train_step.optimization.step_scheduler("evaluation", self._rules.history.value * self.goal.sign)
+            self.train_step.averaging.started |= self._rules.averaging_due()
+            self.train_step.optimization.step_scheduler("evaluation", self._rules.history.value * self.goal.sign)
         return ending
 
     def state_dict(self) -> dict[str, Any] | None:
@@ -401,7 +457,7 @@ class Trainer:
             return dict(self._awaiting_replay) if self._context.holds_state else None
         # Before the copies from a GPU are queued, or this would wait for them.
         are_weights_finite = math.isfinite(self.learner.weight_norms()["weight_norm/total"])
-        state = self._train_step.state_dict(self.state)
+        state = self.train_step.state_dict(self.state)
         if state is None or not are_weights_finite:
             return None
         # The keys are part of the checkpoint format.
@@ -425,7 +481,7 @@ class Trainer:
     def _load(self, state: dict[str, Any]) -> None:
         self.state = TrainerState.from_state_dict(state["position"])
         self._rules.history = History.from_state_dict(state["rules"])
-        self._train_step.load_state_dict(state, self.state)
+        self.train_step.load_state_dict(state, self.state)
         self.callback_list.load_state_dict(self.learner.parallelism.from_saved(trees.frozen(state["callbacks"])))
         self.ending = Ending.from_state_dict(state["ending"]) if state["ending"] else None
         if self.state.epoch >= self._settings.epochs:

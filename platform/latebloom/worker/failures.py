@@ -5,6 +5,7 @@ import torch
 from latebloom.errors import InputError, RuledOut, Skip
 from latebloom.storage.outages import StorageFailed
 from latebloom.storage.status import INFEASIBLE, SKIPPED
+from latebloom.training.stack.memory import is_out_of_memory
 from latebloom.worker import debugger
 from latebloom.worker.gpu_errors import tells_of_failed_gpu, tells_of_full_gpu
 from latebloom.worker.protocol import Failed
@@ -55,9 +56,7 @@ def _with_causes(error: BaseException) -> list[BaseException]:
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    return "can't allocate memory" in str(error) or tells_of_full_gpu(str(error))
+    return is_out_of_memory(error) or tells_of_full_gpu(str(error))
 
 
 def _is_device_error(error: BaseException) -> bool:

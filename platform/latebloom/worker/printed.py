@@ -66,6 +66,11 @@ class PrintedLines:
         self._allowance = _BURST
         self._refilled = time.monotonic()
 
+    def turn_to(self, trial: str | None) -> None:
+        """Trials that are open together share one allowance."""
+        self.end()
+        self.trial = trial
+
     def end(self) -> None:
         with self._lock:
             for stream in self._streams:

@@ -130,6 +130,12 @@ class ProcessState:
         self._python = PythonState()
         self._values = [(setting, setting.read()) for setting in _settings()]
 
+    def __repr__(self) -> str:
+        return repr([value for _, value in self._values if value is not _UNKNOWN])
+
+    def has_changed(self) -> bool:
+        return any(value is not _UNKNOWN and setting.read() != value for setting, value in self._values)
+
     def restore(self) -> None:
         self._python.restore()
         for setting, value in self._values:

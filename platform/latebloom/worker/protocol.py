@@ -85,7 +85,14 @@ class Interrupt:
     """Overtakes other commands: the open trial stops after its step and is closed."""
 
 
-Command = Open | Advance | Close | GetCheckpoint | RunTest | Interrupt
+@dataclass(frozen=True)
+class ForLanes:
+    """Under `search.stack`: commands, each with the number of its lane. Answered by `LanesWaiting`."""
+
+    commands: tuple[tuple[int, Any], ...]
+
+
+Command = Open | Advance | Close | GetCheckpoint | RunTest | Interrupt | ForLanes
 
 
 @dataclass(frozen=True)
@@ -167,6 +174,15 @@ class WorkerDied:
     detail: str
 
 
+@dataclass(frozen=True)
+class LanesWaiting:
+    """Some lanes have answered, or an `Interrupt` has come. The others go on with the next `ForLanes`."""
+
+    most_open: int | None  # trials, if it has found that it should hold fewer than it is given
+    member_steps: int  # that trials have taken in its stacks so far
+    stack_steps: int
+
+
 # These messages are events, and go into the record as they are.
 RecordedMessage = (
     ModelBuilt
@@ -182,7 +198,7 @@ RecordedMessage = (
     | WarningRaised
 )
 # Someone waits for these. The others can travel in bulk.
-UrgentMessage = Ready | Waiting | Closed | CheckpointFiles | WinnerTested | Failed | WorkerDied
+UrgentMessage = Ready | Waiting | Closed | CheckpointFiles | WinnerTested | Failed | WorkerDied | LanesWaiting
 Message = RecordedMessage | UrgentMessage | Heartbeat | Printed | CheckpointsDamaged
 
 

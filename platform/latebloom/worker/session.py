@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from typing import Protocol
 
 from latebloom.storage.events import CheckpointSaved, WarningRaised
@@ -47,20 +47,37 @@ class Program(Protocol):
     def close(self) -> None: ...
 
 
+@dataclass
+class Seat:
+    """The trial that a worker has in hand. Under `search.stack` each lane has one, and they take turns."""
+
+    stop: threading.Event
+    log: TaskLog = field(default_factory=TaskLog)  # of the command at hand
+    session: TrialSession | None = None
+    trial: str | None = None  # the one that an error is charged to
+
+
 class WorkerServices:
     def __init__(
         self, context: DistributedContext, send: Callable[[Message], None], stop: threading.Event, in_search: bool
     ) -> None:
         """Outside a search, no record would take a trial's MLflow calls or what it prints."""
         self.context = context
-        self.stop = stop
-        self.log = TaskLog()  # of the command at hand
+        self.seat = Seat(stop)
         self.printed = PrintedLines(send, context.rank)
         self.held: list[HeldTensor] = []  # the last trial's frozen weights, so that the next need not read or hash them
         self._send = send
         self._in_search = in_search
         self._next_heartbeat = 0.0
         self._state_when_built: ProcessState | None = None
+
+    @property
+    def stop(self) -> threading.Event:
+        return self.seat.stop
+
+    @property
+    def log(self) -> TaskLog:
+        return self.seat.log
 
     def report(self, message: Message) -> None:
         if self.context.rank == 0:
@@ -87,6 +104,10 @@ class WorkerServices:
 
     def note_process_state(self) -> None:
         self._state_when_built = ProcessState()
+
+    def changed_process_state(self) -> ProcessState | None:
+        """The present one, if a trial has changed one of torch's or the process's settings."""
+        return ProcessState() if self._state_when_built and self._state_when_built.has_changed() else None
 
     def reset_process(self) -> None:
         """Undo what the last trial did to the process, and to the calling thread."""

@@ -15,6 +15,7 @@ from latebloom.training.checkpoints import load_checkpoint
 from latebloom.training.evaluation import score_baselines, score_split
 from latebloom.training.learner import Learner
 from latebloom.training.parallel import DistributedContext
+from latebloom.training.task import Task
 from latebloom.training.weights import load_weights
 from latebloom.worker.code_history import has_no_file
 from latebloom.worker.protocol import Open, RunTest
@@ -33,6 +34,10 @@ class TaskProgram:
         name = None if reference.sources is None else version_of(reference.sources)
         self._present = TaskVersion(reference.build(), name, nullcontext())
         self._logged_when_built = services.log.take("")  # It holds for every trial.
+
+    @property
+    def task(self) -> Task:
+        return self._present.task
 
     def open(self, command: Open) -> TaskSession:
         """With the present code or, if an accepted edit has made its checkpoint unfit for that, with the earlier."""

@@ -2,6 +2,7 @@
 
 import gc
 import math
+from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -27,6 +28,7 @@ from latebloom.training.checkpoints import Checkpointer, deserialize
 from latebloom.training.evaluation import score_baselines, score_split
 from latebloom.training.events import Ending, Evaluation
 from latebloom.training.learner import Learner
+from latebloom.training.requests import Request
 from latebloom.training.trainer import Trainer
 from latebloom.training.weight_copies import recommend_saving_frozen_once
 from latebloom.training.weights import parameter_count
@@ -49,14 +51,14 @@ class TaskSession:
         self._reported_reads: ParamsRead | None = None
         self._has_ended = False
         learner = build_learner(services, command, version)
-        self._trainer = Trainer(learner, command.goal, [CsvLog()] if command.csv_log else [])
+        self.trainer = Trainer(learner, command.goal, [CsvLog()] if command.csv_log else [])
         self._checkpointer: Checkpointer | None = None  # None where the caller stores the checkpoints
         if command.folder is not None:
             facts = {"trial": self.name, "params": command.params, "loop": command.loop, VERSION: version.name}
             report_saved = partial(services.report_saved, self.name)
             folder = Store(command.folder)
             frozen_folder = folder.parent.parent / FROZEN  # SWEEP/trials/TRIAL
-            self._checkpointer = Checkpointer(self._trainer, folder, facts, report_saved, frozen_folder)
+            self._checkpointer = Checkpointer(self.trainer, folder, facts, report_saved, frozen_folder)
 
     def restore(self) -> None:
         command = self._command
@@ -65,12 +67,12 @@ class TaskSession:
                 self._services.report(CheckpointsDamaged(trial=self.name, names=damaged))
         elif command.files:
             saved = deserialize(command.files["state.pt"])
-            self._trainer.load_state_dict({**saved, "model": deserialize(command.files["model.pt"])})
+            self.trainer.load_state_dict({**saved, "model": deserialize(command.files["model.pt"])})
 
     def start(self) -> None:
         command = self._command
         services = self._services
-        trainer = self._trainer
+        trainer = self.trainer
         learner = trainer.learner
         if command.resume:
             self._logged_until = max(self._logged_until or self._position, self._position)
@@ -91,9 +93,19 @@ class TaskSession:
         self._reads.read()  # Most tasks have read everything by now, which ends the watching.
 
     def advance(self, until: int | None) -> Waiting | Closed:
-        trainer = self._trainer
+        try:
+            next(self.advancing(until))
+        except StopIteration as stop:
+            return stop.value
+        raise AssertionError("only a trainer in a stack makes requests")
+
+    def advancing(self, until: int | None) -> Generator[Request, None, Waiting | Closed]:
+        trainer = self.trainer
         evaluated_before = trainer.state.evaluated_epoch
-        for evaluation in trainer.run(until or trainer.learner.settings.epochs, self._is_interrupted):
+        for evaluation in trainer.run_with_requests(until or trainer.learner.settings.epochs, self._is_interrupted):
+            if isinstance(evaluation, Request):
+                yield evaluation
+                continue
             self._report_logged()
             if evaluation is not None:
                 self._services.report(self._evaluated(evaluation))
@@ -112,33 +124,33 @@ class TaskSession:
         return Waiting(trial=self.name, epoch=trainer.state.epoch, ending=trainer.ending, last_result=last_result)
 
     def close(self, ending: Ending | None) -> Closed:
-        ending = self._trainer.ending or ending
+        ending = self.trainer.ending or ending
         if self._checkpointer:
             self._checkpointer.save()
             self._checkpointer.flush()
             self._services.held = self._checkpointer.held
         self._has_ended = True
-        self._trainer.close()
-        self._trainer.callback_list.call("on_fit_end", ending)
+        self.trainer.close()
+        self.trainer.callback_list.call("on_fit_end", ending)
         self._report_logged()
         self._reads.close()
-        return Closed(trial=self.name, ending=ending, passes=_take_passes(self._trainer))
+        return Closed(trial=self.name, ending=ending, passes=_take_passes(self.trainer))
 
     def abandon(self, failed: Failed) -> Failed:
         self._reads.close()
-        self._trainer.close()
+        self.trainer.close()
         if not self._has_ended:
             with suppress(Exception):
                 if self._checkpointer:
                     self._checkpointer.salvage()
             with suppress(Exception):
-                self._trainer.callback_list.call("on_fit_end", Ending("error", failed.detail))
+                self.trainer.callback_list.call("on_fit_end", Ending("error", failed.detail))
             self._report_logged()
         return failed
 
     def checkpoint_files(self) -> CheckpointFiles:
-        state = self._trainer.state
-        saved = self._trainer.state_dict()
+        state = self.trainer.state
+        saved = self.trainer.state_dict()
         files = {}
         if saved is not None:
             files = {"model.pt": as_blob(saved.pop("model")), "state.pt": as_blob(saved)}
@@ -146,7 +158,7 @@ class TaskSession:
 
     @property
     def _position(self) -> tuple[int, int]:
-        return self._trainer.state.step, self._trainer.state.evaluated_epoch
+        return self.trainer.state.step, self.trainer.state.evaluated_epoch
 
     def _is_interrupted(self) -> bool:
         """The trainer asks this at every batch, which makes it the sign of life too."""
@@ -172,7 +184,7 @@ class TaskSession:
             samples=evaluation.samples,
             seconds=evaluation.seconds,
             metrics=evaluation.metrics,
-            passes=_take_passes(self._trainer),
+            passes=_take_passes(self.trainer),
         )
 
 

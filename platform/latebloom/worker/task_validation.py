@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from latebloom.config.loop_settings import LoopSettings, check_own_loop
 from latebloom.config.params import parameters
-from latebloom.config.sweep import ONLY_TASKS_ARE_SHARDED, TEST_METRIC, Sweep
+from latebloom.config.sweep import ONLY_TASKS_ARE_SHARDED, ONLY_TASKS_ARE_STACKED, TEST_METRIC, Sweep
 from latebloom.config.validation import check
 from latebloom.errors import InputError, SettingError, Skip
 from latebloom.worker.mlflow_capture import capture_mlflow
@@ -36,11 +36,12 @@ class Demands:
     metric: str
     register_as: str | None
     sharding: str = "none"
+    stack: int = 1
 
     @classmethod
     def of(cls, sweep: Sweep) -> "Demands":
         loop = sweep.configuration(sweep.space.middle())["loop"]
-        return cls(loop, sweep.metric, sweep.tracking.register_as, sweep.resources.sharding)
+        return cls(loop, sweep.metric, sweep.tracking.register_as, sweep.resources.sharding, sweep.search.stack)
 
     def check(self, is_task: bool) -> None:
         if is_task:
@@ -51,6 +52,8 @@ class Demands:
         check_own_loop(self.loop)
         if self.sharding != "none":
             raise SettingError("resources.sharding", ONLY_TASKS_ARE_SHARDED)
+        if self.stack > 1:
+            raise SettingError("search.stack", ONLY_TASKS_ARE_STACKED)
         if self.register_as:
             raise SettingError(
                 "tracking.register_as",

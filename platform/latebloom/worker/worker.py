@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -28,6 +29,7 @@ from latebloom.worker.protocol import (
     Closed,
     Command,
     Failed,
+    ForLanes,
     GetCheckpoint,
     Heartbeat,
     Message,
@@ -36,7 +38,8 @@ from latebloom.worker.protocol import (
     RunTest,
     Waiting,
 )
-from latebloom.worker.session import Program, TrialSession, WorkerServices
+from latebloom.worker.session import Program, Seat, WorkerServices
+from latebloom.worker.stack.lanes import Lanes
 from latebloom.worker.task_loading import TaskRef
 from latebloom.worker.task_program import TaskProgram
 from latebloom.worker.task_session import TaskSession
@@ -63,8 +66,7 @@ class Worker:
         self._until_closed = ExitStack()
         self._late_imports: LateImports | None = None
         self._program: Program | None = None
-        self._session: TrialSession | None = None
-        self._last_trial: str | None = None  # the one that an error is charged to
+        self._lanes: Lanes | None = None
         # A command's GPU work is in its own process. A rank has its GPU to itself, and must not wait for it after an
         # error, when it may be stuck in a collective.
         self._tends_gpu = context.device.type == "cuda" and not reference.command and not context.is_distributed
@@ -89,31 +91,52 @@ class Worker:
             self._send(Ready())
 
     def handle(self, command: Command) -> None:
-        services = self._services
+        if isinstance(command, ForLanes):
+            self.lanes().handle(command)
+            return
         if isinstance(command, Open):
             self._begin(command.trial, command.folder)
         elif isinstance(command, RunTest):
             self._begin(command.trial, command.checkpoint.rpartition("/")[0])
+        self.attempt(partial(self._carry_out, command), is_new=isinstance(command, Open) and not command.resume)
+
+    def attempt(self, work: Callable[[], object], is_new: bool = False) -> None:
+        """An error fails the trial at hand. `is_new` is for one that is being opened for the first time."""
+        services = self._services
         with services.capturing(services.log), on_storage_wait(services.beat):  # Waiting for storage is no hang.
             try:
-                self._carry_out(command)
+                work()
             except (Exception, SystemExit) as error:
-                never_opened = isinstance(command, Open) and not command.resume and self._session is None
-                if never_opened and (logged := services.log.take(str(self._last_trial))):
+                if is_new and self._seat.session is None and (logged := services.log.take(str(self._seat.trial))):
                     services.report(logged)
                 self._fail(error)
-        if self._tends_gpu and self._session is None:
+        if self._tends_gpu and self._seat.session is None:
             release_gpu_memory()  # Only here have the error and its frames let go of the trial.
+
+    def lanes(self) -> Lanes:
+        if self._lanes is None:
+            assert isinstance(self._program, TaskProgram)
+            self._lanes = Lanes(self, self._services, self._program)
+        return self._lanes
+
+    def take_seat(self, seat: Seat) -> None:
+        self._services.seat = seat
+        self._services.printed.turn_to(seat.trial if seat.session else None)
+
+    @property
+    def _seat(self) -> Seat:
+        return self._services.seat
 
     def close(self) -> None:
         """For a process that lives on, perhaps to hold another worker."""
-        session, self._session = self._session, None
+        session, self._seat.session = self._seat.session, None
         if session and not isinstance(session, TaskSession):  # It has a thread or a process.
             session.abandon(Failed(trial=session.name, detail="its worker was dismissed."))
         self._services.printed.end()
         if self._program:
             self._program.close()
         self._program = None
+        self._lanes = None
         self._until_closed.close()
         gc.unfreeze()
 
@@ -126,7 +149,7 @@ class Worker:
             self._late_imports = LateImports(reference)
             self._until_closed.enter_context(services.printed.taking_standard_streams())
         self._until_closed.enter_context(reference.recorded_code())
-        services.log = services.new_log(None)
+        services.seat.log = services.new_log(None)
         with services.capturing(services.log), ExitStack() as for_a_function:
             if self._context.is_distributed:
                 for_a_function.enter_context(keeping_process_group())
@@ -141,19 +164,19 @@ class Worker:
         return program
 
     def _begin(self, trial: str, folder: str | None) -> None:
-        self._last_trial = trial
-        self._session = None
-        self._services.log = self._services.new_log(None if folder is None else Store(folder))
+        self._seat.trial = trial
+        self._seat.session = None
+        self._services.seat.log = self._services.new_log(None if folder is None else Store(folder))
         self._services.printed.begin(trial)
         self._services.reset_process()
 
     def _carry_out(self, command: Command) -> None:
         program = self._program
-        session = self._session
+        session = self._seat.session
         if isinstance(command, Open) and program:
-            self._session = program.open(command)
+            self._seat.session = program.open(command)
             self._report_late_imports()
-            self._session.start()
+            self._seat.session.start()
         elif isinstance(command, RunTest) and isinstance(program, TaskProgram):
             tested = program.test(command)
             self._services.printed.end()
@@ -161,16 +184,16 @@ class Worker:
         elif session is None:
             return  # The trial failed before this command arrived.
         elif isinstance(command, Advance):
-            self._answer(session.advance(command.until))
+            self.answer(session.advance(command.until))
         elif isinstance(command, Close):
-            self._answer(session.close(command.ending))
+            self.answer(session.close(command.ending))
         elif isinstance(command, GetCheckpoint) and isinstance(session, TaskSession):
             self._services.report(session.checkpoint_files())
 
-    def _answer(self, answer: Waiting | Closed) -> None:
+    def answer(self, answer: Waiting | Closed) -> None:
         self._report_late_imports()
         if isinstance(answer, Closed):
-            self._session = None
+            self._seat.session = None
             self._services.printed.end()
         self._services.report(answer)
 
@@ -179,12 +202,12 @@ class Worker:
             self._services.report(SourcesFound(sources=sources))
 
     def _fail(self, error: BaseException) -> None:
-        failed = describe_failure(self._last_trial, error)
-        session, self._session = self._session, None
+        failed = describe_failure(self._seat.trial, error)
+        session, self._seat.session = self._seat.session, None
         if session:
             failed = session.abandon(failed)
         if self._tends_gpu and not failed.left_running and is_gpu_spoilt():
             failed = replace(failed, device_failed=True)
         self._services.printed.end()
-        logger.debug("Rank %d failed in %s.", self._context.rank, self._last_trial, exc_info=error)
+        logger.debug("Rank %d failed in %s.", self._context.rank, self._seat.trial, exc_info=error)
         self._send(failed)

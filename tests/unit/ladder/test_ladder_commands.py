@@ -34,7 +34,10 @@ def test_status_list_and_eval_tell_of_the_target(tmp_path, capsys):
     data = printed_json(capsys, status, "l", dir)
     assert (data["status"], data["best"]["params"]["width"]) == ("finished", 32)
     assert [step["best_value"] for step in data["steps"]] == [step.best.best_value for step in result.steps]
-    assert [trial["sweep"] for trial in data["trials"]] == ["l-target", *sorted(4 * [s.name for s in result.steps])[::-1]]
+    assert [trial["sweep"] for trial in data["trials"]] == [
+        "l-target",
+        *sorted(4 * [s.name for s in result.steps])[::-1],
+    ]
     listed = {sweep["name"]: sweep for sweep in printed_json(capsys, list_sweeps, dir)["sweeps"]}
     assert (listed["l"]["trials"], listed["l"]["best_value"]) == (13, result.best.best_value)
     scored = printed_json(capsys, evaluate, "l", dir=dir)

@@ -57,7 +57,10 @@ def test_the_steps_share_the_budget_and_the_target_is_one_run_that_takes_the_reg
 
 def test_an_override_of_how_to_run_holds_for_every_step_unless_a_later_one_names_a_step(read):
     assert [step.search.trials for step in steps_of(read("search.trials=2"))] == [2, 2]
-    assert [step.search.trials for step in steps_of(read("search.trials=2", "ladder.steps.1.search.trials=3"))] == [2, 3]
+    assert [step.search.trials for step in steps_of(read("search.trials=2", "ladder.steps.1.search.trials=3"))] == [
+        2,
+        3,
+    ]
     sweep = read("resources.cpus=1")
     assert all("resources.cpus" not in entry.values for entry in sweep.ladder.entries)
 

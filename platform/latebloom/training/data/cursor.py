@@ -31,6 +31,15 @@ class Cursor:
         self._next_pass(state)
         return True
 
+    def batches_left(self, state: TrainerState) -> int:
+        """In the pass under way. 1 if its length is unknown."""
+        source = self._source
+        if source.length is None:
+            return 1
+        return (
+            source.length - state.data_offset + (0 if source.drop_last else source.batch_size - 1)
+        ) // source.batch_size
+
     def _next_pass(self, state: TrainerState) -> None:
         state.data_pass += 1
         state.data_offset = 0

@@ -54,7 +54,7 @@ class ScaledOptimizer:
         factors = {"lr": rate, "weight_decay": decay, "eps": scaling.gradient}
         return group | {key: group[key] * factor for key, factor in factors.items() if key in group}
 
-    def _split_groups(self) -> list[dict[str, Any]]:
+    def split_groups(self) -> list[dict[str, Any]]:
         groups = []
         for group in self._optimizer.param_groups:
             members: dict[TensorScaling, list[Tensor]] = {}
@@ -70,7 +70,7 @@ class ScaledOptimizer:
         own_groups = optimizer.param_groups
 
         def split(*_: Any) -> None:
-            optimizer.param_groups = self._split_groups()
+            optimizer.param_groups = self.split_groups()
 
         def join(*_: Any) -> None:
             optimizer.param_groups = own_groups
@@ -82,6 +82,9 @@ class ScaledOptimizer:
             finally:
                 join()
 
+    def clip_factor(self, weight: Tensor) -> float:
+        return self._scaling(weight).sgd_rate ** 0.5
+
     @torch.no_grad()
     def clip(self, weights: Sequence[Tensor], max_norm: float, parallelism: Parallelism) -> None:
         """Each gradient's norm counts at its size for the base width, or the readout's would take over as it grows."""
@@ -92,7 +95,7 @@ class ScaledOptimizer:
                 if weight.grad.is_sparse:
                     weight.grad = weight.grad.coalesce()
                 gradients.append(weight.grad.values() if weight.grad.is_sparse else weight.grad)
-                factors.append(self._scaling(weight).sgd_rate ** 0.5)
+                factors.append(self.clip_factor(weight))
         if gradients:
             norms = torch._foreach_mul(parallelism.norms(gradients).unbind(), factors)
             factor = clipping_factor(torch.linalg.vector_norm(torch.stack(norms)), max_norm)

@@ -1,0 +1,1 @@
+"""Several trials' steps and evaluations, computed at once under `torch.func.vmap`."""

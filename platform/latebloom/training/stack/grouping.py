@@ -1,0 +1,77 @@
+"""Which members can share a stack."""
+
+from collections.abc import Hashable, Iterable, Sequence
+
+from latebloom.config.values import identity
+from latebloom.training.stack.checking import fingerprint_of
+from latebloom.training.stack.member import Member
+from latebloom.training.stack.obstacles import obstacle
+from latebloom.training.stack.optimizers import counts_differ, optimizer_shape
+from latebloom.training.stack.varying import Path, describe_path, value_at
+
+
+def prepare(member: Member) -> bool:
+    """Look at it as it is now. False if it must first take a step alone, to show which weights get a gradient."""
+    is_settled = member.is_checked and not member.trainer.callback_list.may_change_model and not member.own_state()
+    if member.obstacle or (is_settled and not member.train_step.averaging.started):
+        return True
+    member.enter()
+    member.obstacle = obstacle(member)
+    if member.obstacle:
+        return True
+    layout = [[(id(weight), weight.requires_grad) for weight in group["params"]] for group in member.groups]
+    if layout != member.layout:
+        member.layout = layout
+        member.trained = []
+        return False
+    fingerprint = fingerprint_of(member)
+    member.tensors = dict(member.model.named_parameters()) | dict(member.model.named_buffers())
+    if fingerprint != member.fingerprint or not member.trained:
+        member.is_checked = member.are_scores_checked = False
+    member.fingerprint = fingerprint
+    if not member.trained:
+        groups = member.train_step.optimization.groups_in_effect()
+        member.trained = [
+            own for group in groups if (own := [each for each in group["params"] if each.grad is not None])
+        ]
+        if not member.trained:
+            member.obstacle = "none of its weights has a gradient"
+        elif counts_differ(member):
+            member.obstacle = "its weights have had different numbers of updates"
+    member.kind = fingerprint.digest, optimizer_shape(member)
+    return True
+
+
+class Grouping:
+    """Members go together if they are of one kind, and share the values that a stack has failed to let differ."""
+
+    def __init__(self) -> None:
+        self._pinned: list[Path] = []
+
+    def pin(self, paths: Iterable[Path]) -> bool:
+        """Returns whether any is new."""
+        new = [path for path in paths if path not in self._pinned]
+        self._pinned += new
+        return bool(new)
+
+    def groups(self, members: Sequence[Member]) -> list[list[Member]]:
+        by_key: dict[Hashable, list[Member]] = {}
+        for member in members:
+            by_key.setdefault((member.kind, *(_shown(member, path) for path in self._pinned)), []).append(member)
+        return list(by_key.values())
+
+    def why_apart(self, member: Member, other: Member) -> str:
+        """A clause that follows "trains alone, because"."""
+        assert member.fingerprint is not None and other.fingerprint is not None
+        differing = (describe_path(path) for path in self._pinned if _shown(member, path) != _shown(other, path))
+        what = member.fingerprint.difference(other.fingerprint) or next(differing, "the optimizer's groups")
+        return (
+            f"the trials differ in {what}, which a stack's members must share. A choice of few values would group them"
+        )
+
+
+def _shown(member: Member, path: Path) -> str | None:
+    try:
+        return identity(value_at(member, path))
+    except (AttributeError, KeyError):  # Its `when` does not hold.
+        return None

@@ -1,0 +1,72 @@
+"""The members' weights, buffers and optimizer state, copied side by side and back again.
+
+A stack lasts for one stretch of steps. Between two, each member is an ordinary trial that holds all its own state.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from latebloom.training.stack.member import Member
+
+
+class Rows:
+    """Tensors of several shapes for each member, as the rows of one matrix, so that one operation updates them all."""
+
+    def __init__(self, like: Sequence[Tensor], members: int) -> None:
+        sizes = [tensor.numel() for tensor in like]
+        self.flat = like[0].new_empty(members, sum(sizes))  # (members, elements)
+        columns = self.flat.split(sizes, dim=1)
+        self.views = [column.view(members, *tensor.shape) for column, tensor in zip(columns, like, strict=True)]
+
+    @classmethod
+    def of(cls, tensors: Sequence[Sequence[Tensor]]) -> "Rows":
+        """`tensors` has a list for each member."""
+        rows = cls(tensors[0], len(tensors))
+        with torch.no_grad():
+            for view, column in zip(rows.views, zip(*tensors, strict=True), strict=True):
+                view.copy_(torch.stack(column))
+        return rows
+
+    def write(self, tensors: Sequence[Sequence[Tensor | None]]) -> None:
+        for view, column in zip(self.views, zip(*tensors, strict=True), strict=True):
+            write_back(column, view)
+
+
+@torch.no_grad()
+def write_back(targets: Sequence[Tensor | None], stacked: Tensor) -> None:
+    for target, row in zip(targets, stacked.unbind(), strict=True):
+        if target is not None:
+            target.copy_(row)
+
+
+def trained_weights(member: Member) -> list[Tensor]:
+    return [weight for group in member.trained for weight in group]
+
+
+@torch.no_grad()
+def stack_by_name(members: Sequence[Member], names: Sequence[str]) -> dict[str, Tensor]:
+    return {name: torch.stack([member.tensors[name] for member in members]) for name in names}
+
+
+class StackedWeights:
+    def __init__(self, members: Sequence[Member]) -> None:
+        self._members = members
+        self._own = list(map(trained_weights, members))
+        self.rows = Rows.of(self._own)
+        self.gradients = Rows(self._own[0], len(members))
+        self.leaves = [view.detach().requires_grad_() for view in self.rows.views]
+        names = {id(tensor): name for name, tensor in members[0].tensors.items()}
+        trained = [names[id(weight)] for weight in self._own[0]]
+        others = stack_by_name(members, [name for name in members[0].tensors if name not in trained])
+        self.buffers = {name: others[name] for name, _ in members[0].model.named_buffers()}
+        self.by_name = others | dict(zip(trained, self.leaves, strict=True))
+
+    def write(self) -> None:
+        self.rows.write(self._own)
+        for name, stacked in self.buffers.items():
+            write_back([member.tensors[name] for member in self._members], stacked)
+
+    def write_gradients(self) -> None:
+        self.gradients.write([[weight.grad for weight in weights] for weights in self._own])
