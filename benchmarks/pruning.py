@@ -1,6 +1,6 @@
 """Replay schedulers on recorded curves, and print the figures of docs/pruning.md.
 
-Usage: python benchmarks/pruning.py FOLDER [budget] [seconds] [trials] [pauses] [decision] [--held-out] [OPTIONS]
+Usage: python benchmarks/pruning.py FOLDER [budget] [seconds] [trials] [pauses] [stacks] [decision] [OPTIONS]
 
 FOLDER holds the taskset_*, lcbench_*, nasbench_*, nmtlc_* and grokking_* tables. Those in benchmarks/tables join them.
 --held-out keeps to the tables that `promote` was not tuned on.
@@ -42,7 +42,7 @@ TUNED_ON = (
     "lcbench_blood_transfusion",
     "grokking_subtraction",
 )
-PARTS = ("budget", "seconds", "trials", "pauses", "decision")
+PARTS = ("budget", "seconds", "trials", "pauses", "stacks", "decision")
 
 
 def load(folder: Path, metrics: dict[str, list[str]], held_out: bool = False, with_seconds: bool = False) -> Tables:
@@ -134,6 +134,19 @@ def costly_pauses(tables: Sequence[Curves], fraction: float, trials: int | None,
     show(limit, workers, f"{fraction:.0%}", *cells, f"{statistics.fmean(result.regret for result in ideal):.3f}")
 
 
+def stacks(title: str, tables: Sequence[Curves], trials: int | None, budget: int | None, repeats: int) -> None:
+    """Two workers with `search.stack: 32` are 64 to the scheduler, and their epochs keep step."""
+    tables = [table for table in tables if len(table.curves) >= (trials or 0)]
+    cells = []
+    for workers in (2, 64):
+        results = [replay(table, Promote, budget, workers, repeats, trials=trials) for table in tables]
+        lengths = [o.epochs / table.horizon for table, each in zip(tables, results, strict=True) for o in each.outcomes]
+        busy = [outcome.epochs / outcome.duration for each in results for outcome in each.outcomes]
+        figures = (statistics.fmean(values) for values in ([each.regret for each in results], lengths, busy))
+        cells += map(format, figures, (".3f", ".1f", ".1f"))
+    show(title, f"{trials} trials" if trials else f"budget {budget}", *cells)
+
+
 def by_seconds(tables: Tables, budget: int, workers: int, repeats: int) -> None:
     for name, table in tables.items():
         weighed, ignored = (replay(table, Promote, budget, workers, repeats, shows_seconds=on) for on in (True, False))
@@ -208,6 +221,12 @@ def main() -> None:
         for limit, workers in ((4, 1), (12, 1), (12, 4), (None, 1)):
             for fraction in (0.02, 0.25):
                 costly_pauses(pooled, fraction, limit, workers, arguments.repeats)
+    if "stacks" in parts:
+        columns = [f"{name}: {what}" for name in ("2", "2 x 32") for what in ("regret", "whole trials", "at once")]
+        heading(f"Stacks, {arguments.repeats} repeats", "tables", "limit", *columns)
+        for title, tables in groups.items():
+            for trials, budget in ((80, None), (None, 20)):
+                stacks(title, list(tables.values()), trials, budget, arguments.repeats)
     if "decision" in parts:
         decision_time(10_000)
 

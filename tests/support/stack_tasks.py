@@ -1,6 +1,7 @@
 """Small tasks of the kinds that a stack must take, or must refuse."""
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -200,6 +201,27 @@ class Meddled(Blobs):
         return [Thaw()]
 
 
+class Fault(lb.Callback):
+    def __init__(self, kind):
+        self.kind = kind
+
+    def on_fit_start(self, start):
+        self.model = start.model
+
+    def on_epoch_start(self, epoch):
+        if epoch == 2 and self.kind == "nan":
+            self.model[0].weight.data[0, 0] = float("nan")
+        if epoch == 3 and self.kind == "raise":
+            raise ZeroDivisionError("the user's own mistake")
+
+
+class Faulty(Blobs):
+    def callbacks(self, hp):
+        if hp.get("fault") == "skip":
+            raise lb.Skip("impossible")
+        return [Fault(hp.get("fault"))]
+
+
 def stack_sweep(task=Blobs, params=None, loop=None, stack=8, search=None, **keys):
     return lb.Sweep(
         name="s",
@@ -226,3 +248,16 @@ def search_stacked(dir, sweep, workers=1, intercept=None):
     run.stacked = counts[0] / max(steps, 1)
     run.mean_size = counts[0] / max(counts[1], 1)
     return run
+
+
+def assert_as_alone(run, task, trials=None, tolerance=1e-4):
+    assert run.error is None
+    for trial in trials or run.state.trials.values():
+        loop = {**trial.loop, "epochs": run.state.sweep["loop"]["epochs"]}
+        rows = lb.fit(task(), trial.given_params, callbacks=[lb.Statistics()], device="cpu", **loop).history
+        by_epoch = {row["epoch"]: row for row in rows}
+        assert trial.evaluations
+        for evaluation in trial.evaluations:
+            found = {name: value for name, value in trial.all_metrics(evaluation).items() if "second" not in name}
+            assert found == pytest.approx({name: by_epoch[evaluation.epoch][name] for name in found}, abs=tolerance)
+            assert evaluation.step == by_epoch[evaluation.epoch]["step"]

@@ -77,6 +77,7 @@ def _on_resuming(sweep: "Sweep", dir: str) -> list[str]:
 def _try_task(sweep: "Sweep", reference: "TaskRef", point: "Point") -> tuple[list[str], list[str]]:
     from latebloom.results.formatting import format_duration
     from latebloom.search.dry_run import dry_run
+    from latebloom.search.stack_dry_run import stack_advice
 
     tried = dry_run(sweep, reference, point)
     more = dict.fromkeys(tried.unfinished, "more than ")
@@ -93,6 +94,7 @@ def _try_task(sweep: "Sweep", reference: "TaskRef", point: "Point") -> tuple[lis
         cost.append("The model was tried unsharded. What sharding refuses shows in a search's first trial.")
     elif sweep.resources.sharding != "none":
         cost.append("Nothing is sharded, as resources.workers is 1.")
+    cost += stack_advice(sweep, reference, tried)
     facts = [
         f"The middle configuration has {tried.parameters:,} parameters. Samples: {samples}.",
         f"It reports {reported}." if reported else "Warning: it diverged within its first steps.",

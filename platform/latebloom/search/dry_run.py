@@ -42,6 +42,7 @@ class DryRun:
     unfinished: set[str]  # the streams that have more samples than were counted
     metrics: dict[str, float]
     steps: int  # in a whole trial
+    step_seconds: float
     trial_seconds: float
     may_never_end: bool  # whether a pass that nothing limits had not ended
     warnings: list[str]
@@ -214,6 +215,7 @@ def dry_run(sweep: Sweep, reference: TaskRef | None = None, point: Point | None 
         unfinished=sizes.unfinished,
         metrics=tried.metrics,
         steps=round(steps * fraction),
+        step_seconds=stopwatch.fastest["train"],
         trial_seconds=min(seconds * fraction, whole.max_seconds or seconds),
         may_never_end=sizes.may_never_end,
         warnings=list(warnings.values()),

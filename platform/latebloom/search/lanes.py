@@ -165,8 +165,9 @@ class StackController(SearchController):
             if worker.job is None:
                 break
         for lane in commands:
-            if job := self._workers[lane].job:
-                host.lane_of[job.trial] = lane
+            worker = self._workers[lane]
+            if worker.job and worker.job_sent:  # Until then another lane may still be closing its trial.
+                host.lane_of[worker.job.trial] = lane
         self._hold_suspects(host, commands)
         return [(host.lanes.index(lane), command) for lane, own in commands.items() for command in own]
 

@@ -4,27 +4,12 @@ import pytest
 
 import latebloom as lb
 from support import stack_tasks as tasks
-from support.stack_tasks import search_stacked, stack_sweep
+from support.stack_tasks import assert_as_alone, search_stacked, stack_sweep
 
 pytestmark = pytest.mark.slow
 
 DECAY = {"weight_decay": {"loguniform": [1e-3, 1]}}
 SEEDS = {"seed": {"int": [0, 1000]}}
-
-
-def assert_as_alone(run, task, tolerance=1e-4):
-    assert run.error is None
-    for trial in run.state.trials.values():
-        loop = {**trial.loop, "epochs": run.state.sweep["loop"]["epochs"]}
-        rows = lb.fit(task(), trial.given_params, callbacks=[lb.Statistics()], device="cpu", **loop).history
-        by_epoch = {row["epoch"]: row for row in rows}
-        assert trial.evaluations
-        for evaluation in trial.evaluations:
-            found = {name: value for name, value in trial.all_metrics(evaluation).items() if "second" not in name}
-            assert found == pytest.approx({name: by_epoch[evaluation.epoch][name] for name in found}, abs=tolerance)
-            assert (evaluation.step, evaluation.samples) == tuple(
-                by_epoch[evaluation.epoch][k] for k in ("step", "samples")
-            )
 
 
 CASES = {
@@ -63,7 +48,7 @@ CASES = {
 def test_a_stack_gives_what_each_trial_would_alone(tmp_path, task, params, loop):
     run = search_stacked(tmp_path, stack_sweep(task, params, loop))
     assert not [topic for topic in run.state.warnings if topic.startswith("stack")]
-    assert run.stacked > 0.85
+    assert run.stacked > 0.8
     assert run.mean_size == 6
     assert_as_alone(run, task)
 
@@ -80,7 +65,7 @@ def test_a_stack_gives_what_each_trial_would_alone(tmp_path, task, params, loop)
 )
 def test_trials_are_grouped_by_what_cannot_differ_in_a_stack(tmp_path, task, params, size):
     run = search_stacked(tmp_path, stack_sweep(task, params, search={"trials": 8}))
-    assert run.stacked > 0.85
+    assert run.stacked > 0.8
     assert run.mean_size >= size
     assert_as_alone(run, task)
 

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from latebloom.training import rng
 from latebloom.training.means import Sums
-from latebloom.training.stack.fingerprint import Fingerprint, take_fingerprint
 from latebloom.training.stack.member import Member
 from latebloom.training.stack.steps import Stack
 from latebloom.training.stack.tensors import trained_weights
@@ -34,10 +33,6 @@ class LoneStep:
     has_draws: bool
     seconds: float
     activation_bytes: int
-
-
-def fingerprint_of(member: Member) -> Fingerprint:
-    return take_fingerprint(member.model, member.learner.task, member.learner.hp, member.own_state())
 
 
 def check_step(template: Member, members: Sequence[Member], on_stack: Callable[[Stack], None]) -> list[LoneStep]:
@@ -147,9 +142,6 @@ def _lone_step(member: Member, seeded: rng.Snapshot, is_training: Callable[[nn.M
     after = rng.Snapshot.take(device)
     if random.getstate() != seeded.python or not _are_equal(after.numpy, seeded.numpy):
         raise Mismatch("it draws from NumPy or `random` in a step, and a stack would give all members the same draws")
-    assert member.fingerprint is not None
-    if changed := fingerprint_of(member).difference(member.fingerprint):
-        raise Mismatch(f"a step changes {changed}, which a stack would do for one member only")
     with_gradient = [weight for weight in member.train_step.optimization.parameters() if weight.grad is not None]
     if set(map(id, with_gradient)) != set(map(id, weights)):
         raise Mismatch("which of its weights get a gradient changes from step to step")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
+from weakref import ref
 
 import numpy as np
 import torch
@@ -114,6 +115,8 @@ class _Describer:
             return "method", self._describe((value.__func__, value.__self__), depth)
         if kind is BuiltinFunctionType:
             return value.__qualname__, self._describe(value.__self__, depth)
+        if kind is ref:
+            return self._describe(value(), depth)
         if kind is partial:
             return "partial", self._describe((value.func, value.args, value.keywords), depth)
         if hasattr(value, "__dict__") and not hasattr(kind, "__slots__") and not isinstance(value, dict | list):

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Sequence
 
 from latebloom.config.values import identity
-from latebloom.training.stack.checking import fingerprint_of
+from latebloom.training.stack.fingerprint import take_fingerprint
 from latebloom.training.stack.member import Member
 from latebloom.training.stack.obstacles import obstacle
 from latebloom.training.stack.optimizers import counts_differ, optimizer_shape
@@ -11,7 +11,10 @@ from latebloom.training.stack.varying import Path, describe_path, value_at
 
 
 def prepare(member: Member) -> bool:
-    """Look at it as it is now. False if it must first take a step alone, to show which weights get a gradient."""
+    """Look at it as it is now. False if it must first take a step alone.
+
+    One such step shows which weights get a gradient, and a second whether a step changes anything but tensors.
+    """
     is_settled = member.is_checked and not member.trainer.callback_list.may_change_model and not member.own_state()
     if member.obstacle or (is_settled and not member.train_step.averaging.started):
         return True
@@ -23,8 +26,15 @@ def prepare(member: Member) -> bool:
     if layout != member.layout:
         member.layout = layout
         member.trained = []
+        member.fingerprint = None
         return False
-    fingerprint = fingerprint_of(member)
+    fingerprint = take_fingerprint(member.model, member.learner.task, member.learner.hp, member.own_state())
+    if member.fingerprint is None:
+        member.fingerprint = fingerprint
+        return False
+    if not member.trained and (changed := fingerprint.difference(member.fingerprint)):
+        member.obstacle = f"a step changes {changed}, which a stack would do for one member only"
+        return True
     member.tensors = dict(member.model.named_parameters()) | dict(member.model.named_buffers())
     if fingerprint != member.fingerprint or not member.trained:
         member.is_checked = member.are_scores_checked = False

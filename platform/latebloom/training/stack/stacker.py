@@ -56,10 +56,6 @@ class Stacker:
         self._grouping = Grouping()
         self._varying: Varying | None = None  # of the stack at hand
 
-    def gain(self, member: Member, size: int) -> float | None:
-        """How many times faster a step of its kind has been in stacks of that size."""
-        return self._kinds[member.kind].pace.gain(size)
-
     def take_steps(self, wanted: Mapping[Member, StepsWanted]) -> list[Member]:
         """Returns the members whose requests are answered. The others wait, for those behind to catch up."""
         unprepared = [member for member in wanted if not prepare(member)]
@@ -111,7 +107,7 @@ class Stacker:
         try:
             with self._quietly():
                 if newcomers := [member for member in members if not member.is_checked]:
-                    self._check(members[0], newcomers, kind)
+                    self._check(members[0], newcomers, kind, wanted)
                     if len(members) < min(len(behind), kind.most) or len(members) > kind.most:
                         return []
                 self._train(members, steps, kind, wanted)
@@ -132,8 +128,12 @@ class Stacker:
     def _note_stack(self, stack: Stack) -> None:
         self._varying = stack.model.varying
 
-    def _check(self, template: Member, newcomers: list[Member], kind: _Kind) -> None:
+    def _check(
+        self, template: Member, newcomers: list[Member], kind: _Kind, wanted: Mapping[Member, StepsWanted]
+    ) -> None:
+        begun = time.perf_counter()
         for member, step in zip(newcomers, check_step(template, newcomers, self._note_stack), strict=True):
+            wanted[member].seconds += (time.perf_counter() - begun) / len(newcomers)
             member.is_checked = True
             kind.pace.note_alone(step.seconds)
             if kind.activation_bytes is None:
@@ -158,7 +158,7 @@ class Stacker:
             self.stack_steps += stack.steps
             for member in members if stack.steps else ():
                 wanted[member].taken = stack.steps
-                wanted[member].seconds = seconds / len(members)
+                wanted[member].seconds += seconds / len(members)
                 wanted[member].error = stack.errors.get(member)
         is_whole_epoch = stack.steps == members[0].trainer.state.epoch_steps == wanted[members[0]].most
         kind.failures = 0

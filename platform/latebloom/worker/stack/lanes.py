@@ -66,6 +66,10 @@ class Lanes:
     def members(self) -> list[Member]:
         return [lane.member for lane in self._lanes.values() if lane.member]
 
+    @property
+    def has_work(self) -> bool:
+        return any(lane.commands or lane.request for lane in self._lanes.values())
+
     def handle(self, delivery: ForLanes) -> None:
         """Trains until a lane has something to tell, and then says `LanesWaiting`."""
         for number, command in delivery.commands:
