@@ -135,11 +135,11 @@ def costly_pauses(tables: Sequence[Curves], fraction: float, trials: int | None,
 
 
 def stacks(title: str, tables: Sequence[Curves], trials: int | None, budget: int | None, repeats: int) -> None:
-    """Two workers with `search.stack: 32` are 64 to the scheduler, and their epochs keep step."""
+    """Two workers, without `search.stack` and with 32. A budget counts epochs, which a stack makes cheaper."""
     tables = [table for table in tables if len(table.curves) >= (trials or 0)]
     cells = []
-    for workers in (2, 64):
-        results = [replay(table, Promote, budget, workers, repeats, trials=trials) for table in tables]
+    for stack in (1, 32):
+        results = [replay(table, Promote, budget, 2, repeats, trials=trials, stack=stack) for table in tables]
         lengths = [o.epochs / table.horizon for table, each in zip(tables, results, strict=True) for o in each.outcomes]
         busy = [outcome.epochs / outcome.duration for each in results for outcome in each.outcomes]
         figures = (statistics.fmean(values) for values in ([each.regret for each in results], lengths, busy))

@@ -53,6 +53,7 @@ def replay(
     trials: int | None = None,
     pause_cost: float = 0,
     shows_seconds: bool = True,
+    stack: int = 1,
 ) -> Replay:
     """`budget` counts full-length runs and `trials` configurations. One seed gives every scheduler the same order.
 
@@ -63,7 +64,7 @@ def replay(
     coordinates = Coordinates(table.curves) if make_sampler else None
     epochs = None if budget is None else round(budget * table.horizon)
     unit = table.epoch_seconds
-    limit = RemainingBudget(trials, epochs, workers)
+    limit = RemainingBudget(trials, epochs, workers, stack=stack)
     outcomes = []
     for repeat in range(repeats):
         own_seed = (seed << 32) + repeat
@@ -129,10 +130,10 @@ class _Search:
     def _fill_workers(self, still_open: _Trial | None = None) -> None:
         """A trial that is chosen again at once by the worker that has it is never paused."""
         limit = self._budget
-        while len(self._running) < limit.workers and self._epochs_left >= 1:
+        while len(self._running) < limit.workers * limit.stack and self._epochs_left >= 1:
             trials = None if limit.trials is None else limit.trials - len(self._trials)
             epochs = None if limit.epochs is None else self._epochs_left
-            job = self._scheduler.choose(RemainingBudget(trials, epochs, limit.workers, self._now, is_wall_time=False))
+            job = self._scheduler.choose(replace(limit, trials=trials, epochs=epochs, elapsed=self._now, is_wall_time=False))
             if job is None:
                 return
             trial = self._new_trial() if isinstance(job, NewTrial) else self._paused.pop(job.trial)

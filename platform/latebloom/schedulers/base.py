@@ -39,6 +39,7 @@ class RemainingBudget:
     workers: int
     elapsed: float = 0.0  # the search's wall time so far, in epochs of one worker; known only where pauses cost time
     is_wall_time: bool = True  # so that one trial can use only one worker's part of `epochs`
+    stack: int = 1  # trials that each worker trains at once. Unlike an idle worker, an empty place costs nothing.
 
 
 class Scheduler(ABC):

@@ -89,6 +89,8 @@ class Promote(Scheduler):
         self._past_peak = Standings()  # ended after their best epoch
         self._changed: set[int] = set()  # since the last two were brought up to date
         self._between_rungs: dict[int, _Trial] = {}  # paused on the way to a rung, which they have already earned
+        self._is_waiting_for_stack = False
+        self._under_way: dict[int, int] = {}  # the epoch that each trial with a job trains to
         self._timed_epochs = 0
         self._seconds = 0.0
 
@@ -149,6 +151,7 @@ class Promote(Scheduler):
         if state is None:
             return
         self._wake(state)
+        self._under_way.pop(state.number, None)
         if not state.ended:
             self._unpruned.add_ending(state.epoch, state.failed)
         state.ended = True
@@ -174,6 +177,7 @@ class Promote(Scheduler):
     def review(self, trial: str, epoch: int) -> Job | None:
         state = self._trial(trial)
         self._changed.add(state.number)
+        self._under_way.pop(state.number, None)
         state.epoch = max(state.epoch, epoch)
         if state.epoch >= self.epochs:
             return None
@@ -218,7 +222,7 @@ class Promote(Scheduler):
         self._wake(state)
         if state.level >= 0:
             self._rungs[state.level].promoted.add(state.number)
-        state.until = self._next_stop(state.epoch)
+        state.until = self._under_way[state.number] = self._next_stop(state.epoch)
         return Job(state.name, state.until)
 
     def _price(self, state: _Trial) -> int:
@@ -229,12 +233,12 @@ class Promote(Scheduler):
     def choose(self, budget: RemainingBudget) -> Job | NewTrial | None:
         epochs_left = math.inf if budget.epochs is None else budget.epochs
         state = self._next_to_continue(budget, epochs_left)
-        idle = state is None and budget.trials == 0
+        idle = state is None and (budget.trials == 0 or self._is_waiting_for_stack)
 
         # Keep enough of the budget for the leader to reach the horizon.
         cost = self._stops[0] if state is None else self._next_stop(state.epoch) - state.epoch + self._price(state)
         left_after = epochs_left - cost
-        reserve = max(budget.workers if budget.is_wall_time else 1, _SLACK)
+        reserve = max(budget.workers * budget.stack if budget.is_wall_time else 1, _SLACK)
         if idle or budget.epochs is not None:
             leader = self._leader(epochs_left)
             if leader is not None:
@@ -283,6 +287,7 @@ class Promote(Scheduler):
         return rank_findings(self._rungs, (leader.name, leader.number) if leader else None, self._trusts())
 
     def _next_to_continue(self, budget: RemainingBudget, epochs_left: float) -> _Trial | None:
+        self._is_waiting_for_stack = False
         if self._between_rungs:
             return next(iter(self._between_rungs.values()))
         trusts = self._trusts()
@@ -299,6 +304,10 @@ class Promote(Scheduler):
         if not closing:
             return self._due(fractions, trusts)
         state = self._due_at_close(policy, fractions, trusts)
+        if budget.stack > 1 and self._under_way:
+            # The last epochs would all be handed out at once, before the results that show who deserves them.
+            self._is_waiting_for_stack = state is None or min(self._under_way.values()) <= state.epoch
+            return None if self._is_waiting_for_stack else state
         if state is None and policy is _LEAN:
             return self._runner_up(fractions, trusts)
         return state

@@ -84,11 +84,11 @@ class Planner:
     def is_assigned(self, trial: str) -> bool:
         return trial in self._assigned
 
-    def next_job(self, all_idle: bool, workers: int = 1) -> Assignment | None:
+    def next_job(self, all_idle: bool, workers: int = 1, stack: int = 1) -> Assignment | None:
         """`all_idle` says that no worker has a job, so that a stage with nothing more to give is over."""
         stage_can_end = all_idle and not self._assigned
         if self._stage == "search":
-            if job := self._next_search_job(workers):
+            if job := self._next_search_job(workers, stack):
                 self._assigned[job.trial] = job
                 return job
             if not stage_can_end or self.failure:
@@ -329,7 +329,7 @@ class Planner:
     def _trials_left(self) -> int:
         return 0 if self._skips_in_a_row >= _MOST_SKIPS else self._points.left
 
-    def _next_search_job(self, workers: int) -> Assignment | None:
+    def _next_search_job(self, workers: int, stack: int) -> Assignment | None:
         if self.failure:
             return None
         spent = self._spent()
@@ -342,14 +342,15 @@ class Planner:
         elapsed *= min(workers / self._runs_each, 1)
         side_by_side = max(workers // self._runs_each, 1)
         is_wall_time = bool(self._sweep.search.budget.time)
-        budget = RemainingBudget(self._trials_left, self._epochs_left(), side_by_side, elapsed, is_wall_time)
+        stacked = max(workers * stack // self._runs_each // side_by_side, 1)
+        budget = RemainingBudget(self._trials_left, self._epochs_left(), side_by_side, elapsed, is_wall_time, stacked)
         choice = self._judge.choose(budget)
         if choice is None:
             return None
         if isinstance(choice, NewTrial):
             sampled = self._points.next(self._judge.histories)
             if sampled is None:
-                return self._next_search_job(workers)  # The space is used up, which the scheduler now learns.
+                return self._next_search_job(workers, stack)  # The space is used up, which the scheduler now learns.
             choice = Job(self._add_trial(*sampled), choice.until)
         self._queue.extend(self._jobs(choice))
         return self._queue.popleft()

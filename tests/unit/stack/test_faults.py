@@ -35,7 +35,7 @@ def test_a_member_that_diverges_or_fails_or_is_skipped_harms_no_other(tmp_path):
 def test_each_member_has_its_own_stopping_rule_checkpoints_and_best_model(tmp_path):
     loop = {"epochs": 8, "stop": {"target": 0.55}}
     run = search_stacked(tmp_path, stack_sweep(tasks.Faulty, {"lr": {"grid": [1e-4, 2e-4, 0.02, 0.05]}}, loop))
-    assert reasons(run) == ["max_epochs", "max_epochs", "target", "target"]
+    assert reasons(run) == ["max_epochs", "max_epochs", "target_reached", "target_reached"]
     assert_as_alone(run, tasks.Faulty)
     assert {"epoch_1", "epoch_2", "epoch_4", "epoch_8"} <= run.state.trials["t0002"].checkpoints.keys()
     for trial in lb.load("s", dir=tmp_path).trials:
@@ -94,7 +94,7 @@ def test_one_member_is_stopped_and_then_the_search_is(tmp_path):
 
 def test_two_workers_share_the_trials(tmp_path):
     run = search_stacked(tmp_path, stack_sweep(stack=32, search={"trials": 8}), workers=2)
-    assert run.mean_size == 4
+    assert {len(host.lanes) for host in run.controller._hosts.values()} <= {2, 3, 4}
     assert_as_alone(run, tasks.Blobs)
 
 
