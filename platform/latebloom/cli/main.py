@@ -1,5 +1,7 @@
 """The entry point: the list of commands, and how errors become an exit status."""
 
+import atexit
+import gc
 import logging
 import sys
 from typing import Annotated
@@ -14,6 +16,7 @@ from latebloom.cli import (
     import_sweep,
     replay,
     results,
+    scale_coords,
     scale_fit,
     scale_transfer,
     scale_workers,
@@ -71,10 +74,18 @@ _scale = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Measure 
 _scale.command()(scale_fit.fit)
 _scale.command(cls=scale_transfer.SeveralValues)(scale_transfer.transfer)
 _scale.command()(scale_workers.workers)
+_scale.command()(scale_coords.coords)
 app.add_typer(_scale, name="scale")
 
 
+def _skip_last_collections() -> None:
+    """They take half a second once Ray is loaded. But after a user's code, which comes with torch, they close files."""
+    if "torch" not in sys.modules:
+        gc.freeze()
+
+
 def main() -> None:
+    atexit.register(_skip_last_collections)
     escape_what_cannot_be_printed()
     try:
         with sudden_exits_reported():

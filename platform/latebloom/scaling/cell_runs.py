@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from latebloom.config.direction import known_mode
 from latebloom.config.space_changes import is_number
 from latebloom.errors import InputError
+from latebloom.scaling.cells import is_missing, possible_marks
 from latebloom.scaling.conditions import Condition, choose_rows
 from latebloom.scaling.csv_sheet import Reading
 from latebloom.scaling.ladder_source import ladder_source, units_of
@@ -18,13 +20,13 @@ from latebloom.scaling.levels import rows_by_cell
 from latebloom.scaling.parameter_scales import Scale, choose_scale
 from latebloom.scaling.runs import check_range
 from latebloom.scaling.searched_runs import SearchedRuns
-from latebloom.scaling.sheet import Sheet, too_many_runs
+from latebloom.scaling.sheet import SAMPLE_SIZE, Sheet, too_many_runs
 from latebloom.scaling.sources import check_decimal, find_columns, sweep_folder, table_sheet
 from latebloom.scaling.sweep_source import sweep_source
-from latebloom.scaling.transfer_cells import MAX_RUNS
 from latebloom.scaling.trial_rows import Source
 from latebloom.storage.ladder import read_ladder
 
+_MAX_RUNS = 20_000  # A transfer law takes no more, so reading stops there.
 _SPARE_COLUMNS = 60  # of a CSV file, in which to look for settings that were not named
 _FEW = 0.1  # as a share of the runs
 
@@ -57,7 +59,7 @@ def open_source(
     names = [name for name in columns if name]
     wanted = [*names, *params] if len(names) == 3 else names
     tested = [condition.column for condition in conditions]
-    sheet = table_sheet(table, Reading(wanted, tested, MAX_RUNS, _SPARE_COLUMNS if params else 0))
+    sheet = table_sheet(table, Reading(wanted, tested, _MAX_RUNS, _SPARE_COLUMNS if params else 0))
     sheet.decimal = decimal
     is_maximised = known_mode(names[2]) == "max"
     if is_maximised:
@@ -70,7 +72,7 @@ def read_rows(source: Source, params: Sequence[int], conditions: Sequence[Condit
     sheet = source.sheet
     used = find_columns(sheet, source.columns)
     alike, chosen = choose_rows(sheet, conditions, used[:2])
-    columns = [sheet.numbers(column, alike) for column in used]
+    columns: list[Iterable[float]] = [sheet.numbers(column, alike) for column in used]
     columns += [_settings(source, column, alike) for column in params]
     kept, others, lacking = array("I"), array("I"), array("I")
     kept_values, other_values = array("d"), array("d")
@@ -87,8 +89,8 @@ def read_rows(source: Source, params: Sequence[int], conditions: Sequence[Condit
             check_range(sheet, row, source.columns[:2], (size, data))
             kept.append(row)
             kept_values.extend(run)
-            if len(kept) > MAX_RUNS:
-                raise too_many_runs(sheet.source, MAX_RUNS)
+            if len(kept) > _MAX_RUNS:
+                raise too_many_runs(sheet.source, _MAX_RUNS)
     *first, last = [*source.columns[:2], *(sheet.header[column] for column in params)]
     needed = f"{', '.join(first)} or {last}"
     if not kept:
@@ -98,8 +100,8 @@ def read_rows(source: Source, params: Sequence[int], conditions: Sequence[Condit
     rows = Rows(np.asarray(kept), np.asarray(kept_values).reshape(len(kept), -1))
     rest = Rows(np.asarray(others), np.asarray(other_values).reshape(-1, rows.values.shape[1]))
     larger = rest.where((rest.values[:, :2] > rows.values[:, :2].max(axis=0)).any(axis=1))
-    if len(larger.numbers) > MAX_RUNS:
-        raise too_many_runs(f"what --where holds out of {sheet.source}", MAX_RUNS)
+    if len(larger.numbers) > _MAX_RUNS:
+        raise too_many_runs(f"what --where holds out of {sheet.source}", _MAX_RUNS)
     sheet.notes += _placeholder_notes(source, rows)
     return rows, larger
 
@@ -155,13 +157,9 @@ def cells_won_by_zero(source: Source, rows: Rows, index: int) -> tuple[int, int]
 def _settings(source: Source, column: int, rows: np.ndarray) -> Iterable[float]:
     sheet = source.sheet
     if source.searched is None:
-        try:
-            next((value for value in sheet.numbers(column, rows) if not math.isnan(value)), None)
-        except InputError:
-            first = next(filter(None, sheet.texts(column, rows)))
-            if any(map(str.isalpha, first[:1])):
-                raise _no_number(sheet, column, first) from None
-            raise
+        texts = list(islice((text for text in sheet.texts(column, rows) if not is_missing(text)), SAMPLE_SIZE))
+        if texts and not any(map(possible_marks, texts)) and texts[0][0].isalpha():
+            raise _no_number(sheet, column, texts[0])
         return sheet.numbers(column, rows)
     # A choice may mix numbers with words, such as "auto", and those trials are left out.
     cells = [cell for _, cell in sheet.cells(column, rows)]

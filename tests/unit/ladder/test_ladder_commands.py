@@ -42,7 +42,7 @@ def test_status_list_and_eval_tell_of_the_target(tmp_path, capsys):
     assert (listed["l"]["trials"], listed["l"]["best_value"]) == (13, result.best.best_value)
     scored = printed_json(capsys, evaluate, "l", dir=dir)
     assert scored["metrics"]["val/loss"] == pytest.approx(result.best.best_value)
-    with pytest.raises(lb.InputError, match="l is a ladder. Name one of its sweeps: l-step1, "):
+    with pytest.raises(lb.InputError, match=r"l is a ladder\. Name one of its sweeps: l-step1, "):
         add("l", ["lr=0.1"], dir)
 
 

@@ -2,6 +2,7 @@ import pytest
 
 import latebloom as lb
 from latebloom.config.ladder_sweeps import check_ladder, stage_sweep, step_changes, target_changes
+from latebloom.config.loop_settings import LoopSettings
 from latebloom.config.sweep_file import one_configuration, read_sweep
 
 FILE = """\
@@ -107,3 +108,8 @@ def test_a_mistake_is_refused_at_its_line_before_anything_runs(read, old, new, s
 def test_a_bad_override_is_refused(read, override, said):
     with pytest.raises(lb.InputError, match=said):
         read(override)
+
+
+def test_a_nested_width_can_be_named_for_mup(read):
+    sweep = read("loop.mup={model.depth: 2, width: 32}")
+    assert LoopSettings(**sweep.configuration(sweep.space.middle())["loop"]).mup == {"model.depth": 2, "width": 32}

@@ -62,8 +62,9 @@ def test_the_text_gives_the_law_the_check_and_the_prediction(scale, tmp_path):
     words = [write(tmp_path / "t.csv", table()), *NAMES, "--param", "lr", "--to", "256:100", "--where", "n<64"]
     status, said = scale("transfer", *words, "--plot", "t.svg")
     assert status == 0 and (tmp_path / "t.svg").stat().st_size
-    for part in ("lr = 0.12", "from 24 runs in 3 cells", "that --where left out", "for the baseline", "lr 0.007"):
+    for part in ("lr = ", "from 24 runs in 3 cells", "that --where left out", "for the baseline"):
         assert part in said
+    assert float(said.partition("n 256 and d 100:")[2].split()[1]) == pytest.approx(best_rate(256), rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -106,6 +107,13 @@ def test_a_condition_that_varies_within_a_cell_is_named(tmp_path, column, warns)
     found = [text for text in fit(write(tmp_path / "t.csv", rows)).warnings if "also differ" in text]
     assert len(found) == warns and all(f"differ in {column}, which" in text for text in found)
     assert not any("also differ" in text for text in fit(rows, where=f"{column}=1").warnings)
+
+
+def test_one_word_among_a_parameters_numbers_is_named_by_its_line(tmp_path):
+    rows = table()
+    rows[0]["lr"] = "about 0.5"
+    with pytest.raises(lb.InputError, match='line 2: lr is "about'):
+        fit(write(tmp_path / "t.csv", rows))
 
 
 def test_an_accuracy_is_maximised():

@@ -27,6 +27,7 @@ _EMBEDDED_SETTINGS = {
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
     **_compat.NO_SPARE_WORKERS,
+    **_compat.NO_METRICS,
 }
 
 
@@ -38,9 +39,15 @@ def _ray_log_level() -> int:
 def embedded(**options: Any) -> Iterator[None]:
     """A Ray of our own, which listens on loopback and contacts nothing else."""
     logger.info("Starting an embedded Ray.")
-    with variables(_EMBEDDED_SETTINGS), _compat.loopback_only():
+    with variables(_EMBEDDED_SETTINGS), _compat.loopback_only(), _compat.tune_variables_inherited():
         try:
-            with _compat.no_dashboard_process(), _compat.own_process_groups():
+            with (
+                _compat.no_dashboard_process(),
+                _compat.no_autoscaler_process(),
+                _compat.no_dashboard_agent(),
+                _compat.prompt_start(),
+                _compat.own_process_groups(),
+            ):
                 ray.init("local", include_dashboard=False, logging_level=_ray_log_level(), **options)
             yield
         finally:
