@@ -1,7 +1,7 @@
 """Times whole searches, ours and the peers', interleaved on two cores, and prints ratios with their spread.
 
-python benchmarks/overhead.py [short] [group] [promote] [many] [fit] [grokking] [--repeats 3]
-python benchmarks/overhead.py [short] [group] --against PYTHON    # against that interpreter's latebloom
+python benchmarks/overhead.py [short] [group] [promote] [many] [unstacked] [stacked] [small] [fit] [grokking]
+python benchmarks/overhead.py [short] [group] [one] [sync] --against PYTHON    # against that interpreter's latebloom
 """
 
 import argparse
@@ -18,6 +18,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -25,6 +26,9 @@ HERE = Path(__file__).absolute().parent
 LATEBLOOM = [sys.executable, "-m", "latebloom"]
 EPOCHS = 32
 TIMEOUT_SECONDS = 1800
+AGAINST = ("short", "group", "one", "sync")
+SMALL_NETWORK = "16-32-32-32-2"
+PEER_TRIALS = 64  # against a stack. A peer takes as long for each further trial, so its time is scaled up.
 
 
 @dataclass
@@ -42,6 +46,11 @@ class Timing:
     def span(self) -> float:
         """From the first result to the last."""
         return max(end for *_, end in self.epochs) - min(end for *_, end in self.epochs)
+
+    def scaled_to(self, trials: int) -> tuple[float, float]:
+        """The whole command's seconds and the span, had it run that many trials."""
+        span = self.span * trials / self.trials
+        return self.seconds - self.span + span, span
 
     @property
     def inside(self) -> float:
@@ -85,6 +94,7 @@ def ours(
     workers: int = 1,
     tiny: bool = False,
     python: str = sys.executable,
+    stack: int = 1,
 ) -> Timing:
     sweep = {
         "name": "ours",
@@ -95,6 +105,10 @@ def ours(
         "search": {"trials": trials, "scheduler": scheduler, "concurrency": 2 // workers},
         "resources": {"workers": workers},
     }
+    if stack > 1:
+        sweep["search"]["stack"] = stack
+    if os.environ.get("BENCHMARK_NETWORK") == SMALL_NETWORK:
+        sweep["params"]["batch_size"] = 32
     (folder / "sweep.yaml").write_text(json.dumps(sweep))
     return timed([python, "-m", "latebloom", "run", "sweep.yaml"], trials, folder)
 
@@ -140,6 +154,33 @@ def short(repeats: int) -> None:
     show("First result to last, times faster than optuna", (r["optuna"].span / r["ours"].span for r in rounds))
 
 
+def unstacked(repeats: int) -> None:
+    rounds = interleaved(repeats, {"bare": lambda f: peer(f, "bare", 128), "ours": lambda f: ours(f, 128)})
+    show("128 trials, whole command, over the bare loop's", (r["ours"].seconds / r["bare"].seconds for r in rounds))
+    show("The same, first result to last", (r["ours"].span / r["bare"].span for r in rounds))
+
+
+def stacked(repeats: int) -> None:
+    contenders = {
+        "bare": lambda folder: peer(folder, "bare", PEER_TRIALS),
+        "ours": lambda folder: ours(folder, 256, stack=32),
+        "optuna": lambda folder: peer(folder, "optuna", PEER_TRIALS),
+    }
+    rounds = interleaved(repeats, contenders)
+    spans = (r["bare"].scaled_to(256)[1] / r["ours"].span for r in rounds)
+    show("256 trials in stacks of 32, first result to last, times faster than the bare loop", spans)
+    wholes = (r["optuna"].scaled_to(256)[0] / r["ours"].seconds for r in rounds)
+    show("The same, whole command, times faster than Optuna", wholes)
+
+
+def small(repeats: int) -> None:
+    contenders = {"bare": lambda f: peer(f, "bare", PEER_TRIALS), "ours": lambda f: ours(f, 1024, stack=128)}
+    with mock.patch.dict(os.environ, BENCHMARK_NETWORK=SMALL_NETWORK):
+        rounds = interleaved(repeats, contenders)
+    spans = (r["bare"].scaled_to(1024)[1] / r["ours"].span for r in rounds)
+    show(f"1,024 trials of {SMALL_NETWORK} in stacks of 128, first result to last, times faster than bare", spans)
+
+
 def group(repeats: int) -> None:
     contenders = {"ours": lambda f: ours(f, 8, workers=2), "trainer": lambda f: peer(f, "trainer", 2, workers=2)}
     rounds = interleaved(repeats, contenders)
@@ -172,16 +213,22 @@ def many(repeats: int) -> None:
 
 
 def against(python: str, parts: list[str], repeats: int) -> None:
-    """This checkout's searches of `short` and `group`, over those of another latebloom, such as the last release."""
-    searches = {"short": partial(ours, trials=32), "group": partial(ours, trials=8, workers=2)}
-    if unknown := set(parts) - searches.keys():
-        sys.exit(f"--against times short and group, not {', '.join(unknown)}.")
-    for name in parts or searches:
-        search = searches[name]
+    """This checkout's times over those of another latebloom, such as the last release."""
+    searches = {
+        "short": partial(ours, trials=32),
+        "group": partial(ours, trials=8, workers=2),
+        "one": partial(ours, trials=1, tiny=True),
+    }
+    for name in parts or AGAINST:
         print(f"== {name}", flush=True)
-        rounds = interleaved(repeats, {"this": search, "other": partial(search, python=python)})
+        if name == "sync":
+            command = [sys.executable, HERE / "sync.py", "--against", python, "--repeats", str(repeats)]
+            subprocess.run(command, check=True, timeout=TIMEOUT_SECONDS)
+            continue
+        rounds = interleaved(repeats, {"this": searches[name], "other": partial(searches[name], python=python)})
         show("Whole command, this over the other", (r["this"].seconds / r["other"].seconds for r in rounds))
-        show("First result to last", (r["this"].span / r["other"].span for r in rounds))
+        if name != "one":
+            show("First result to last", (r["this"].span / r["other"].span for r in rounds))
         show("Driver's peak memory", (r["this"].driver_bytes / r["other"].driver_bytes for r in rounds))
 
 
@@ -190,14 +237,14 @@ def script(name: str) -> Callable[[int], object]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (short, group, promote, many)}
+    parts = {part.__name__: part for part in (short, group, promote, many, unstacked, stacked, small)}
     parts |= {"fit": script("fit_overhead.py"), "grokking": script("grokking_step.py")}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; default: all")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--against", metavar="PYTHON", help="compare with the latebloom that this Python imports")
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - parts.keys():
+    if unknown := set(arguments.parts) - set(AGAINST if arguments.against else parts):
         parser.error(f"no part is called {', '.join(unknown)}")
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])

@@ -1,5 +1,6 @@
 """The one model, data set and set of metrics that every contender in overhead.py trains: as a task, and as a loop."""
 
+import itertools
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -13,22 +14,24 @@ from torch.utils.data import TensorDataset
 
 import latebloom as lb
 
-BATCH_SIZE = 16
+IS_SMALL = os.environ.get("BENCHMARK_NETWORK") == "16-32-32-32-2"  # in place of 64-128-10
+WIDTHS = (16, 32, 32, 32, 2) if IS_SMALL else (64, 128, 10)
+BATCH_SIZE = 32 if IS_SMALL else 16
 
 
 @cache
 def splits(samples: int = 1536) -> dict[str, tuple[Tensor, Tensor]]:
-    """Ten classes that a fixed random network assigns."""
+    """Classes that a fixed random network assigns."""
     generator = torch.Generator().manual_seed(0)
-    x = torch.randn(samples + samples // 5, 64, generator=generator)
-    y = (
-        torch.tanh(x @ torch.randn(64, 16, generator=generator) / 8) @ torch.randn(16, 10, generator=generator)
-    ).argmax(1)
+    x = torch.randn(samples + samples // 5, WIDTHS[0], generator=generator)
+    hidden = torch.tanh(x @ torch.randn(WIDTHS[0], 16, generator=generator) / WIDTHS[0] ** 0.5)
+    y = (hidden @ torch.randn(16, WIDTHS[-1], generator=generator)).argmax(1)
     return {"train": (x[:samples], y[:samples]), "val": (x[samples:], y[samples:])}
 
 
 def network() -> nn.Module:
-    return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+    layers = [layer for sizes in itertools.pairwise(WIDTHS) for layer in (nn.Linear(*sizes), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])
 
 
 def note_epoch(begun: float) -> None:

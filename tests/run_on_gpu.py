@@ -1,4 +1,4 @@
-"""`make test-gpu`: every test marked `cuda`, then the language model's benchmark, in eight minutes at most.
+"""`make test-gpu`: every test marked `cuda`, then two benchmarks, in eight minutes at most.
 
     python tests/run_on_gpu.py [--device cpu] [PYTEST OPTIONS]
 
@@ -20,7 +20,8 @@ from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parents[1]
 SECONDS = 470
-BENCHMARK_SECONDS = 130  # of those
+BENCHMARK_SECONDS = 190  # of those
+STACK_SECONDS = 90  # of the benchmarks'
 UNTIMED_SECONDS = 30  # of the benchmark's: to load torch, and to count waits
 PACKAGES = {  # by the name that each is imported under
     "torch": "torch",
@@ -82,11 +83,13 @@ def main() -> None:
             benchmark += ["--device=cpu", "--tiny", "--rounds=1"]
         tests = ["-m", "pytest", "-m", "cuda", "-rfEs", f"--accelerator={arguments.device}", *files_with_cuda_tests()]
         passed = {"tests": succeeds("tests", [*tests, *for_pytest], deadline - BENCHMARK_SECONDS - time.monotonic())}
+        stack = ["benchmarks/gpu_stack.py", *([] if arguments.device == "cuda" else ["--device=cpu", "--tiny"])]
+        passed["stack's benchmark"] = succeeds("stack's benchmark", stack, STACK_SECONDS)
         left = deadline - time.monotonic()
         passed["benchmark"] = succeeds("benchmark", [*benchmark, f"--seconds={left - UNTIMED_SECONDS:.0f}"], left)
     if failed := [name for name, has_passed in passed.items() if not has_passed]:
         sys.exit(f"The {' and the '.join(failed)} failed on {arguments.device}.")
-    print(f"The tests and the benchmark passed on {arguments.device}.")
+    print(f"The tests and the benchmarks passed on {arguments.device}.")
 
 
 if __name__ == "__main__":

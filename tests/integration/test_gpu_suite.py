@@ -38,7 +38,7 @@ def test_the_whole_suite_runs_without_ray_and_mlflow(tmp_path):
         assert re.search(rf"{test}.* PASSED", output), output
     for file in ("test_cuda.py", "test_cuda_batches.py", "test_lagging_copies.py", "test_platform.py"):
         assert f"{file}::" in output
-    assert "lb.fit" in output and "ratio" in output
+    assert "lb.fit" in output and "ratio" in output and "as one stack" in output
 
 
 def test_without_a_gpu_it_says_so_and_fails(tmp_path):

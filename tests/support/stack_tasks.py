@@ -252,8 +252,12 @@ def search_stacked(dir, sweep, workers=1, intercept=None):
 
 def assert_as_alone(run, task, trials=None, tolerance=1e-4):
     assert run.error is None
-    for trial in trials or run.state.trials.values():
-        loop = {**trial.loop, "epochs": run.state.sweep["loop"]["epochs"]}
+    assert_curves_as_alone(run.state, task, trials, tolerance)
+
+
+def assert_curves_as_alone(state, task, trials=None, tolerance=1e-4):
+    for trial in trials or state.trials.values():
+        loop = {**trial.loop, "epochs": state.sweep["loop"]["epochs"]}
         rows = lb.fit(task(), trial.given_params, callbacks=[lb.Statistics()], device="cpu", **loop).history
         by_epoch = {row["epoch"]: row for row in rows}
         assert trial.evaluations

@@ -133,7 +133,9 @@ class _Search:
         while len(self._running) < limit.workers * limit.stack and self._epochs_left >= 1:
             trials = None if limit.trials is None else limit.trials - len(self._trials)
             epochs = None if limit.epochs is None else self._epochs_left
-            job = self._scheduler.choose(replace(limit, trials=trials, epochs=epochs, elapsed=self._now, is_wall_time=False))
+            job = self._scheduler.choose(
+                replace(limit, trials=trials, epochs=epochs, elapsed=self._now, is_wall_time=False)
+            )
             if job is None:
                 return
             trial = self._new_trial() if isinstance(job, NewTrial) else self._paused.pop(job.trial)
