@@ -107,10 +107,17 @@ def ours(
     }
     if stack > 1:
         sweep["search"]["stack"] = stack
+        sweep["task_args"] = {"noting": False}  # A callback has each trial look at its model again after every epoch.
     if os.environ.get("BENCHMARK_NETWORK") == SMALL_NETWORK:
         sweep["params"]["batch_size"] = 32
     (folder / "sweep.yaml").write_text(json.dumps(sweep))
-    return timed([python, "-m", "latebloom", "run", "sweep.yaml"], trials, folder)
+    timing = timed([python, "-m", "latebloom", "run", "sweep.yaml"], trials, folder)
+    if stack > 1:
+        lines = (line for file in folder.glob("runs/ours/record/*.jsonl") for line in file.read_text().splitlines())
+        events = (json.loads(line) for line in lines if '"evaluated"' in line)
+        timing.epochs = [(0, event["time"], event["time"]) for event in events if event["kind"] == "evaluated"]
+        print(*(f"  {line}" for line in (folder / "output.log").read_text().splitlines() if "stack" in line), sep="\n")
+    return timing
 
 
 def peer(folder: Path, name: str, trials: int, workers: int = 1) -> Timing:

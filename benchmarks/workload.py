@@ -55,7 +55,8 @@ class Noting(lb.Callback):
 
 
 class Classify(lb.Task):
-    def __init__(self, samples: int = 1536) -> None:
+    def __init__(self, samples: int = 1536, noting: bool = True) -> None:
+        self.noting = noting
         self.sets = {name: TensorDataset(*tensors) for name, tensors in splits(samples).items()}
 
     def data(self, split: str, hp: Any) -> TensorDataset | None:
@@ -71,7 +72,7 @@ class Classify(lb.Task):
         return {**self.losses(output, batch), "accuracy": lb.mean(output.argmax(1) == batch[1])}
 
     def callbacks(self, hp: Any) -> list[lb.Callback]:
-        return [Noting()]
+        return [Noting()] if self.noting else []
 
 
 def plain_loop(config: Mapping[str, Any], epochs: int, rank: int = 0, size: int = 1) -> Iterator[dict[str, float]]:

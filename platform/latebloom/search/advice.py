@@ -15,7 +15,7 @@ def opening_notes(sweep: Sweep) -> list[str]:
     notes = [sweep.inferred_direction, shortfall(sweep)]
     if sweep.search.sampler == "tpe" and sweep.space.dimensions and not sweep.search.learn_from:
         trials = trial_limit(sweep)
-        if trials < TPE_STARTUP + (sweep.search.concurrency or 1):
+        if trials < TPE_STARTUP + (sweep.search.concurrency or 1) * sweep.search.stack:
             notes.append(f"Warning: {random_tpe_warning(trials)}")
     notes.append(_tpe_suggestion(sweep))
     return [note for note in notes if note]

@@ -27,8 +27,8 @@ class Mismatch(Exception):
 @dataclass(frozen=True)
 class LoneStep:
     losses: dict[str, float]
-    gradient: Tensor
-    weights: Tensor  # after the update
+    gradients: list[Tensor]
+    weights: list[Tensor]  # after the update
     buffers: list[Tensor]
     has_draws: bool
     seconds: float
@@ -90,7 +90,7 @@ def _compare(
         finally:
             stack.data.rewind()
     tolerance = _TOLERANCE[template.learner.settings.precision]
-    gradients = torch.stack([step.gradient for step in alone])
+    gradients = stack.weights.rows.holding([step.gradients for step in alone]).flat
     found = {"gradient": _are_near(stack.weights.gradients.flat, gradients, tolerance)}
     for rows, means in losses:
         for name, mean in means.items():
@@ -102,7 +102,7 @@ def _compare(
     # From the same gradient, as Adam makes a whole step of one that is only rounding error.
     stack.weights.gradients.flat.copy_(gradients)
     stack.optimizer.step(np.ones(len(members)))
-    updates = torch.stack([step.weights for step in alone]) - start
+    updates = stack.weights.rows.holding([step.weights for step in alone]).flat - start
     rounding = 4 * torch.finfo(start.dtype).eps * torch.linalg.vector_norm(start, dim=1)
     found["update"] = _are_near(stack.weights.rows.flat - start, updates, _UPDATE_TOLERANCE, rounding)
     if unlike := next((name for name, is_near in found.items() if not is_near), None):
@@ -148,8 +148,8 @@ def _lone_step(member: Member, seeded: rng.Snapshot, is_training: Callable[[nn.M
     cuda_draws = after.cuda is not None and seeded.cuda is not None and not torch.equal(after.cuda, seeded.cuda)
     return LoneStep(
         losses=values,
-        gradient=torch.cat([weight.grad.flatten() for weight in weights if weight.grad is not None]),
-        weights=torch.cat([weight.detach().flatten() for weight in weights]),
+        gradients=[weight.grad for weight in weights if weight.grad is not None],
+        weights=[weight.detach().clone() for weight in weights],
         buffers=[buffer.clone() for buffer in member.model.buffers()],
         has_draws=cuda_draws or not torch.equal(after.cpu, seeded.cpu),
         seconds=seconds,

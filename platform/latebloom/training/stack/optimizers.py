@@ -44,6 +44,7 @@ def _clip_factors(member: Member) -> list[float]:
 class StackedOptimizer:
     def __init__(self, members: Sequence[Member], weights: StackedWeights) -> None:
         self._members = members
+        self._rows = weights.rows
         self._weights = weights.rows.flat
         self._gradients = weights.gradients.flat
         self._scratch = torch.empty_like(self._weights)  # Nothing is allocated in a step, so none fails half way.
@@ -68,7 +69,7 @@ class StackedOptimizer:
             tensors.append(
                 [torch.zeros_like(weight) if state.get(key) is None else state[key] for state, weight in pairs]
             )
-        return Rows.of(tensors)
+        return self._rows.holding(tensors)
 
     def _column(self, values: Any) -> Tensor:
         return torch.as_tensor(values, dtype=self._weights.dtype, device=self._weights.device)[..., None]

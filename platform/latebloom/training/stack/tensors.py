@@ -6,7 +6,7 @@ A stack lasts for one stretch of steps. Between two, each member is an ordinary 
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from latebloom.training.stack.member import Member
 
@@ -14,20 +14,25 @@ from latebloom.training.stack.member import Member
 class Rows:
     """Tensors of several shapes for each member, as the rows of one matrix, so that one operation updates them all."""
 
-    def __init__(self, like: Sequence[Tensor], members: int) -> None:
+    def __init__(self, like: Sequence[Tensor], members: int, transposed: Sequence[bool]) -> None:
+        """The matrices that are marked as `transposed` lie in memory column by column."""
         sizes = [tensor.numel() for tensor in like]
+        self.transposed = transposed
         self.flat = like[0].new_empty(members, sum(sizes))  # (members, elements)
-        columns = self.flat.split(sizes, dim=1)
-        self.views = [column.view(members, *tensor.shape) for column, tensor in zip(columns, like, strict=True)]
+        self.views = [
+            part.view(members, *tensor.shape[::-1]).mT if is_transposed else part.view(members, *tensor.shape)
+            for part, tensor, is_transposed in zip(self.flat.split(sizes, dim=1), like, transposed, strict=True)
+        ]
 
-    @classmethod
-    def of(cls, tensors: Sequence[Sequence[Tensor]]) -> "Rows":
-        """`tensors` has a list for each member."""
-        rows = cls(tensors[0], len(tensors))
-        with torch.no_grad():
-            for view, column in zip(rows.views, zip(*tensors, strict=True), strict=True):
-                view.copy_(torch.stack(column))
-        return rows
+    def holding(self, tensors: Sequence[Sequence[Tensor]]) -> "Rows":
+        """Others, laid out as these. `tensors` has a list for each member."""
+        return Rows(tensors[0], len(tensors), self.transposed).fill(tensors)
+
+    @torch.no_grad()
+    def fill(self, tensors: Sequence[Sequence[Tensor]]) -> "Rows":
+        for view, column in zip(self.views, zip(*tensors, strict=True), strict=True):
+            view.copy_(torch.stack(column))
+        return self
 
     def write(self, tensors: Sequence[Sequence[Tensor | None]]) -> None:
         for view, column in zip(self.views, zip(*tensors, strict=True), strict=True):
@@ -54,8 +59,11 @@ class StackedWeights:
     def __init__(self, members: Sequence[Member]) -> None:
         self._members = members
         self._own = list(map(trained_weights, members))
-        self.rows = Rows.of(self._own)
-        self.gradients = Rows(self._own[0], len(members))
+        # A linear layer's gradient comes out transposed, and turning it round would cost as much as computing it.
+        linear = {id(each.weight) for each in members[0].model.modules() if type(each) is nn.Linear}
+        transposed = [id(weight) in linear for weight in self._own[0]]
+        self.rows = Rows(self._own[0], len(members), transposed).fill(self._own)
+        self.gradients = Rows(self._own[0], len(members), transposed)
         self.leaves = [view.detach().requires_grad_() for view in self.rows.views]
         names = {id(tensor): name for name, tensor in members[0].tensors.items()}
         trained = [names[id(weight)] for weight in self._own[0]]
