@@ -139,6 +139,44 @@ class KeepsState(Blobs):
         return model(batch[0] + self.shift) * Settings.gain ** self.options["power"]
 
 
+class SharesAList(Blobs):
+    def __init__(self):
+        super().__init__()
+        self.shifts = [0.0]
+
+    def model(self, hp):
+        self.shifts[0] = hp.shift
+        return super().model(hp)
+
+    def forward(self, model, batch):
+        return model(batch[0] + self.shifts[0])
+
+
+class Centred(nn.Linear):
+    """Follows its inputs' mean, in a frozen parameter or in a buffer that it replaces."""
+
+    def __init__(self, replaces):
+        super().__init__(6, 3)
+        self.replaces = replaces
+        self.register_buffer("mask", torch.ones(1).expand(6))
+        if replaces:
+            self.register_buffer("centre", torch.zeros(6))
+        else:
+            self.centre = nn.Parameter(torch.zeros(6), requires_grad=False)
+
+    def forward(self, x):
+        if self.training and self.replaces:
+            self.centre = 0.7 * self.centre + 0.3 * x.mean(0)
+        elif self.training:
+            self.centre.mul_(0.7).add_(0.3 * x.mean(0))
+        return super().forward((x - self.centre) * self.mask)
+
+
+class Centring(Blobs):
+    def model(self, hp):
+        return Centred(hp.replaces)
+
+
 class Dropping(Blobs):
     def model(self, hp):
         return nn.Sequential(nn.Linear(6, 32), nn.Dropout(hp.dropout), nn.Linear(32, 3))

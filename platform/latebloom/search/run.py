@@ -130,7 +130,8 @@ class SearchRun:
             capacity = min(backend.preflight(), self._sweep.search.concurrency or sys.maxsize)
             self.controller.capacity = capacity
             if not self._options.single:
-                self.display.note(f"Running {self._sweep.name}, up to {capacity} at a time, in {self._folder}.")
+                stacks = f" x {self._sweep.search.stack}" if self._sweep.search.stack > 1 else ""
+                self.display.note(f"Running {self._sweep.name}, up to {capacity}{stacks} at a time, in {self._folder}.")
             with self.display:
                 backend.run(self.controller)
             if summary := self.controller.summary():

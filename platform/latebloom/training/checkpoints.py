@@ -57,6 +57,10 @@ class Checkpointer:
     def best(self) -> str | None:
         return self._writer.best
 
+    @property
+    def last(self) -> str | None:
+        return self._writer.last
+
     def restore(self, candidates: Sequence[str]) -> list[str]:
         """Load the first of these checkpoints that is sound. Returns the names of the damaged ones before it."""
         return load_first_sound(self._folder, candidates, self._load, self._trainer.learner.warn)

@@ -136,6 +136,15 @@ class TaskSession:
         self._reads.close()
         return Closed(trial=self.name, ending=ending, passes=_take_passes(self.trainer))
 
+    def suspend(self) -> Open:
+        """Close it without a word to the controller. Returns the command that opens it where it is now."""
+        if not self.trainer.state.step:
+            self.abandon(Failed(trial=self.name, detail="it is opened again."))
+            return self._command
+        self.close(None)
+        last = self._checkpointer.last if self._checkpointer else None
+        return replace(self._command, resume=(last,) if last else (), baselines=False)
+
     def abandon(self, failed: Failed) -> Failed:
         self._reads.close()
         self.trainer.close()

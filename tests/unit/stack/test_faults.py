@@ -92,6 +92,16 @@ def test_one_member_is_stopped_and_then_the_search_is(tmp_path):
     assert_as_alone(search_stacked(tmp_path, sweep), tasks.Blobs)
 
 
+def test_trials_that_turn_out_to_share_state_are_set_aside_where_they_are(tmp_path):
+    first = [{"shift": 0.0, "lr": lr} for lr in (0.05, 0.004, 0.003)]
+    search = {"trials": 5, "first": first}
+    loop = {"epochs": 6, "stop": {"target": 0.55}}
+    run = search_stacked(tmp_path, stack_sweep(tasks.SharesAList, {"shift": {"uniform": [0, 1]}}, loop, 3, search))
+    assert "opening t0004 changed" in run.state.warnings["stack/shared"]
+    assert run.stacked > 0
+    assert_as_alone(run, tasks.SharesAList)
+
+
 def test_two_workers_share_the_trials(tmp_path):
     run = search_stacked(tmp_path, stack_sweep(stack=32, search={"trials": 8}), workers=2)
     assert {len(host.lanes) for host in run.controller._hosts.values()} <= {2, 3, 4}

@@ -39,6 +39,7 @@ CASES = {
         {"fold": {"grid": [0, 1]}},
         {"steps_per_epoch": 12, "eval_batch_size": 16},
     ),
+    "a frozen parameter that the model moves itself": (tasks.Centring, {"replaces": False}, {}),
     "muP": (tasks.Blobs, {**DECAY, "width": 16}, {"mup": {"width": 4}, "clip_norm": 0.1}),
     "a callback that freezes a layer and reads gradients": (tasks.Meddled, {}, {}),
 }
@@ -76,7 +77,9 @@ def test_trials_are_grouped_by_what_cannot_differ_in_a_stack(tmp_path, task, par
         (tasks.Recurrent, {}, "does not run under torch.func.vmap"),
         (tasks.Awkward, {"kind": "branches"}, "does not run under torch.func.vmap"),
         (tasks.Awkward, {"kind": "numpy"}, "draws from NumPy"),
-        (tasks.Awkward, {"kind": "counts"}, "a step changes model.calls"),
+        (tasks.Awkward, {"kind": "counts"}, "a step sets model.calls"),
+        (tasks.Centring, {"replaces": True}, "a step sets model.centre"),
+        (tasks.SharesAList, {"shift": {"uniform": [0, 1]}}, "opening t0002 changed what t0001 computes"),
         (tasks.Awkward, {"kind": "gradient hook"}, "its gradient in a stack differs"),
         (tasks.Awkward, {"kind": "rmsprop"}, "its optimizer is RMSprop"),
         (tasks.KeepsState, {"shift": {"uniform": [0, 1]}, "gain": 1, "power": 1}, "differ in task.shift"),

@@ -1,5 +1,6 @@
 """Compares a stack's step with the one that each member would take alone, and leaves the members as they were."""
 
+import math
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,19 +10,26 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from latebloom.training import rng
+from latebloom.training.data.indexed import IndexedSource
+from latebloom.training.evaluation import evaluating
 from latebloom.training.means import Sums
 from latebloom.training.stack.member import Member
 from latebloom.training.stack.steps import Stack
 from latebloom.training.stack.tensors import trained_weights
+from latebloom.training.tensors import put_back, writable
 
-_TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}  # relative to a gradient's norm. A ReLU on its edge may round either way.
+TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}  # relative to a norm. A ReLU on its edge may round either way.
 _UPDATE_TOLERANCE = 1e-3
 
 
 class Mismatch(Exception):
-    """With a clause that follows "trains alone, because"."""
+    def __init__(self, why: str, has_draws: bool = False) -> None:
+        """`why` is a clause that follows "trains alone, because"."""
+        super().__init__(why)
+        self.has_draws = has_draws
 
 
 @dataclass(frozen=True)
@@ -29,7 +37,7 @@ class LoneStep:
     losses: dict[str, float]
     gradients: list[Tensor]
     weights: list[Tensor]  # after the update
-    buffers: list[Tensor]
+    tensors: dict[str, Tensor]  # all its parameters and buffers
     has_draws: bool
     seconds: float
     activation_bytes: int
@@ -40,7 +48,7 @@ def check_step(template: Member, members: Sequence[Member], on_stack: Callable[[
     try:
         return _compare(template, members, on_stack, _without_dropout_layers)
     except Mismatch as mismatch:
-        if not mismatch.args[1:]:
+        if not mismatch.has_draws:
             raise
         return _compare(template, members, on_stack, _in_eval_mode)
 
@@ -89,7 +97,7 @@ def _compare(
                 losses = stack.compute_gradients(randomness="same")
         finally:
             stack.data.rewind()
-    tolerance = _TOLERANCE[template.learner.settings.precision]
+    tolerance = TOLERANCE[template.learner.settings.precision]
     gradients = stack.weights.rows.holding([step.gradients for step in alone]).flat
     found = {"gradient": _are_near(stack.weights.gradients.flat, gradients, tolerance)}
     for rows, means in losses:
@@ -97,8 +105,8 @@ def _compare(
             places = range(len(members)) if rows is None else rows.tolist()
             wanted = torch.tensor([alone[place].losses.get(name, np.nan) for place in places])
             found[f'loss "{name}"'] = _are_near((mean.total / mean.weight).cpu(), wanted, tolerance)
-    for index, (name, buffer) in enumerate(stack.weights.buffers.items()):
-        found[f"buffer {name}"] = _are_near(buffer, torch.stack([step.buffers[index] for step in alone]), tolerance)
+    for name, tensor in stack.weights.others.items():
+        found[f"tensor {name}"] = _are_near(tensor, torch.stack([step.tensors[name] for step in alone]), tolerance)
     # From the same gradient, as Adam makes a whole step of one that is only rounding error.
     stack.weights.gradients.flat.copy_(gradients)
     stack.optimizer.step(np.ones(len(members)))
@@ -107,12 +115,14 @@ def _compare(
     found["update"] = _are_near(stack.weights.rows.flat - start, updates, _UPDATE_TOLERANCE, rounding)
     if unlike := next((name for name, is_near in found.items() if not is_near), None):
         clause = f"its {unlike} in a stack differs from that of a step taken alone"
-        raise Mismatch(clause, "draws") if any(step.has_draws for step in alone) else Mismatch(clause)
+        raise Mismatch(clause, any(step.has_draws for step in alone))
     return alone
 
 
 def _are_near(found: Tensor, wanted: Tensor, tolerance: float, slack: Tensor | float = 1e-7) -> bool:
     """Member by member. One that is diverging proves nothing."""
+    if torch.equal(found, wanted):
+        return True
     found, wanted = (each.reshape(len(each), -1).double() for each in (found, wanted))
     size = torch.linalg.vector_norm(wanted, dim=1)
     is_near = torch.linalg.vector_norm(found - wanted, dim=1) <= tolerance * size + slack
@@ -150,7 +160,7 @@ def _lone_step(member: Member, seeded: rng.Snapshot, is_training: Callable[[nn.M
         losses=values,
         gradients=[weight.grad for weight in weights if weight.grad is not None],
         weights=[weight.detach().clone() for weight in weights],
-        buffers=[buffer.clone() for buffer in member.model.buffers()],
+        tensors={name: tensor.detach().clone() for name, tensor in member.tensors.items()},
         has_draws=cuda_draws or not torch.equal(after.cpu, seeded.cpu),
         seconds=seconds,
         activation_bytes=sum(saved.values()),
@@ -159,3 +169,27 @@ def _lone_step(member: Member, seeded: rng.Snapshot, is_training: Callable[[nn.M
 
 def _are_equal(first: tuple[object, ...], second: tuple[object, ...]) -> bool:
     return all(np.array_equal(one, other) for one, other in zip(first, second, strict=True))  # type: ignore[arg-type]
+
+
+def first_losses(member: Member) -> list[float] | None:
+    """What its code makes of its next batch, to see whether anything else changes that. None if it cannot tell."""
+    learner = member.learner
+    loader = learner.required_loader("train")
+    if not isinstance(loader, IndexedSource) or loader.ordered or loader.workers:
+        return None
+    if any(map(is_lazy, member.model.parameters())):
+        return None
+    member.enter()
+    buffers = [(buffer, buffer.clone()) for buffer in writable(member.model.buffers())]
+    try:
+        with evaluating(learner), learner.autocast():
+            rng.seed(0, learner.context.device)
+            batch = next(loader.batches(member.trainer.state.data_pass, limit=1)).parts[0][1]
+            losses = learner.task.losses(learner.task.forward(learner.model, batch), batch)
+            totals = [float(mean.total) for mean in losses.values()]
+    except Exception:  # Its own first step will report that.
+        return None
+    finally:
+        for buffer, before in buffers:
+            put_back(buffer, before)
+    return totals if all(map(math.isfinite, totals)) else None

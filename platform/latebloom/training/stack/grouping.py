@@ -29,13 +29,15 @@ def prepare(member: Member) -> bool:
         member.fingerprint = None
         return False
     fingerprint = take_fingerprint(member.model, member.learner.task, member.learner.hp, member.own_state())
+    before = member.tensors
+    member.tensors = dict(member.model.named_parameters()) | dict(member.model.named_buffers())
     if member.fingerprint is None:
         member.fingerprint = fingerprint
         return False
-    if not member.trained and (changed := fingerprint.difference(member.fingerprint)):
-        member.obstacle = f"a step changes {changed}, which a stack would do for one member only"
+    replaced = (f"model.{name}" for name, tensor in member.tensors.items() if before.get(name) is not tensor)
+    if not member.trained and (changed := fingerprint.difference(member.fingerprint) or next(replaced, None)):
+        member.obstacle = f"a step sets {changed}, which a stack would do for one member only"
         return True
-    member.tensors = dict(member.model.named_parameters()) | dict(member.model.named_buffers())
     if fingerprint != member.fingerprint or not member.trained:
         member.is_checked = member.are_scores_checked = False
     member.fingerprint = fingerprint

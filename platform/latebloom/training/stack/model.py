@@ -41,14 +41,14 @@ class StackedModel:
         self._scorer = _Scorer(template.model)
         self._places = torch.arange(len(members), device=template.learner.context.device)
         self._tensors = dict(tensors)
-        self._buffers = [name for name, _ in template.model.named_buffers()]
 
     def losses(self, batches: Batches, randomness: str) -> dict[str, Mean]:
         rows = batches.rows
         tensors = self._tensors if rows is None else {name: each[rows] for name, each in self._tensors.items()}
         means = self._call("losses", tensors, batches, randomness, has_batch_axis=False)
-        for name in self._buffers if rows is not None else ():
-            self._tensors[name][rows] = tensors[name]
+        for name, tensor in tensors.items() if rows is not None else ():
+            if not tensor.requires_grad:
+                self._tensors[name][rows] = tensor
         return means
 
     def scores(self, batches: Sequence[Any]) -> dict[str, Mean]:

@@ -11,12 +11,11 @@ from torch import Tensor
 from latebloom.training.evaluation import evaluating, planned_pass
 from latebloom.training.means import Mean, Sums, named_means
 from latebloom.training.requests import Scored
-from latebloom.training.stack.checking import Mismatch
+from latebloom.training.stack.checking import TOLERANCE, Mismatch
 from latebloom.training.stack.data import data_name
 from latebloom.training.stack.member import Member
 from latebloom.training.stack.model import StackedModel, shape_of
-
-_TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}
+from latebloom.training.tensors import writable
 
 
 def pass_name(member: Member, split: str) -> Hashable:
@@ -70,7 +69,7 @@ def _by_member(values: Tensor) -> Sequence[Any]:
 def _check_first_batch(member: Member, split: str, stacked: dict[str, Tensor]) -> None:
     learner = member.learner
     member.enter()
-    buffers = [(buffer, buffer.clone()) for buffer in member.model.buffers()]
+    buffers = [(buffer, buffer.clone()) for buffer in writable(member.model.buffers())]
     with evaluating(learner):
         batch = next(planned_pass(learner, split).batches()).parts[0][1]
         with learner.autocast():
@@ -80,6 +79,6 @@ def _check_first_batch(member: Member, split: str, stacked: dict[str, Tensor]) -
     for name, mean in alone.items():
         size = float(torch.linalg.vector_norm(mean.total.double()))
         gap = float(torch.linalg.vector_norm(stacked[name] - mean.total)) if name in stacked else math.inf
-        if math.isfinite(size) and not gap <= _TOLERANCE[learner.settings.precision] * size + 1e-6:
+        if math.isfinite(size) and not gap <= TOLERANCE[learner.settings.precision] * size + 1e-6:
             raise Mismatch(f'its score "{name}" in a stack differs from its own')
     member.are_scores_checked = True

@@ -103,6 +103,7 @@ class Stacker:
             for member in behind:
                 wanted[member].alone = steps
             return behind
+        behind.sort(key=lambda member: not member.is_checked)  # Newcomers are checked against the others' code.
         members = behind[: kind.most if kind.activation_bytes else 2]  # Two show how much memory more would take.
         try:
             with self._quietly():
@@ -175,7 +176,7 @@ class Stacker:
         elif self._varying and self._grouping.pin(self._varying.used):
             pass  # Perhaps a tensor could not stand for those numbers.
         elif isinstance(error, Mismatch):
-            kind.obstacle = error.args[0]
+            kind.obstacle = str(error)
         else:  # One member may be to blame, and will then fail by itself.
             kind.failures += 1
             if kind.failures >= _MOST_FAILURES:

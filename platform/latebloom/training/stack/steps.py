@@ -65,12 +65,11 @@ class Stack:
         places = {member: place for place, member in enumerate(members)}
         timetables = [member.trainer.lr_multipliers() for member in members]
         positions = [part for member in members for part in (member.learner.settings.seed, member.trainer.state.step)]
-        buffers = list(self.weights.buffers.values())
         try:
             with rng.fork(rng.derive("stack", *positions), self._device):
                 while self.steps < most and not (self.steps and (self.errors or is_enough())):
                     multipliers = np.array([next(timetable) for timetable in timetables])
-                    self._step(multipliers, buffers)
+                    self._step(multipliers)
                     for member in scheduled:
                         self._step_scheduler(member, multipliers[places[member]])
                     if scheduled:
@@ -82,7 +81,8 @@ class Stack:
             if self.steps:
                 self._write(scheduled)
 
-    def _step(self, multipliers: np.ndarray, buffers: list[Tensor]) -> None:
+    def _step(self, multipliers: np.ndarray) -> None:
+        buffers = self.weights.buffers
         before = [buffer.clone() for buffer in buffers]
         try:
             losses = self.compute_gradients()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from latebloom.training.stack.member import Member
+from latebloom.training.tensors import writable
 
 
 class Rows:
@@ -67,14 +68,16 @@ class StackedWeights:
         self.leaves = [view.detach().requires_grad_() for view in self.rows.views]
         names = {id(tensor): name for name, tensor in members[0].tensors.items()}
         trained = [names[id(weight)] for weight in self._own[0]]
-        others = stack_by_name(members, [name for name in members[0].tensors if name not in trained])
-        self.buffers = {name: others[name] for name, _ in members[0].model.named_buffers()}
-        self.by_name = others | dict(zip(trained, self.leaves, strict=True))
+        # A forward call may change any of these, such as a frozen codebook that follows its inputs.
+        self.others = stack_by_name(members, [name for name in members[0].tensors if name not in trained])
+        self.buffers = [self.others[name] for name, _ in members[0].model.named_buffers()]
+        self.by_name = self.others | dict(zip(trained, self.leaves, strict=True))
 
     def write(self) -> None:
         self.rows.write(self._own)
-        for name, stacked in self.buffers.items():
-            write_back([member.tensors[name] for member in self._members], stacked)
+        for name, stacked in self.others.items():
+            if writable([self._members[0].tensors[name]]):
+                write_back([member.tensors[name] for member in self._members], stacked)
 
     def write_gradients(self) -> None:
         self.gradients.write([[weight.grad for weight in weights] for weights in self._own])

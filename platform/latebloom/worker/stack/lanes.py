@@ -9,6 +9,7 @@ from functools import partial
 from typing import Protocol
 
 from latebloom.training.requests import Request, ScoresWanted, StepsWanted
+from latebloom.training.stack.checking import first_losses
 from latebloom.training.stack.member import Member
 from latebloom.training.stack.memory import free_bytes
 from latebloom.training.stack.stacker import Stacker
@@ -42,6 +43,7 @@ class _Lane:
     values: TrialValues = field(default_factory=TrialValues)
     process: ProcessState | None = None  # if its trial has changed a setting of the process
     member: Member | None = None
+    advance: Advance | None = None  # the command that `advancing` carries out
     advancing: Generator[Request, None, Waiting | Closed] | None = None
     request: Request | None = None  # that has not been answered yet
 
@@ -81,8 +83,10 @@ class Lanes:
         while True:
             self._follow_commands()
             waiting = [lane for lane in self._lanes.values() if lane.request]
-            if self._has_answered or self._overtaken.is_set() or not waiting:
+            if self._has_answered or self._overtaken.is_set() or not (waiting or self._can_open()):
                 break
+            if not waiting:
+                continue
             with self._services.capturing(None):
                 answered = self._serve(waiting)
             for lane in answered:
@@ -100,13 +104,16 @@ class Lanes:
                         break
                     self._carry_out(lane, lane.commands.popleft())
 
+    def _can_open(self) -> bool:
+        return not self.members and any(lane.commands for lane in self._lanes.values())
+
     def _has_room(self, lane: _Lane) -> bool:
         members = self.members
         if not members:
             return True
         if any(member.learner.task is not self._program.task for member in members):
             return False  # Opening a trial ends the use of an earlier version of the code.
-        if lane.seat.stop.is_set():
+        if lane.seat.stop.is_set() and self._most_open != 1:
             return True  # It will close at once.
         if self._most_open is None and free_bytes(self._services.context.device) < self._least_free_bytes:
             self._most_open = len(members)
@@ -120,16 +127,47 @@ class Lanes:
             lane.seat.stop.clear()
         elif isinstance(command, Advance):
             if isinstance(lane.seat.session, TaskSession):
+                lane.advance = command
                 lane.advancing = lane.seat.session.advancing(command.until)
                 self._go_on(lane)
         elif isinstance(command, Open):
-            self._open(lane, command)
+            self._open_beside_others(lane, command)
         else:
             if lane.member is None:
                 lane.values = self._shared.new_trial()
             self._enter(lane)
             self._host.handle(command)
             self._note_end(lane)
+
+    def _open_beside_others(self, lane: _Lane, command: Open) -> None:
+        """The trial that was opened last shows whether the new one changes anything that it uses."""
+        witness = max(self.members, key=lambda member: member.number, default=None)
+        with self._services.capturing(None):
+            before = witness and first_losses(witness)
+            self._open(lane, command)
+            after = first_losses(witness) if witness and before else before
+            if witness and after != before and after == first_losses(witness):  # Otherwise it differs each time.
+                self._open_one_at_a_time()
+                self._warn(
+                    "stack/shared",
+                    f"search.stack has no effect: trials train one at a time, because opening {command.trial} changed "
+                    f"what {witness.name} computes. Keep a trial's values in its model, or read them from hp.",
+                )
+
+    def _open_one_at_a_time(self) -> None:
+        """Every open trial is saved before it takes another step, and opened anew in its turn."""
+        self._most_open = 1
+        for lane in self._lanes.values():
+            if lane.member and isinstance(session := lane.seat.session, TaskSession):
+                self._enter(lane)
+                if lane.advancing and lane.advance:
+                    lane.advancing.close()
+                    lane.commands.appendleft(lane.advance)
+                self._host.attempt(partial(self._suspend, lane, session))
+                lane.member = lane.advancing = lane.request = lane.seat.session = None
+
+    def _suspend(self, lane: _Lane, session: TaskSession) -> None:
+        lane.commands.appendleft(session.suspend())
 
     def _open(self, lane: _Lane, command: Open) -> None:
         lane.values = self._shared.new_trial()
