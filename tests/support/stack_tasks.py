@@ -158,7 +158,7 @@ class Centred(nn.Linear):
     def __init__(self, replaces):
         super().__init__(6, 3)
         self.replaces = replaces
-        self.register_buffer("mask", torch.ones(1).expand(6))
+        self.register_buffer("mask", torch.ones(1).expand(6), persistent=False)
         if replaces:
             self.register_buffer("centre", torch.zeros(6))
         else:

@@ -139,7 +139,7 @@ class Fit:
         if not searched:
             return f"{name} never varies among runs of one {size} and {data}. Try three or more values of it at each."
         if searched == 1:
-            return f"{name} was searched at only one size and amount of data, which shows no trend. Search two more sizes."
+            return f"{name} was searched at only one size and amount of data, which shows no trend. Add two sizes."
         if max(len(np.unique(cell.positions[:, index])) for cell in self.cells) == 2:
             return f"{name} has two values a cell, so the best is always at an edge. Try three or more values of it."
         if twin := self._twin(index):

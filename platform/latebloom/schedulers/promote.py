@@ -18,6 +18,7 @@ _LEADERS = 3
 _MARGIN = 2.5
 _PEAK = 1.5  # A trial has peaked once it has trained this many times as long as its best took.
 _SLACK = 1.25  # on the epochs kept for the leader, since a live budget in epochs is an estimate
+_AT_ONCE = 0.25  # of the epochs left: the most that stacks may have under way
 _FULL_AGREEMENT = 0.5  # Kendall's tau when three pairs in four agree; noise alone keeps it short of 1
 
 
@@ -232,6 +233,9 @@ class Promote(Scheduler):
 
     def choose(self, budget: RemainingBudget) -> Job | NewTrial | None:
         epochs_left = math.inf if budget.epochs is None else budget.epochs
+        is_rationed = budget.stack > 1 and budget.epochs is not None and bool(self._under_way)
+        if is_rationed and len(self._under_way) >= budget.workers and self._epochs_under_way() > _AT_ONCE * epochs_left:
+            return None
         state = self._next_to_continue(budget, epochs_left)
         idle = state is None and (budget.trials == 0 or self._is_waiting_for_stack)
 
@@ -249,8 +253,16 @@ class Promote(Scheduler):
                     return None
 
         if state is None:
-            return None if idle else NewTrial(self._stops[0])
+            return None if idle or (is_rationed and self._is_too_soon(epochs_left)) else NewTrial(self._stops[0])
         return self._continue(state)
+
+    def _epochs_under_way(self) -> int:
+        return sum(until - self._trials[number].epoch for number, until in self._under_way.items())
+
+    def _is_too_soon(self, epochs_left: float) -> bool:
+        """Until a trial has finished, nothing shows how many must go on. Stacks would fill up with new ones meanwhile."""
+        all_go_on = [1.0] * (len(self._rungs) - 1)
+        return not len(self._rungs[-1]) and self._cost_to_finish(_LEAN, all_go_on, 1) > epochs_left
 
     def _slowness(self, state: _Trial) -> float:
         """The budget is in epochs at the search's mean pace, and this trial's may take longer."""

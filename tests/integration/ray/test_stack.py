@@ -16,16 +16,29 @@ pytestmark = pytest.mark.slow
 
 SWEEP = """\
 name: s
-task: support.stack_tasks:Blobs
+task: task.py:Noted
 params: {lr: {loguniform: [1e-4, 1e-3]}, weight_decay: {loguniform: [0.01, 1]}, batch_size: 8}
 loop: {epochs: 8, steps_per_epoch: 40, clip_norm: 0.5}
 search: {trials: 32, stack: 8, concurrency: 1}
 tracking: {model: false}
 """
+TASK = """\
+import os
+from pathlib import Path
+
+from support.stack_tasks import Blobs
+
+
+class Noted(Blobs):
+    def __init__(self):
+        super().__init__()
+        Path("pid").write_text(str(os.getpid()))
+"""
 
 
 def test_a_stacked_search_survives_a_sigkill_of_its_worker_and_then_of_its_driver(tmp_path):
     (tmp_path / "sweep.yaml").write_text(SWEEP)
+    (tmp_path / "task.py").write_text(TASK)
     shutil.copytree(stack_tasks.__file__.rpartition("/")[0], tmp_path / "support")
 
     def state():
@@ -36,14 +49,11 @@ def test_a_stacked_search_survives_a_sigkill_of_its_worker_and_then_of_its_drive
 
     with Command("run", "sweep.yaml", cwd=tmp_path) as driver:
         wait_for(evaluations)
-        children = psutil.Process(driver.process.pid).children(recursive=True)
-        (worker,) = (child for child in children if "WorkerActor" in " ".join(child.cmdline()))
-        worker.kill()
+        psutil.Process(int((tmp_path / "pid").read_text())).kill()
         wait_for(lambda: "lost their worker" in driver.output)
         before = evaluations()
         wait_for(lambda: evaluations() > before + 8)
         driver.process.kill()
-        driver.finish()
     assert state().status == "running"
     assert run("run", "sweep.yaml", cwd=tmp_path)[0] == 0
     finished = state()

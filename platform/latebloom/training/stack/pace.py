@@ -20,7 +20,7 @@ class Pace:
 
     def gain(self, size: int) -> float | None:
         """None until it is known."""
-        rounds = self._stacked.get(size, ())
+        rounds = self._stacked.get(size, [])
         return self.alone / rounds[0] if len(rounds) == _ROUNDS else None
 
     def is_worthwhile(self, size: int) -> bool:

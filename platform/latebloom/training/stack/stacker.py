@@ -75,7 +75,8 @@ class Stacker:
             kind = self._kinds[group[0].kind]
             if len(group) == 1:
                 other = next((each[0] for each in groups if each is not group), None)
-                answered += self._leave_alone(group, wanted, other and self._grouping.why_apart(group[0], other))
+                why = self._grouping.why_apart(group[0], other) if other else None
+                answered += self._leave_alone(group, wanted, why)
             elif not kind.pace.is_worthwhile(min(len(group), kind.most)):
                 answered += self._leave_alone(group, wanted, f"a stack of {len(group)} is no faster than one by one")
             else:
