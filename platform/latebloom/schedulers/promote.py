@@ -260,7 +260,7 @@ class Promote(Scheduler):
         return sum(until - self._trials[number].epoch for number, until in self._under_way.items())
 
     def _is_too_soon(self, epochs_left: float) -> bool:
-        """Until a trial has finished, nothing shows how many must go on. Stacks would fill up with new ones meanwhile."""
+        """Until a trial has finished, nothing shows how many must go on, and stacks would fill up with new ones."""
         all_go_on = [1.0] * (len(self._rungs) - 1)
         return not len(self._rungs[-1]) and self._cost_to_finish(_LEAN, all_go_on, 1) > epochs_left
 

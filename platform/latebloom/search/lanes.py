@@ -34,7 +34,9 @@ class _Worker:
     is_ready: bool = False
     is_used: bool = False
     is_retiring: bool = False  # It ends once its trials have, as a failure may have left it unfit for more.
-    unanswered: int = 0  # deliveries
+    is_training: bool = False  # from a delivery of commands until it says `LanesWaiting`
+    unsent: list[tuple[int, Command]] = field(default_factory=list)  # until then
+    waiting: dict[str, Waiting] = field(default_factory=dict)  # likewise, by lane
     lane_of: dict[str, str] = field(default_factory=dict)  # by trial
     held: dict[str, list[Command]] = field(default_factory=dict)  # by lane, until the others are idle
     steps: tuple[int, int] = (0, 0)  # of members in stacks, and of stacks
@@ -76,7 +78,7 @@ class StackController(SearchController):
 
     def is_waiting(self, name: str) -> bool:
         host = self._hosts[name]
-        return host.is_ready and not host.unanswered
+        return host.is_ready and not host.is_training
 
     def on_worker_added(self, name: str) -> None:
         self._hosts[name] = _Worker([f"{name}/0"], self._size)
@@ -95,12 +97,16 @@ class StackController(SearchController):
         if self._has_ended(host):
             self._remove(name)
             return None
-        is_busy = any(self._workers[lane].is_busy for lane in host.lanes)
-        if not commands and (host.unanswered or not is_busy):
+        is_first_news = bool(commands) and not host.unsent
+        host.unsent += commands
+        if host.is_training:
+            return [Interrupt()] if is_first_news else []
+        if not (host.unsent or self._busy_lanes(host)):
             return []
-        overtaking: list[Command] = [Interrupt()] if host.unanswered else []
-        host.unanswered += 1
-        return [*overtaking, ForLanes(tuple(commands))]
+        delivery = ForLanes(tuple(host.unsent))
+        host.unsent = []
+        host.is_training = True
+        return [delivery]
 
     def on_worker_lost(self, name: str, why: str, hung: bool = False) -> None:
         """Nothing tells which of several trials is to blame."""
@@ -150,12 +156,15 @@ class StackController(SearchController):
 
     def _exchange(self, host: _Worker, messages: list[Message]) -> list[tuple[int, Command]]:
         """All results are in before any trial is judged, as they came at the same moment."""
-        waiting = self._deliver(host, messages)
+        self._deliver(host, messages)
+        waiting: dict[str, Waiting] = {}
+        if not host.is_training:
+            waiting, host.waiting = host.waiting, {}
         self._end_released_runs()
         commands: dict[str, list[Command]] = {}
         for lane in host.lanes:
             worker = self._workers[lane]
-            if lane in waiting or worker.job is not None:
+            if worker.job is not None:
                 worker.takes_jobs = self._takes_jobs(host, lane)
                 commands[lane] = self._next_commands(worker, waiting.get(lane))
         while lane_with_room := self._free_lane(host):
@@ -171,25 +180,23 @@ class StackController(SearchController):
         self._hold_suspects(host, commands)
         return [(host.lanes.index(lane), command) for lane, own in commands.items() for command in own]
 
-    def _deliver(self, host: _Worker, messages: list[Message]) -> dict[str, Waiting]:
+    def _deliver(self, host: _Worker, messages: list[Message]) -> None:
         first = self._workers[host.lanes[0]]
         first.started |= bool(messages)
-        if any(not isinstance(message, Printed) for message in messages) or (first.ready and not host.unanswered):
+        if any(not isinstance(message, Printed) for message in messages) or (first.ready and not host.is_training):
             first.note_sign_of_life()
-        waiting = {}
         for message in messages:
             lane = host.lane_of.get(getattr(message, "trial", None) or "", host.lanes[0])
             if isinstance(message, LanesWaiting):
-                host.unanswered -= 1
+                host.is_training = False
                 host.most = min(message.most_open or self._size, self._size)
                 host.steps = message.member_steps, message.stack_steps
             elif isinstance(message, Waiting):
-                waiting[lane] = message
+                host.waiting[lane] = message
                 self._shared_losses.pop(message.trial, None)
             elif not isinstance(message, Heartbeat):
                 host.is_ready |= isinstance(message, Ready)
                 host.is_retiring |= self._handle(self._workers[lane], message)
-        return waiting
 
     def _takes_jobs(self, host: _Worker, lane: str) -> bool:
         others = sum(each != lane and self._workers[each].job is not None for each in host.lanes)

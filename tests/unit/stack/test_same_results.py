@@ -40,6 +40,8 @@ CASES = {
         {"steps_per_epoch": 12, "eval_batch_size": 16},
     ),
     "a frozen parameter that the model moves itself": (tasks.Centring, {"replaces": False}, {}),
+    "enough weights for the fused kernel": (tasks.OwnAdam, {**DECAY, "width": 64}, {}),
+    "the same for AdamW": (tasks.Blobs, {**DECAY, "width": 48}, SEEDS),
     "muP": (tasks.Blobs, {**DECAY, "width": 16}, {"mup": {"width": 4}, "clip_norm": 0.1}),
     "a callback that freezes a layer and reads gradients": (tasks.Meddled, {}, {}),
 }

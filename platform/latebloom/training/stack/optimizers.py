@@ -12,6 +12,8 @@ from latebloom.training.stack.member import Member
 from latebloom.training.stack.tensors import Rows, StackedWeights, trained_weights, write_back
 
 _ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
+_PLAIN_ADAM = {"amsgrad": False, "maximize": False}
+_FEWEST_BY_ROW = 2000  # weights in a group. For fewer, the call costs more than the pass.
 
 
 def optimizer_shape(member: Member) -> tuple[Any, ...]:
@@ -59,6 +61,9 @@ class StackedOptimizer:
         limits = [member.learner.settings.clip_norm for member in members]
         self._clip_norms = self._column([limit or np.inf for limit in limits]) if any(limits) else None
         self._clip_factors = self._column([_clip_factors(member) for member in members])[..., 0]
+        self._count_tensor = torch.tensor(self._counts, dtype=torch.float32)
+        is_on_cpu = self._weights.is_cpu and self._weights.shape[1] >= _FEWEST_BY_ROW * len(self._sizes)
+        self._by_row = self._split_rows() if is_on_cpu and not self._is_sgd else []
         self.read_options()
 
     def _gather(self, key: str) -> Rows:
@@ -108,10 +113,32 @@ class StackedOptimizer:
     def step(self, multipliers: np.ndarray) -> None:
         """`multipliers` has a factor on each member's rate."""
         self._counts += 1
+        if self._by_row:
+            self._adam_by_row(multipliers)
+            return
         matrices = [self._weights, self._gradients, self._scratch, *(rows.flat for rows in self._moments.values())]
         groups = zip(*(matrix.split(self._sizes, dim=1) for matrix in matrices), strict=True)
         for options, tensors in zip(self._options, groups, strict=True):
             (self._sgd if self._is_sgd else self._adam)(options[0] * multipliers, options[1:], *tensors)
+
+    def _split_rows(self) -> list[list[list[list[Tensor]]]]:
+        """For each group and member, the arguments of torch's fused kernel."""
+        matrices = [self._weights, self._gradients, *(rows.flat for rows in self._moments.values())]
+        groups = zip(*(matrix.split(self._sizes, dim=1) for matrix in matrices), strict=True)
+        counts = self._count_tensor.unbind()
+        return [
+            [[*([row] for row in rows), [], [count]] for count, *rows in zip(counts, *parts, strict=True)]
+            for parts in groups
+        ]
+
+    def _adam_by_row(self, multipliers: np.ndarray) -> None:
+        """On a CPU, one pass over each member's memory is three times as fast as several over the whole stack's."""
+        self._count_tensor += 1
+        for options, rows in zip(self._options, self._by_row, strict=True):
+            numbers = zip((options[0] * multipliers).tolist(), *options[1:].tolist(), strict=True)
+            for tensors, (rate, decay, beta1, beta2, eps, is_decoupled) in zip(rows, numbers, strict=True):
+                kernel: Any = torch._fused_adamw_ if is_decoupled else torch._fused_adam_
+                kernel(*tensors, lr=rate, beta1=beta1, beta2=beta2, weight_decay=decay, eps=eps, **_PLAIN_ADAM)
 
     def _adam(self, rate: np.ndarray, options: np.ndarray, *tensors: Tensor) -> None:
         weights, gradients, scratch, average, squares = tensors
