@@ -170,7 +170,7 @@ class SearchController:
         if messages:
             worker.started = True
         if any(not isinstance(message, Printed) for message in messages) or (worker.ready and not worker.is_busy):
-            worker.note_sign_of_life()
+            self._note_sign_of_life(worker)
         if worker.opening and messages:
             self._pause_watch.observe(worker.opening, messages, time.monotonic())
         waiting = None
@@ -257,6 +257,9 @@ class SearchController:
 
     def _hung_workers(self) -> list[str]:
         return [name for name, worker in self._workers.items() if worker.is_busy and self._is_silent(worker)]
+
+    def _note_sign_of_life(self, worker: WorkerState) -> None:
+        worker.last_heard = time.monotonic()
 
     def _is_silent(self, worker: WorkerState) -> bool:
         return worker.last_heard < time.monotonic() - self._sweep.search.timeout

@@ -184,7 +184,7 @@ class StackController(SearchController):
         first = self._workers[host.lanes[0]]
         first.started |= bool(messages)
         if any(not isinstance(message, Printed) for message in messages) or (first.ready and not host.is_training):
-            first.note_sign_of_life()
+            self._note_sign_of_life(first)
         for message in messages:
             lane = host.lane_of.get(getattr(message, "trial", None) or "", host.lanes[0])
             if isinstance(message, LanesWaiting):

@@ -1,6 +1,5 @@
 """What the controller knows of its workers, each of which may be a group of ranks."""
 
-import time
 from dataclasses import dataclass, field
 
 from latebloom.search.pause_meter import Opening
@@ -32,9 +31,6 @@ class WorkerState:
     @property
     def is_idle(self) -> bool:
         return self.ready and self.job is None and not self.closing
-
-    def note_sign_of_life(self) -> None:
-        self.last_heard = time.monotonic()
 
     def has_job_for(self, trial: str) -> bool:
         return self.job is not None and self.job.trial == trial
