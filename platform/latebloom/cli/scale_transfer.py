@@ -54,6 +54,7 @@ def transfer(
     to: Annotated[
         list[str] | None, typer.Option(metavar="SIZE:DATA...", help="The targets, as 7e9:1e12. For a ladder: its own.")
     ] = None,
+    mode: Annotated[str | None, typer.Option(metavar="min|max", help="Whether less or more loss is better.")] = None,
     where: Where = None,
     plot: Annotated[str | None, typer.Option(metavar="FILE", help="Draw the fit in a .png, .svg or .pdf.")] = None,
     decimal: Decimal = None,
@@ -64,7 +65,7 @@ def transfer(
     from latebloom.scaling.transfer_table import fit_transfer_law
 
     given = [read_target("--to", text) for text in to or ()]
-    law = fit_transfer_law(table, size, data, loss, param or (), where=where or (), dir=dir, decimal=decimal)
+    law = fit_transfer_law(table, size, data, loss, param or (), where=where or (), dir=dir, decimal=decimal, mode=mode)
     targets = [_whole_target(law, target) for target in given]
     if not targets and law.target:
         targets = [law.target]
@@ -125,7 +126,7 @@ def _print_cells(law: "BoundedLaw") -> None:
     size, data, loss = law.runs.columns
     cells = law.cells[-_CELLS_SHOWN:]
     listed = f" (the largest {len(cells)} are listed)" if len(cells) < len(law.cells) else ""
-    print(f"\nEach cell's optimum, with its 95% interval{listed}. A poor run diverged or was stopped.")
+    print(f'\nEach cell\'s optimum, with its 95% interval{listed}. "poor" counts runs that diverged or were stopped.')
     rows = [
         [f"{cell.size:.4g}", f"{cell.data:.4g}", str(cell.runs), str(cell.failed), f"{cell.best_loss:.5g}"]
         + [_describe_optimum(optimum) for optimum in cell.params.values()]

@@ -1,9 +1,12 @@
 """The ordinary sweeps that a ladder stands for."""
 
+import difflib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from latebloom.config.averaging import averaged_values
+from latebloom.config.differences import flattened
 from latebloom.config.ladder import TRAINING_SECTIONS, Entry, Ladder, section_of
 from latebloom.config.space import Point
 from latebloom.config.space_changes import is_under
@@ -37,6 +40,8 @@ def step_changes(base: Sweep, entry: Entry, is_first: bool = True) -> dict[str, 
     changes: dict[str, Any] = {"tracking.experiment": base.tracking.experiment or base.name}
     if base.tracking.register_as:
         changes["tracking.register_as"] = None  # That name is for the target's model.
+    if "sampler" not in base.search.model_fields_set:
+        changes["search.sampler"] = "sobol"  # A step has few trials, and random ones leave gaps.
     if base.search.learn_from and not is_first:
         changes["search.learn_from"] = []
     for limit, amount in base.search.budget.model_dump(exclude_none=True).items():
@@ -74,6 +79,7 @@ def check_ladder(base: Sweep) -> None:
         _check_overrides(base._overrides, ladder)
         steps = [stage_sweep(base, entry, base.name, step_changes(base, entry)) for entry in ladder.step_entries]
         _check_entries(ladder)
+        _check_spelling(base, ladder)
         if not any(step.space.dimensions for step in steps):
             raise SettingError("ladder", "searches nothing. Give a range under params, such as lr's.")
         if ladder.target_entry:
@@ -97,6 +103,23 @@ def _check_entries(ladder: Ladder) -> None:
         for change in entry.changes:
             if is_under(change.key, ["search.average_over"]):
                 raise SettingError(change.written_at, "would make the steps' results incomparable. Set it for all.")
+
+
+def _check_spelling(base: Sweep, ladder: Ladder) -> None:
+    """A step with `widht` would train the first step's width, and pass for a larger model."""
+    uses = Counter(key for entry in ladder.entries for key in entry.values)
+    known = set(flattened({"params": base.params}))
+    for entry in ladder.entries:
+        lacking = {key.removeprefix("params.") for key in uses if key not in entry.values and uses[key] > 1}
+        for change in entry.changes:
+            name = change.key.removeprefix("params.")
+            if name == change.key or uses[change.key] > 1 or any(is_under(key, [change.key]) for key in known):
+                continue
+            if close := difflib.get_close_matches(name[:100], sorted(lacking), n=1, cutoff=0.75):
+                raise SettingError(
+                    change.written_at,
+                    f'is set nowhere else. Did you mean "{close[0]}"? If not, give it a value under params too.',
+                )
 
 
 def _check_target(base: Sweep, entry: Entry, steps: Sequence[Sweep]) -> None:

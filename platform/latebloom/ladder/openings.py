@@ -13,8 +13,11 @@ from latebloom.samplers.grid import grid_cells
 from latebloom.samplers.registry import make_sampler
 from latebloom.storage.ladder import Setting
 
-_POINTS_PER_KEY = 4  # Further trials are the sampler's, over the whole space, in case that the prediction misleads.
-_MOST_POINTS = 32
+_PAIRS_PER_KEY = 2
+_MOST_PAIRS = 16
+_NEAR_OFFSETS = (0.5, 1.0)  # for a single key
+_FURTHER_OFFSETS = (1.5, 0.25, 0.75, 2.0)
+_FURTHER_REACH = 1.5  # in case that the prediction misleads
 _MOST_ORDERED_CELLS = 1000
 _LEAST_FACTOR = 4  # to each side, on a log scale
 _MOST_FACTOR = 16
@@ -35,7 +38,9 @@ def opening_points(sweep: Sweep, settings: Mapping[str, Setting], growth: float)
         return _grid_from(centre, sweep.enumerated, ranges, is_whole=len(sweep.enumerated) == len(space.dimensions))
     reaches = {key: _reach(spread, settings[key], growth) for key, spread in ranges.items()}
     points = {identity(centre): centre}
-    for offsets in _offsets(list(ranges), sweep.search.seed):
+    # The sampler's draws are the only ones that try other choices, and TPE's improve on any design.
+    goes_further = len(ranges) == len(space.dimensions) and sweep.search.sampler in ("random", "sobol")
+    for offsets in _offsets(list(ranges), sweep.search.seed, goes_further):
         moved = {key: _moved(ranges[key], centre[key], reaches[key] * offset) for key, offset in offsets.items()}
         point = moved_inside(space, centre | moved)
         points.setdefault(identity(point), point)
@@ -59,14 +64,17 @@ def _grid_from(centre: Point, grid: list[Dimension], ranges: Mapping[str, Range]
     return sorted(cells, key=distance)
 
 
-def _offsets(keys: list[str], seed: int) -> Iterator[dict[str, float]]:
-    """From -1 to 1, in opposite pairs, so that the prediction has neighbours on both sides."""
+def _offsets(keys: list[str], seed: int, goes_further: bool) -> Iterator[dict[str, float]]:
+    """In opposite pairs, so that the prediction has neighbours on both sides. The first are from -1 to 1."""
     if len(keys) == 1:
-        halves: Iterator[Point] = iter([{keys[0]: 0.5}, {keys[0]: 1.0}])
+        halves = [{keys[0]: offset} for offset in (*_NEAR_OFFSETS, *(_FURTHER_OFFSETS if goes_further else ()))]
     else:
         sobol = make_sampler("sobol", Space(tuple(Dimension(key, Range(-1, 1)) for key in keys)), seed)
-        pairs = min(_POINTS_PER_KEY * len(keys), _MOST_POINTS) // 2
-        halves = (sobol.sample(index, {}, []) for index in range(pairs))
+        pairs = min(_PAIRS_PER_KEY * len(keys), _MOST_PAIRS)
+        halves = []
+        for index in range(3 * pairs if goes_further else pairs):
+            reach = 1 if index < pairs else _FURTHER_REACH
+            halves.append({key: reach * offset for key, offset in sobol.sample(index, {}, []).items()})
     for offsets in halves:
         yield {key: -offset for key, offset in offsets.items()}
         yield offsets

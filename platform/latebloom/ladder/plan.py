@@ -56,7 +56,7 @@ def survey(base: Sweep) -> Survey:
     else:
         with ValidationProcess(measure, questions) as process:
             measured = process.answer()
-    return Survey(find_scales(sweeps, measured), measured.sources)
+    return Survey(find_scales(sweeps, measured, has_target=bool(ladder.target_entry)), measured.sources)
 
 
 def make_plan(base: Sweep, surveyed: Survey, root: Store) -> Plan:

@@ -7,7 +7,7 @@ from typing import Any
 from latebloom.config.ladder_sweeps import open_target, stage_sweep, step_changes, target_changes
 from latebloom.config.overrides import as_yaml
 from latebloom.config.space import Space
-from latebloom.config.space_changes import UNKNOWN, used_value
+from latebloom.config.space_changes import UNKNOWN, used_value, value_at
 from latebloom.config.sweep import Sweep
 from latebloom.config.values import likeness
 from latebloom.errors import InputError, SearchError
@@ -197,6 +197,8 @@ class _LadderRun:
 
     def _run(self, title: str, sweep: Sweep, changes: dict[str, Any]) -> None:
         # With these, the commands that a sweep suggests for itself apply to that sweep alone.
+        given = {"search": self._base.search.model_dump()}
+        changes = {key: value for key, value in changes.items() if not _is_same(value_at(given, key), value)}
         overrides = [
             "ladder=null",
             *(f"{key}={as_yaml(value)}" for key, value in changes.items()),
@@ -231,6 +233,10 @@ def budget_note(base: Sweep) -> str:
     if not base.search.budget.model_dump(exclude_none=True):
         return ""
     return "The steps share search.budget equally, and it does not limit the target."
+
+
+def _is_same(given: Any, value: Any) -> bool:
+    return type(given) is type(value) and given == value
 
 
 def _of_prediction(warning: str) -> str:

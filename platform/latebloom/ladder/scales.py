@@ -13,6 +13,8 @@ from latebloom.ladder.measuring import Measurements
 
 _LENGTH_KEYS = ("loop.epochs", "loop.steps_per_epoch", "loop.max_steps", "loop.max_seconds")
 _AMOUNT_OF_DATA = re.compile(r"step|epoch|iter|token|sample|example|rows|data|train|frac|batch(es|_?size)?$")
+_BATCH_SIZE = re.compile(r"batch(_?size)?$")
+_STEPS = re.compile(r"step|iter|batches")
 _NO_SCALE = re.compile(r"seed|warm|eval|log|save|worker|fold")
 
 
@@ -34,11 +36,13 @@ class Scales:
         return (self.size.amounts[index], self.data.amounts[index]) if self.size.amounts else (None, None)
 
 
-def find_scales(sweeps: Sequence[Sweep], measured: Measurements) -> Scales:
-    """`sweeps` are the steps and the target."""
+def find_scales(sweeps: Sequence[Sweep], measured: Measurements, has_target: bool) -> Scales:
+    """`sweeps` are the steps and then any target."""
     varied = _varied_values(sweeps)
     size_keys = [key for key, values in varied.items() if _is_size(key, values)]
     data_keys = [key for key in varied if _is_data(key)]
+    if not _counts_steps(sweeps[0]):  # An epoch has as many samples in batches of any size.
+        data_keys = [key for key in data_keys if not _BATCH_SIZE.search(_name(key))]
     size = _product(size_keys, varied, len(sweeps))
     data = _product(data_keys, varied, len(sweeps))
     warnings = []
@@ -62,7 +66,25 @@ def find_scales(sweeps: Sequence[Sweep], measured: Measurements) -> Scales:
             "values of the last, and nothing is forecast. Let the steps set a number, such as a width."
         )
         return Scales(Axis(size.unit, []), Axis(data.unit, []), warnings)
+    work = [each * amount for each, amount in zip(size.amounts, data.amounts, strict=True)]
+    if has_target and work[-1] <= max(work[:-1]):
+        warnings.append("The target is no larger than the largest step. See that ladder.target sets every size.")
+    if measured.samples and len(set(measured.samples)) == 1:
+        warnings += _unheeded_lengths(varied)
     return Scales(size, data, warnings)
+
+
+def _unheeded_lengths(varied: dict[str, list[Any]]) -> list[str]:
+    return [
+        f"Every step trains on as many samples, as a bare {name} is a parameter. To set the length, write loop.{name}."
+        for name in (key.removeprefix("loop.") for key in _LENGTH_KEYS)
+        if f"params.{name}" in varied
+    ]
+
+
+def _counts_steps(sweep: Sweep) -> bool:
+    settings = flattened({**sweep.configuration(sweep.space.middle()), "task_args": sweep.task_args})
+    return any(_STEPS.search(_name(key)) and _is_data(key) and value for key, value in settings.items())
 
 
 def _varied_values(sweeps: Sequence[Sweep]) -> dict[str, list[Any]]:

@@ -28,7 +28,7 @@ from latebloom.storage.ladder import read_ladder
 
 _MAX_RUNS = 20_000  # A transfer law takes no more, so reading stops there.
 _SPARE_COLUMNS = 60  # of a CSV file, in which to look for settings that were not named
-_FEW = 0.1  # as a share of the runs
+_FEW = 0.5  # as a share of the runs
 
 
 @dataclass(frozen=True)
@@ -49,20 +49,29 @@ def open_source(
     conditions: Sequence[Condition],
     dir: str,
     decimal: str | None,
+    mode: str | None = None,
 ) -> Source:
     check_decimal(decimal)
+    if mode not in (None, "min", "max"):
+        raise InputError(f"--mode should be min or max, got {mode!r:.40}.")
     if (folder := sweep_folder(table, dir)) is not None:
         if ladder := read_ladder(folder):
             source = ladder_source(folder.parent, ladder.steps, columns, units_of(ladder))
-            return replace(source, ladder=ladder, root=folder.parent)
-        return sweep_source(folder, columns)
+            source = replace(source, ladder=ladder, root=folder.parent)
+        else:
+            source = sweep_source(folder, columns)
+        return replace(source, is_maximised=mode == "max") if mode else source
     names = [name for name in columns if name]
     wanted = [*names, *params] if len(names) == 3 else names
     tested = [condition.column for condition in conditions]
     sheet = table_sheet(table, Reading(wanted, tested, _MAX_RUNS, _SPARE_COLUMNS if params else 0))
     sheet.decimal = decimal
-    is_maximised = known_mode(names[2]) == "max"
-    if is_maximised:
+    implied = known_mode(names[2])
+    is_maximised = (mode or implied) == "max"
+    if params and not mode and implied != "min":
+        how = "more" if is_maximised else "less"
+        sheet.notes.append(f"{how} {names[2]} is taken to be better. --mode min or --mode max says which is.")
+    elif is_maximised and not mode:
         sheet.notes.append(f"by its name, more {names[2]} is better. If less is, call the column loss.")
     return Source(sheet=sheet, columns=(names[0], names[1], names[2]), is_maximised=is_maximised)
 

@@ -1,6 +1,7 @@
 """value = E + A / compute^gamma, for runs along one line of scale, where compute is size times data.
 
-Three runs fit it exactly and say nothing of their noise, so its ranges come from a posterior with the priors below.
+It passes through any three runs, so a few say little of their noise. Its ranges come from a posterior with the priors
+below.
 """
 
 import math

@@ -54,21 +54,26 @@ class TransferLaw:
         transfer_plot.save(path, self._fit, predictions)
 
 
-def fit_transfer(runs: SearchedRuns, held_out: SearchedRuns | None = None, shows_exponents: bool = True) -> TransferLaw:
-    """`held_out` are larger runs to check the law on. Without them, it is checked on the largest of `runs`."""
+def fit_transfer(runs: SearchedRuns, held_out: SearchedRuns | None = None, is_for_ladder: bool = False) -> TransferLaw:
+    """`held_out` are larger runs to check the law on. Without them, it is checked on the largest of `runs`.
+
+    A ladder shows no exponents. It must train with something, so no prediction is withheld for its interval's width.
+    """
     check_runs(runs)
     if not (np.abs(runs.loss) < 1e100).any():
         raise InputError(f"no run has a finite {runs.columns[2]}, so none is best. Search values that do not diverge.")
     axes = choose_axes(runs)
     cells, warnings = split_cells(runs, axes)
-    fit = Fit(runs, axes, cells)
+    fit = Fit(runs, axes, cells, withholds_wide=not is_for_ladder)
     check = None
     if held_out is not None and len(held_out.loss):
         check_runs(held_out)
         check = transfer_check.score(fit, split_cells(held_out, axes)[0], is_given=True)
     check = check or transfer_check.hold_out_largest(fit)
 
-    warnings = [*runs.notes, *warnings, *_edge_warnings(fit), *(_line_warnings(fit) if shows_exponents else ())]
+    warnings = [*runs.notes, *warnings, *_edge_warnings(fit, is_for_ladder)]
+    if not is_for_ladder:
+        warnings += _line_warnings(fit)
     if check is None and not all(fit.withheld):
         warnings.append("The law is unchecked: without the largest runs, too little is left to predict them from.")
     if check is not None and check.baseline_wins:
@@ -76,7 +81,8 @@ def fit_transfer(runs: SearchedRuns, held_out: SearchedRuns | None = None, shows
     return TransferLaw(fit, check, warnings)
 
 
-def _edge_warnings(fit: Fit) -> list[str]:
+def _edge_warnings(fit: Fit, is_for_ladder: bool) -> list[str]:
+    how = ": raise search.trials, or widen the range, and run the ladder again" if is_for_ladder else ""
     warnings = []
     for index, axis in enumerate(fit.axes):
         for side, end, further in ((-1, "lowest", "lower"), (1, "highest", "higher")):
@@ -90,7 +96,7 @@ def _edge_warnings(fit: Fit) -> list[str]:
                 named.append(f"and in {len(rows) - _CELLS_NAMED} more cells")
             warnings.append(
                 f"The best {axis.name} lies at the edge of what was tried, its {end} value: {'; '.join(named)}. "
-                f"Try {further} values there."
+                f"Try {further} values there{how}."
             )
     return warnings
 

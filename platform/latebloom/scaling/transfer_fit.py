@@ -10,7 +10,7 @@ from latebloom.scaling.transfer_optima import locate_optima
 from latebloom.scaling.transfer_results import CellOptimum, Estimate, Interval, Optimum, ParameterLaw, Prediction
 from latebloom.scaling.transfer_trend import Trend
 
-_WIDEST = math.log(30)  # of an interval that is still of use
+WIDEST = 30  # the ratio of the ends of an interval that is still of use
 STILL = 0.1  # Cells that span less than this in a direction, on a log scale, did not vary in it.
 _FURTHEST_ASIDE = math.log(2) + 0.01  # how far a target may lie in such a direction
 _REACH_OF_TWO = 4.5  # how far two cells predict, in their own distances apart
@@ -19,8 +19,9 @@ _FAR = 100  # A target this many times past the cells gets a warning.
 
 
 class Fit:
-    def __init__(self, runs: SearchedRuns, axes: list[Axis], cells: list[Cell]) -> None:
+    def __init__(self, runs: SearchedRuns, axes: list[Axis], cells: list[Cell], withholds_wide: bool = True) -> None:
         self.runs = runs
+        self.withholds_wide = withholds_wide
         self.axes = axes
         self.cells = cells
         self.places = np.log([[cell.size, cell.data] for cell in cells])
@@ -120,7 +121,7 @@ class Fit:
         if trend is not None and not why:
             positions = trend.at(place)
             value, low, high = axis.values(positions).tolist()
-            if positions[2] - positions[1] <= _WIDEST:
+            if positions[2] - positions[1] <= math.log(WIDEST) or not self.withholds_wide:
                 return Estimate(value=value, low=low, high=high, nearest=nearest)
             why = (
                 f"the best {axis.name} could be anywhere from {low:.2g} to {high:.2g}, which is too wide to use. "

@@ -33,17 +33,18 @@ def fit_transfer_law(
     where: str | Sequence[str] = (),
     dir: str | os.PathLike[str] = "runs",
     decimal: str | None = None,
+    mode: str | None = None,
 ) -> BoundedLaw:
     """Fit how the best value of each of `params` moves with size and data. The law's `predict` gives it for a target.
 
     `table` is a CSV or Parquet file, a sweep or a ladder (its name in `dir`, or its folder), a DataFrame, a dict of
     columns or a list of dicts. The other arguments name its columns, and a sweep or a ladder needs none of them. A run
     without a finite loss counts as diverged. `where` holds conditions such as "params<1e9", and the larger runs that
-    they leave out test the law.
+    they leave out test the law. `mode` is "min" or "max", where the loss's name does not tell which is better.
     """
     names = [params] if isinstance(params, str) else list(params or ())
     conditions = read_conditions(where)
-    source = open_source(table, (size, data, loss), names, conditions, os.fspath(dir), decimal)
+    source = open_source(table, (size, data, loss), names, conditions, os.fspath(dir), decimal, mode)
     if source.ladder:
         source = _like_last_winner(source, names, conditions)
     columns = _find_params(source, names or _searched_numbers(source))

@@ -9,6 +9,7 @@ import pytest
 import latebloom as lb
 from latebloom.config.sweep_file import read_sweep
 from latebloom.errors import Interrupted, SearchError
+from latebloom.ladder.plan import survey
 from latebloom.search.run import SearchRun
 from latebloom.search.signals import Signals
 from latebloom.storage.ladder import read_ladder
@@ -72,10 +73,46 @@ def test_a_choice_is_the_largest_steps_and_only_its_trials_set_the_rate(tmp_path
     assert result.forecast.low < 1 - best_loss(512, 5120) / 20 < result.forecast.high
 
 
+def test_a_number_that_the_target_fixes_does_not_blur_the_others_and_a_poor_one_is_pointed_out(tmp_path):
+    sweep = bowl_ladder(params={"dropout": {"uniform": [0, 0.9]}}, search={"trials": 12})
+    free = climb(tmp_path, sweep)
+    fixed = climb(tmp_path, read_sweep(sweep, ["ladder.target.dropout=0.8"]))
+    assert fixed.predicted == {"lr": free.predicted["lr"]}
+    assert fixed.best.params["dropout"] == 0.8
+    assert any("You set dropout to 0.8" in warning for warning in fixed.warnings)
+
+
+def test_a_choice_that_the_target_fixes_gets_its_own_rate_and_not_the_winners(tmp_path):
+    sweep = bowl_ladder(target=128, params={"optimizer": {"grid": ["sgd", "adam"]}}, search={"trials": 24})
+    result = climb(tmp_path, read_sweep(sweep, ["ladder.target.optimizer=sgd"]))
+    assert is_near(result.predicted["lr"], 30 * best_rate(128), 2)
+
+
+def test_later_steps_spend_their_trials_round_the_prediction(tmp_path):
+    rates = [trial.params["lr"] for trial in climb(tmp_path, bowl_ladder(search={"trials": 11})).steps[2].trials]
+    assert len(set(rates)) == 11
+    assert all(is_near(rate, best_rate(64), 16) for rate in rates)
+
+
+def test_a_target_that_is_no_larger_and_a_length_set_as_a_parameter_are_pointed_out(tmp_path):
+    steps = [{"width": width, "steps_per_epoch": width} for width in (4, 8)]
+    ladder = {"steps": steps, "target": {"width": 6, "steps_per_epoch": 6}}
+    warnings = " ".join(survey(wide_ladder(ladder=ladder)).scales.warnings)
+    assert "target is no larger" in warnings
+    assert "write loop.steps_per_epoch" in warnings
+
+
+@pytest.mark.parametrize(("length", "data"), [("epochs", [1, 1]), ("steps", [8, 16])])
+def test_a_batch_size_is_an_amount_of_data_only_where_steps_are_counted(length, data):
+    ladder = {"steps": [{"width": 2 * size, "batch_size": size} for size in (8, 16)]}
+    assert survey(bowl_ladder(ladder=ladder, params={length: 5})).scales.data.amounts == data
+
+
 def test_one_step_predicts_nothing_and_says_so(tmp_path):
     result = climb(tmp_path, bowl_ladder(widths=(16,), target=32))
     assert is_near(result.predicted["lr"], best_rate(16), 2)
     assert read_ladder(Store(tmp_path / "l")).target.settings["params.lr"].reused
+    assert any("best lr is reused" in warning for warning in result.warnings)
     assert result.forecast is None
     assert any("at least 3 steps" in warning for warning in result.warnings)
 

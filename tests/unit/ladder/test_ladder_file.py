@@ -79,6 +79,7 @@ def test_one_configuration_of_a_ladder_has_the_first_size_unless_another_is_give
         ("steps_per_epoch: 200", "steps_per_epoch: 0", r"l.yaml:11: loop.steps_per_epoch: .*\(in ladder.steps.1\)"),
         ("steps_per_epoch: 100", "steps_per_epoch: 0", r"l.yaml:10: .*steps_per_epoch"),
         ("search.trials: 4", "search.trails: 4", r'l.yaml:11: search.trails: .*"trials"'),
+        ("width: 64", "widht: 64", r'l.yaml:11: .*widht: is set nowhere else. Did you mean "width"'),
         ("search.trials: 4", "metric: val/x", "l.yaml:11: .*same for the whole ladder"),
         ("search.trials: 4", "params.width: 3", "l.yaml:11: .*sets params.width a second time"),
         ("search.trials: 4", "search.average_over: {fold: [1, 2]}", "l.yaml:11: .*incomparable"),

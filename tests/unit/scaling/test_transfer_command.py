@@ -122,6 +122,15 @@ def test_an_accuracy_is_maximised():
     assert law.predict(256, 100).params["lr"].value == pytest.approx(best_rate(256), rel=0.1)
 
 
+def test_the_mode_decides_where_the_name_does_not_tell():
+    rows = [row | {"got": 3 - row["l"]} for row in table()]
+    assert any(
+        "less got is taken to be better" in text for text in lb.fit_transfer_law(rows, "n", "d", "got", "lr").warnings
+    )
+    law = lb.fit_transfer_law(rows, "n", "d", "got", "lr", mode="max")
+    assert law.predict(256, 100).params["lr"].value == pytest.approx(best_rate(256), rel=0.1)
+
+
 def test_a_loss_that_marks_a_failure_is_pointed_out():
     rows = table()
     rows[4]["l"] = -1

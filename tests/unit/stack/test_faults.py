@@ -9,7 +9,7 @@ import latebloom as lb
 from latebloom.cli.check import check
 from latebloom.storage.events import Evaluated, WorkerLost
 from latebloom.training.events import Ending
-from latebloom.training.stack import stacker, steps
+from latebloom.training.stack import checking, stacker, steps
 from latebloom.training.stack.pace import Pace
 from latebloom.worker.protocol import WorkerDied
 from latebloom.worker.stack import lanes
@@ -123,6 +123,15 @@ def test_a_stack_that_runs_out_of_memory_in_mid_epoch_shrinks(tmp_path, monkeypa
     assert run.stacked > 0.8
     assert 3 <= run.mean_size < 4
     assert_as_alone(run, tasks.Normed)
+
+
+def test_one_comparison_that_fails_by_chance_does_not_end_stacking(tmp_path, monkeypatch):
+    are_near = checking._are_near
+    flukes = [False]
+    monkeypatch.setattr(checking, "_are_near", lambda *values: flukes.pop() if flukes else are_near(*values))
+    run = search_stacked(tmp_path, stack_sweep())
+    assert not flukes and run.stacked > 0.8
+    assert_as_alone(run, tasks.Blobs)
 
 
 def test_no_more_trials_are_opened_than_memory_holds(tmp_path, monkeypatch):

@@ -23,7 +23,7 @@ from latebloom.training.task import overrides
 
 _ROUND_SECONDS = 1.0  # Then each member can look at its clock, its losses and its orders.
 _FEWEST_TIMED_STEPS = 8  # A shorter stretch, as to catch up, shows mostly the cost of copying.
-_MOST_FAILURES = 3  # in a row, of a kind whose stacks have worked
+_MOST_FAILURES = 3  # in a row, before a kind is given up
 _SCORING_BYTES = 2**23  # of activations in one call; more than a cache holds is no faster
 _COPIES_OF_ACTIVATIONS = 3  # with their gradients and temporaries
 _COPIES_OF_WEIGHTS = 8
@@ -174,8 +174,12 @@ class Stacker:
         if is_out_of_memory(error) and len(members) > 2:
             kind.most = max(len(members) // 2, 2)
             self._warn("stack/memory", f"A stack of {len(members)} ran out of memory, so stacks are made smaller.")
+        elif isinstance(error, Mismatch) and kind.failures + 1 < _MOST_FAILURES:
+            kind.failures += 1  # Once in thousands of steps, a ReLU's input is rounded to the other side of 0.
+            for member in members:
+                wanted[member].alone = 1
         elif self._varying and self._grouping.pin(self._varying.used):
-            pass  # Perhaps a tensor could not stand for those numbers.
+            kind.failures = 0  # Perhaps a tensor could not stand for those numbers.
         elif isinstance(error, Mismatch):
             kind.obstacle = str(error)
         else:  # One member may be to blame, and will then fail by itself.
