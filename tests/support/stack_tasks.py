@@ -77,6 +77,21 @@ class Normed(Blobs):
         return model
 
 
+class BiasBeforeNorm(Blobs):
+    def model(self, hp):
+        return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.ELU(), nn.Linear(8, 3))
+
+
+class Renormed(Blobs):
+    """Validation looks up, and so shortens, rows that training never does."""
+
+    def model(self, hp):
+        return nn.ModuleList([nn.Embedding(2, 6, max_norm=0.5), nn.Linear(6, 3)])
+
+    def forward(self, model, batch):
+        return model[1](batch[0] + model[0](torch.full_like(batch[1], not model.training)))
+
+
 class Listed(Blobs):
     """Samples that are loaded one by one, with noise, and folds."""
 

@@ -81,6 +81,7 @@ def _first_batches(
     learner = Learner(task, given["params"], check(LoopSettings, short, "loop"), context, warnings.__setitem__)
     trainer = Trainer(learner, sweep.goal, [stopwatch])
     with closing(trainer):
+        trainer.start(None)
         evaluations = [evaluation for evaluation in trainer.run(1) if evaluation]
     metrics = evaluations[-1].metrics if evaluations else {}
     results = {name: value for name, value in metrics.items() if name != "steps_per_second"}

@@ -107,10 +107,15 @@ def _keep_syncing(lines: queue.SimpleQueue[str], tell: Callable[..., None]) -> d
     }
 
 
-def _hide_data_libraries() -> None:
+def _import_without_data_libraries() -> None:
     """MLflow would spend a quarter of its import on them. It tracks runs without, as mlflow-skinny has neither."""
-    for name in ("pandas", "scipy"):
-        sys.modules.setdefault(name, None)  # type: ignore[arg-type]  # None makes an import fail at once.
+    hidden = [name for name in ("pandas", "scipy") if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None makes an import fail at once.
+    try:
+        import latebloom.tracking.mlflow_sync  # noqa: F401
+    finally:
+        for name in hidden:
+            del sys.modules[name]
 
 
 def main() -> None:
@@ -119,8 +124,6 @@ def main() -> None:
     if "--verbose" in sys.argv:
         enable_verbose()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    if LOCAL in sys.argv:  # Elsewhere a plugin or a registry may need them.
-        _hide_data_libraries()
     messages = os.dup(1)
     os.dup2(2, 1)  # Whatever MLflow prints must not be taken for a message.
     writing = threading.Lock()
@@ -131,6 +134,8 @@ def main() -> None:
         with writing, suppress(OSError), open(messages, "w", closefd=False) as pipe:
             print(json.dumps(message), file=pipe)
 
+    if LOCAL in sys.argv:  # Elsewhere a plugin or a registry may need them.
+        _import_without_data_libraries()
     if answer := _keep_syncing(lines, tell):
         tell(answer=answer)
 

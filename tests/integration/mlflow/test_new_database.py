@@ -43,7 +43,8 @@ def test_a_damaged_cache_is_made_again_and_its_copies_hold_nothing_of_the_first_
 def test_the_command_fills_a_new_database_and_registers_the_model_where_no_cache_can_be_kept(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    search_locally(tmp_path, sweep_of(search={"trials": 2}, epochs=1, tracking={"register_as": "line"}))
+    search = {"trials": 2, "confirm": {"top": 2, "seeds": 2}}  # Its intervals need scipy, which MLflow does without.
+    search_locally(tmp_path, sweep_of(search=search, epochs=1, tracking={"register_as": "line"}))
     status, output = run("sync", "s", "--dir", tmp_path, cwd=tmp_path)
     assert status == 0 and "Warning" not in output and "models:/line/1" in output
     client = opened(tmp_path)

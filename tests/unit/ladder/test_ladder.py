@@ -59,7 +59,8 @@ def test_a_grid_keeps_its_cells_and_the_target_may_lie_beyond_them(tmp_path):
     sweep = bowl_ladder(params={"lr": {"grid": rates}}, search={"trials": None})
     result = climb(tmp_path, read_sweep(sweep, ["ladder.steps.2.search.trials=3"]))
     assert sorted(trial.params["lr"] for trial in result.steps[1].trials) == sorted(rates)
-    assert sorted(trial.params["lr"] for trial in result.steps[2].trials) == [2.0**-8, 2.0**-7, 2.0**-6]
+    low, middle, high = sorted(trial.params["lr"] for trial in result.steps[2].trials)
+    assert (2 * low, high / 2) == (middle, middle) and low < best_rate(64) < high
     assert is_near(result.predicted["lr"], best_rate(512), 1.5)
     assert any("outside its range" in warning for warning in result.warnings)
 

@@ -91,7 +91,7 @@ def test_a_run_without_a_finite_loss_diverged_and_one_without_a_rate_is_left_out
     rows[1]["lr"] = ""
     runs = fit(write(tmp_path / "t.csv", rows)).runs
     assert len(runs.loss) == 31 and runs.params["lr"][np.isnan(runs.loss)].tolist() == [0.5] * 4
-    assert "line 3" in runs.notes[0]
+    assert "line 3" in runs.notes[-1]
 
 
 @pytest.mark.slow
@@ -176,6 +176,6 @@ def test_zeros_among_log_spaced_values_are_set_aside_unless_they_win():
     zeros = [{"n": size, "d": 100, "wd": 0, "l": 2.5} for size in SIZES]
     law = fit(table(name="wd") + zeros, "wd")
     assert law.predict(256, 100).params["wd"].value == pytest.approx(best_rate(256), rel=0.1)
-    assert "the 4 runs with 0 are left out" in law.warnings[0]
+    assert "the 4 runs with 0 are left out" in " ".join(law.warnings)
     found = fit(table(name="wd") + [row | {"l": 1.9} for row in zeros], "wd").predict(256, 100).params["wd"]
     assert found.value is None and found.nearest == 0 and "best in 4 of 4" in found.withheld

@@ -176,7 +176,7 @@ def test_what_cannot_be_stacked_at_all_is_refused(keys, said):
 
 @pytest.mark.parametrize(
     ("task", "said"),
-    [("Blobs", r"in stacks, against one trial at a time: [\d.]+x at 8, [\d.]+x at 12\."), ("Recurrent", "vmap")],
+    [("Meddled", r"in stacks, against one trial at a time: [\d.]+x at 8, [\d.]+x at 12\."), ("Recurrent", "vmap")],
 )
 def test_check_measures_the_gain_or_says_why_there_is_none(tmp_path, capsys, task, said):
     (tmp_path / "s.yaml").write_text(

@@ -1,8 +1,11 @@
 """Whole stacked searches, against each trial trained by itself with `lb.fit`."""
 
+import itertools
+
 import pytest
 
 import latebloom as lb
+from latebloom.worker.protocol import LanesWaiting
 from support import stack_tasks as tasks
 from support.stack_tasks import assert_as_alone, search_stacked, stack_sweep
 
@@ -42,6 +45,7 @@ CASES = {
     "a frozen parameter that the model moves itself": (tasks.Centring, {"replaces": False}, {}),
     "enough weights for the fused kernel": (tasks.OwnAdam, {**DECAY, "width": 64}, {}),
     "the same for AdamW": (tasks.Blobs, {**DECAY, "width": 48}, SEEDS),
+    "an evaluation that changes a weight": (tasks.Renormed, {}, {}),
     "muP": (tasks.Blobs, {**DECAY, "width": 16}, {"mup": {"width": 4}, "clip_norm": 0.1}),
     "a callback that freezes a layer and reads gradients": (tasks.Meddled, {}, {}),
 }
@@ -80,6 +84,7 @@ def test_trials_are_grouped_by_what_cannot_differ_in_a_stack(tmp_path, task, par
         (tasks.Awkward, {"kind": "branches"}, "does not run under torch.func.vmap"),
         (tasks.Awkward, {"kind": "numpy"}, "draws from NumPy"),
         (tasks.Awkward, {"kind": "counts"}, "a step sets model.calls"),
+        (tasks.BiasBeforeNorm, {}, "Give that layer bias=False"),
         (tasks.Centring, {"replaces": True}, "a step sets model.centre"),
         (tasks.SharesAList, {"shift": {"uniform": [0, 1]}}, "opening t0002 changed what t0001 computes"),
         (tasks.Awkward, {"kind": "gradient hook"}, "its gradient in a stack differs"),
@@ -92,6 +97,20 @@ def test_what_a_stack_would_get_wrong_trains_alone_and_the_reason_is_given(tmp_p
     assert run.stacked == 0
     assert any(said in text for text in run.state.warnings.values()), run.state.warnings
     assert_as_alone(run, task, tolerance=0)
+
+
+def test_a_worker_that_has_given_up_on_stacks_tries_again_with_later_trials(tmp_path):
+    params = {"kind": {"grid": ["rmsprop", "plain"]}, "lr": {"grid": [0.001 * rate for rate in range(1, 25)]}}
+    search = {"trials": None, "first": [{"kind": "rmsprop", "lr": rate} for rate in params["lr"]["grid"]]}
+    limits = []
+
+    def note_limits(run, messages):
+        limits.extend(message.most_open for message in messages if isinstance(message, LanesWaiting))
+        return messages
+
+    run = search_stacked(tmp_path, stack_sweep(tasks.Awkward, params, search=search), intercept=note_limits)
+    assert [limit for limit, _ in itertools.groupby(limits)] == [1, None]
+    assert run.stacked > 0.25
 
 
 def test_members_draw_their_own_masks_at_their_own_rates(tmp_path):

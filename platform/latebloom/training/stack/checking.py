@@ -17,6 +17,7 @@ from latebloom.training.data.indexed import IndexedSource
 from latebloom.training.evaluation import evaluating
 from latebloom.training.means import Sums
 from latebloom.training.stack.member import Member
+from latebloom.training.stack.obstacles import bias_of_noise
 from latebloom.training.stack.steps import Stack
 from latebloom.training.stack.tensors import trained_weights
 from latebloom.training.tensors import put_back, writable
@@ -41,6 +42,7 @@ class LoneStep:
     has_draws: bool
     seconds: float
     activation_bytes: int
+    obstacle: str | None  # why later steps would differ all the same
 
 
 def check_step(template: Member, members: Sequence[Member], on_stack: Callable[[Stack], None]) -> list[LoneStep]:
@@ -156,14 +158,17 @@ def _lone_step(member: Member, seeded: rng.Snapshot, is_training: Callable[[nn.M
     if set(map(id, with_gradient)) != set(map(id, weights)):
         raise Mismatch("which of its weights get a gradient changes from step to step")
     cuda_draws = after.cuda is not None and seeded.cuda is not None and not torch.equal(after.cuda, seeded.cuda)
+    has_draws = cuda_draws or not torch.equal(after.cpu, seeded.cpu)
+    has_dropout = member.fingerprint is not None and any(member.fingerprint.dropouts.values())
     return LoneStep(
         losses=values,
         gradients=[weight.grad for weight in weights if weight.grad is not None],
         weights=[weight.detach().clone() for weight in weights],
         tensors={name: tensor.detach().clone() for name, tensor in member.tensors.items()},
-        has_draws=cuda_draws or not torch.equal(after.cpu, seeded.cpu),
+        has_draws=has_draws,
         seconds=seconds,
         activation_bytes=sum(saved.values()),
+        obstacle=None if has_draws or has_dropout else bias_of_noise(member),  # With draws, results differ anyway.
     )
 
 

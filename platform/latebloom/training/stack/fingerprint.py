@@ -37,7 +37,10 @@ class Fingerprint:
 
     def difference(self, other: "Fingerprint") -> str | None:
         """The name of the first part in which they differ."""
-        return next((name for name in self.parts | other.parts if self.parts.get(name) != other.parts.get(name)), None)
+        return next(iter(self.differences(other)), None)
+
+    def differences(self, other: "Fingerprint") -> list[str]:
+        return [name for name in self.parts | other.parts if self.parts.get(name) != other.parts.get(name)]
 
 
 def take_fingerprint(

@@ -72,14 +72,17 @@ class Grouping:
             by_key.setdefault((member.kind, *(_shown(member, path) for path in self._pinned)), []).append(member)
         return list(by_key.values())
 
-    def why_apart(self, member: Member, other: Member) -> str:
-        """A clause that follows "trains alone, because"."""
-        assert member.fingerprint is not None and other.fingerprint is not None
-        differing = (describe_path(path) for path in self._pinned if _shown(member, path) != _shown(other, path))
-        what = member.fingerprint.difference(other.fingerprint) or next(differing, "the optimizer's groups")
+    def why_apart(self, member: Member, others: Sequence[Member]) -> str:
+        """From the one that is most like it. A clause that follows "trains alone, because"."""
+        what = min((self._differences(member, other) for other in others), key=len)[0]
         return (
             f"the trials differ in {what}, which a stack's members must share. A choice of few values would group them"
         )
+
+    def _differences(self, member: Member, other: Member) -> list[str]:
+        assert member.fingerprint is not None and other.fingerprint is not None
+        pinned = [describe_path(path) for path in self._pinned if _shown(member, path) != _shown(other, path)]
+        return [*member.fingerprint.differences(other.fingerprint), *pinned] or ["the optimizer's groups"]
 
 
 def _shown(member: Member, path: Path) -> str | None:

@@ -12,12 +12,33 @@ from latebloom.training.stack.member import Member
 
 _OPTIMIZERS = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD)
 _EVENTS_OF_A_STEP = ("on_batch_start", "before_update", "on_batch_end")
+_NOISE = 1e-4  # of the gradient of the same layer's weight
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def obstacle(member: Member) -> str | None:
     """A clause that follows "trains alone, because"."""
     return _in_settings(member) or _in_data(member) or _in_optimizer(member) or _in_model(member.model)
+
+
+def bias_of_noise(member: Member) -> str | None:
+    """After a step. BatchNorm cancels the bias before it, so that has only rounding error for a gradient.
+
+    Adam makes whole steps of it, and the running mean lags behind them, so the rounding shows in every evaluation.
+    """
+    has_running_mean = any(layer.track_running_stats for layer in batch_norms(member.model, 1).values())
+    if not has_running_mean or isinstance(member.train_step.optimization.optimizer, torch.optim.SGD):
+        return None
+    for name, layer in member.model.named_modules():
+        of_weight, of_bias = (getattr(getattr(layer, part, None), "grad", None) for part in ("weight", "bias"))
+        if of_weight is None or of_bias is None or of_bias.dtype != torch.float32:
+            continue
+        if of_bias.abs().max() < _NOISE * of_weight.abs().max():
+            return (
+                f"BatchNorm cancels {name}.bias, which Adam then moves by rounding error alone, and a stack rounds "
+                "differently. Give that layer bias=False"
+            )
+    return None
 
 
 def _in_settings(member: Member) -> str | None:

@@ -17,13 +17,14 @@ from latebloom.training.stack.model import StackedModel
 from latebloom.training.stack.pace import Pace
 from latebloom.training.stack.scores import pass_name, score_together
 from latebloom.training.stack.steps import Stack
-from latebloom.training.stack.tensors import stack_by_name, trained_weights
+from latebloom.training.stack.tensors import keeping_changes, stack_by_name, trained_weights
 from latebloom.training.stack.varying import Differs, Varying
 from latebloom.training.task import overrides
 
 _ROUND_SECONDS = 1.0  # Then each member can look at its clock, its losses and its orders.
 _FEWEST_TIMED_STEPS = 8  # A shorter stretch, as to catch up, shows mostly the cost of copying.
 _MOST_FAILURES = 3  # in a row, before a kind is given up
+_MOST_COMPARED = 16  # groups, to say why a trial is in none of them
 _SCORING_BYTES = 2**23  # of activations in one call; more than a cache holds is no faster
 _COPIES_OF_ACTIVATIONS = 3  # with their gradients and temporaries
 _COPIES_OF_WEIGHTS = 8
@@ -74,8 +75,8 @@ class Stacker:
         for group in groups:
             kind = self._kinds[group[0].kind]
             if len(group) == 1:
-                other = next((each[0] for each in groups if each is not group), None)
-                why = self._grouping.why_apart(group[0], other) if other else None
+                others = [each[0] for each in groups[:_MOST_COMPARED] if each is not group]
+                why = self._grouping.why_apart(group[0], others) if others else None
                 answered += self._leave_alone(group, wanted, why)
             elif not kind.pace.is_worthwhile(min(len(group), kind.most)):
                 answered += self._leave_alone(group, wanted, f"a stack of {len(group)} is no faster than one by one")
@@ -110,7 +111,8 @@ class Stacker:
             with self._quietly():
                 if newcomers := [member for member in members if not member.is_checked]:
                     self._check(members[0], newcomers, kind, wanted)
-                    if len(members) < min(len(behind), kind.most) or len(members) > kind.most:
+                    is_resized = len(members) < min(len(behind), kind.most) or len(members) > kind.most
+                    if is_resized or any(member.obstacle for member in newcomers):
                         return []
                 self._train(members, steps, kind, wanted)
         except Differs as differs:
@@ -137,6 +139,7 @@ class Stacker:
         for member, step in zip(newcomers, check_step(template, newcomers, self._note_stack), strict=True):
             wanted[member].seconds += (time.perf_counter() - begun) / len(newcomers)
             member.is_checked = True
+            member.obstacle = step.obstacle
             kind.pace.note_alone(step.seconds)
             if kind.activation_bytes is None:
                 kind.activation_bytes = max(step.activation_bytes, 1)
@@ -212,10 +215,12 @@ class Stacker:
         at_once = int(_SCORING_BYTES / (len(members) * (kind.activation_bytes or 1) * growth))
         try:
             with self._quietly():
-                model = StackedModel(members[0], members, stack_by_name(members, list(members[0].tensors)))
+                tensors = stack_by_name(members, list(members[0].tensors))
+                model = StackedModel(members[0], members, tensors)
                 self._varying = model.varying
                 for split in wanted[members[0]].splits:
-                    scores = score_together(model, members, split, max(at_once, 1) if kind.scores_in_bulk else 1)
+                    with keeping_changes(members, tensors):
+                        scores = score_together(model, members, split, max(at_once, 1) if kind.scores_in_bulk else 1)
                     for member, scored in zip(members, scores, strict=True):
                         wanted[member].scored[split] = scored
         except Differs:

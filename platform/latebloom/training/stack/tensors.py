@@ -3,7 +3,8 @@
 A stack lasts for one stretch of steps. Between two, each member is an ordinary trial that holds all its own state.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -54,6 +55,16 @@ def trained_weights(member: Member) -> list[Tensor]:
 @torch.no_grad()
 def stack_by_name(members: Sequence[Member], names: Sequence[str]) -> dict[str, Tensor]:
     return {name: torch.stack([member.tensors[name] for member in members]) for name in names}
+
+
+@contextmanager
+def keeping_changes(members: Sequence[Member], stacked: Mapping[str, Tensor]) -> Iterator[None]:
+    """Even an evaluation may change a tensor, as an embedding with `max_norm` does."""
+    versions = {name: tensor._version for name, tensor in stacked.items()}
+    yield
+    for name, tensor in stacked.items():
+        if tensor._version != versions[name]:
+            write_back([member.tensors[name] for member in members], tensor)
 
 
 class StackedWeights:

@@ -59,6 +59,8 @@ class Lanes:
         self._lanes: dict[int, _Lane] = {}
         self._current: _Lane | None = None
         self._most_open: int | None = None
+        self._turns_left = 0  # trials to take one at a time, as stacks have been futile
+        self._patience = _FEWEST_TO_JUDGE_BY
         self._least_free_bytes = _MEMORY_KEPT_FREE * free_bytes(services.context.device)
         self._numbers = itertools.count()
         self._warned_of: set[str] = set()
@@ -67,6 +69,11 @@ class Lanes:
     @property
     def members(self) -> list[Member]:
         return [lane.member for lane in self._lanes.values() if lane.member]
+
+    @property
+    def _limit(self) -> int | None:
+        """Of open trials."""
+        return 1 if self._turns_left else self._most_open
 
     @property
     def has_work(self) -> bool:
@@ -93,7 +100,7 @@ class Lanes:
                 self._go_on(lane)
             self._give_up_if_futile()
         stacker = self.stacker
-        self._services.report(LanesWaiting(self._most_open, stacker.member_steps, stacker.stack_steps))
+        self._services.report(LanesWaiting(self._limit, stacker.member_steps, stacker.stack_steps))
 
     def _follow_commands(self) -> None:
         """Trials are closed first, to make room."""
@@ -113,14 +120,14 @@ class Lanes:
             return True
         if any(member.learner.task is not self._program.task for member in members):
             return False  # Opening a trial ends the use of an earlier version of the code.
-        if lane.seat.stop.is_set() and self._most_open != 1:
+        if lane.seat.stop.is_set() and self._limit != 1:
             return True  # It will close at once.
         if self._most_open is None and free_bytes(self._services.context.device) < self._least_free_bytes:
             self._most_open = len(members)
             self._warn(
                 "stack/open", f"Memory holds only {len(members)} of these trials at once, so stacks are smaller."
             )
-        return self._most_open is None or len(members) < self._most_open
+        return self._limit is None or len(members) < self._limit
 
     def _carry_out(self, lane: _Lane, command: Command) -> None:
         if isinstance(command, Interrupt):  # All that it was meant to overtake is done.
@@ -226,7 +233,8 @@ class Lanes:
     def _note_end(self, lane: _Lane) -> None:
         """It has told the controller something that needs an answer."""
         self._has_answered = True
-        if lane.seat.session is None:
+        if lane.seat.session is None and lane.member:
+            self._note_turn(lane.member)
             lane.member = None
 
     def _serve(self, waiting: list[_Lane]) -> list[_Lane]:
@@ -246,10 +254,20 @@ class Lanes:
     def _give_up_if_futile(self) -> None:
         """Trials that take turns hold more memory, and give the scheduler its results later."""
         lone = self.stacker.lone
-        if self._most_open != 1 and len(lone) >= _FEWEST_TO_JUDGE_BY and all(m.number in lone for m in self.members):
-            self._most_open = 1
+        if self._limit != 1 and len(lone) >= _FEWEST_TO_JUDGE_BY and all(m.number in lone for m in self.members):
+            self._turns_left = self._patience
+            self._patience *= 2
             ((why, _),) = Counter(lone.values()).most_common(1)
-            self._warn(f"stack/{why}", f"search.stack has no effect: trials train one at a time, because {why}.")
+            self._warn(
+                f"stack/{why}", f"Trials train one at a time where they cannot share a stack, here because {why}."
+            )
+
+    def _note_turn(self, member: Member) -> None:
+        """Later trials may be of a kind that stacks, so it tries again, but ever more seldom."""
+        if self._turns_left and member.number not in self.stacker.lone:
+            self._turns_left -= 1
+            if not self._turns_left:
+                self.stacker.lone.clear()
 
     def _is_wanted_elsewhere(self) -> bool:
         self._services.beat()
