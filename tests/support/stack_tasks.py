@@ -133,6 +133,13 @@ class ReadsHp(Blobs):
         return {"fit": lb.mean(each), "size": lb.mean(output.square())}
 
 
+class SmoothsWide(Blobs):
+    def losses(self, output, batch):
+        smoothing = self.hp.smoothing if self.hp.width > 4 else 0.0
+        each = F.cross_entropy(output, batch[1], reduction="none", label_smoothing=smoothing)
+        return {"fit": lb.mean(each), "size": lb.mean(output.square())}
+
+
 class Settings:
     gain = 1.0
 
@@ -252,6 +259,35 @@ class Thaw(lb.Callback):
 class Meddled(Blobs):
     def callbacks(self, hp):
         return [Thaw()]
+
+
+class Change(lb.Callback):
+    def __init__(self, kind):
+        self.kind = kind
+
+    def on_fit_start(self, start):
+        self.model = start.model
+        self.optimizer = start.optimizer
+
+    def on_epoch_end(self, epoch):
+        if self.kind == "resets":
+            self.optimizer.state.clear()
+        if self.kind == "resets a layer":
+            self.optimizer.state.pop(self.model[0].bias)
+        self.model.uses_both = self.kind == "adds a head"
+
+
+class Changing(Blobs):
+    def model(self, hp):
+        model = nn.ModuleList([nn.Linear(6, 3), nn.Linear(6, 3)])
+        model.uses_both = False
+        return model
+
+    def forward(self, model, batch):
+        return model[0](batch[0]) + (model[1](batch[0]) if model.uses_both else 0)
+
+    def callbacks(self, hp):
+        return [Change(hp.kind)]
 
 
 class Fault(lb.Callback):

@@ -99,6 +99,20 @@ def test_what_a_stack_would_get_wrong_trains_alone_and_the_reason_is_given(tmp_p
     assert_as_alone(run, task, tolerance=0)
 
 
+@pytest.mark.parametrize(("kind", "share"), [("resets", 0.8), ("resets a layer", 0.2), ("adds a head", 0.2)])
+def test_a_callback_may_change_what_the_optimizer_holds_in_mid_training(tmp_path, kind, share):
+    run = search_stacked(tmp_path, stack_sweep(tasks.Changing, {"kind": kind}))
+    assert run.stacked > share
+    assert_as_alone(run, tasks.Changing)
+
+
+def test_a_value_that_keeps_one_kind_of_trial_apart_still_differs_in_another_kinds_stacks(tmp_path):
+    params = {"width": {"grid": [4, 8]}, "smoothing": {"grid": [0.0, 0.1, 0.2]}}
+    run = search_stacked(tmp_path, stack_sweep(tasks.SmoothsWide, params))
+    assert run.mean_size == 3
+    assert_as_alone(run, tasks.SmoothsWide)
+
+
 def test_a_worker_that_has_given_up_on_stacks_tries_again_with_later_trials(tmp_path):
     params = {"kind": {"grid": ["rmsprop", "plain"]}, "lr": {"grid": [0.001 * rate for rate in range(1, 25)]}}
     search = {"trials": None, "first": [{"kind": "rmsprop", "lr": rate} for rate in params["lr"]["grid"]]}

@@ -18,6 +18,7 @@ from latebloom.training.evaluation import evaluating
 from latebloom.training.means import Sums
 from latebloom.training.stack.member import Member
 from latebloom.training.stack.obstacles import bias_of_noise
+from latebloom.training.stack.optimizers import keeping_other_states
 from latebloom.training.stack.steps import Stack
 from latebloom.training.stack.tensors import trained_weights
 from latebloom.training.tensors import put_back, writable
@@ -146,7 +147,8 @@ def _lone_step(member: Member, seeded: rng.Snapshot, is_training: Callable[[nn.M
     seeded.restore(device)
     with _modes(member.model, is_training), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         begun = time.perf_counter()
-        losses = member.train_step.step_unrecorded(local_batch)
+        with keeping_other_states(member):
+            losses = member.train_step.step_unrecorded(local_batch)
         sums = Sums()
         sums.add(losses)
         values = sums.values()  # This waits for a GPU.

@@ -1,12 +1,13 @@
 """Which members can share a stack."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
 from latebloom.config.values import identity
 from latebloom.training.stack.fingerprint import take_fingerprint
 from latebloom.training.stack.member import Member
 from latebloom.training.stack.obstacles import obstacle
-from latebloom.training.stack.optimizers import counts_differ, optimizer_shape
+from latebloom.training.stack.optimizers import optimizer_shape, update_counts
 from latebloom.training.stack.varying import Path, describe_path, value_at
 
 
@@ -46,10 +47,13 @@ def prepare(member: Member) -> bool:
         member.trained = [
             own for group in groups if (own := [each for each in group["params"] if each.grad is not None])
         ]
-        if not member.trained:
-            member.obstacle = "none of its weights has a gradient"
-        elif counts_differ(member):
-            member.obstacle = "its weights have had different numbers of updates"
+    counts = update_counts(member)  # A callback may reset them at any time.
+    if not member.trained:
+        member.obstacle = "none of its weights has a gradient"
+    elif len(counts) > 1:
+        member.obstacle = "its weights have had different numbers of updates"
+    elif counts == {0}:
+        return False
     member.kind = fingerprint.digest, optimizer_shape(member)
     return True
 
@@ -58,18 +62,19 @@ class Grouping:
     """Members go together if they are of one kind, and share the values that a stack has failed to let differ."""
 
     def __init__(self) -> None:
-        self._pinned: list[Path] = []
+        self._pinned: dict[Hashable, list[Path]] = defaultdict(list)  # by kind
 
-    def pin(self, paths: Iterable[Path]) -> bool:
+    def pin(self, kind: Hashable, paths: Iterable[Path]) -> bool:
         """Returns whether any is new."""
-        new = [path for path in paths if path not in self._pinned]
-        self._pinned += new
+        new = [path for path in paths if path not in self._pinned[kind]]
+        self._pinned[kind] += new
         return bool(new)
 
     def groups(self, members: Sequence[Member]) -> list[list[Member]]:
         by_key: dict[Hashable, list[Member]] = {}
         for member in members:
-            by_key.setdefault((member.kind, *(_shown(member, path) for path in self._pinned)), []).append(member)
+            values = (_shown(member, path) for path in self._pinned[member.kind])
+            by_key.setdefault((member.kind, *values), []).append(member)
         return list(by_key.values())
 
     def why_apart(self, member: Member, others: Sequence[Member]) -> str:
@@ -81,7 +86,8 @@ class Grouping:
 
     def _differences(self, member: Member, other: Member) -> list[str]:
         assert member.fingerprint is not None and other.fingerprint is not None
-        pinned = [describe_path(path) for path in self._pinned if _shown(member, path) != _shown(other, path)]
+        paths = self._pinned[member.kind]
+        pinned = [describe_path(path) for path in paths if _shown(member, path) != _shown(other, path)]
         return [*member.fingerprint.differences(other.fingerprint), *pinned] or ["the optimizer's groups"]
 
 

@@ -1,6 +1,8 @@
 """torch's Adam, AdamW and SGD, and the clipping before them, with each member's own options."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -24,10 +26,29 @@ def optimizer_shape(member: Member) -> tuple[Any, ...]:
     return isinstance(optimizer, torch.optim.SGD), groups, member.learner.settings.precision
 
 
-def counts_differ(member: Member) -> bool:
-    """Adam counts each weight's steps apart, and one that was frozen for a while has had fewer."""
-    state = member.train_step.optimization.optimizer.state
-    return len({float(state[weight]["step"]) for weight in trained_weights(member) if "step" in state[weight]}) > 1
+def update_counts(member: Member) -> set[float]:
+    """Adam counts each weight's steps apart, and one that was frozen for a while has had fewer. SGD has no counts."""
+    optimizer = member.train_step.optimization.optimizer
+    if isinstance(optimizer, torch.optim.SGD):
+        return set()
+    return {float(optimizer.state.get(weight, {}).get("step", 0)) for weight in trained_weights(member)}
+
+
+@contextmanager
+def keeping_other_states(member: Member) -> Iterator[None]:
+    """For a step that is undone. A stack puts back only the state of the weights that it trains."""
+    optimization = member.train_step.optimization
+    state = optimization.optimizer.state
+    trained = set(map(id, trained_weights(member)))
+    others = [(each, copy.deepcopy(state.get(each))) for each in optimization.parameters() if id(each) not in trained]
+    try:
+        yield
+    finally:
+        for weight, before in others:
+            if before:
+                state[weight] = before
+            else:
+                state.pop(weight, None)
 
 
 def _options(member: Member) -> list[dict[str, Any]]:

@@ -24,7 +24,7 @@ from latebloom.training.task import overrides
 _ROUND_SECONDS = 1.0  # Then each member can look at its clock, its losses and its orders.
 _FEWEST_TIMED_STEPS = 8  # A shorter stretch, as to catch up, shows mostly the cost of copying.
 _MOST_FAILURES = 3  # in a row, before a kind is given up
-_MOST_COMPARED = 16  # groups, to say why a trial is in none of them
+_NEIGHBOURS = 8  # groups to each side that are compared, to say why a trial is in none of them
 _SCORING_BYTES = 2**23  # of activations in one call; more than a cache holds is no faster
 _COPIES_OF_ACTIVATIONS = 3  # with their gradients and temporaries
 _COPIES_OF_WEIGHTS = 8
@@ -72,10 +72,12 @@ class Stacker:
             else:
                 able.append(member)
         groups = self._grouping.groups(able)
-        for group in groups:
+        for place, group in enumerate(groups):
             kind = self._kinds[group[0].kind]
             if len(group) == 1:
-                others = [each[0] for each in groups[:_MOST_COMPARED] if each is not group]
+                others = [
+                    each[0] for each in groups[max(place - _NEIGHBOURS, 0) : place + _NEIGHBOURS] if each is not group
+                ]
                 why = self._grouping.why_apart(group[0], others) if others else None
                 answered += self._leave_alone(group, wanted, why)
             elif not kind.pace.is_worthwhile(min(len(group), kind.most)):
@@ -116,7 +118,7 @@ class Stacker:
                         return []
                 self._train(members, steps, kind, wanted)
         except Differs as differs:
-            if not self._grouping.pin([differs.path]):
+            if not self._grouping.pin(members[0].kind, [differs.path]):
                 kind.obstacle = "it reads a part of hp that cannot be compared between trials"
         except Exception as error:
             self._fall_back(members, kind, wanted, error)
@@ -181,7 +183,7 @@ class Stacker:
             kind.failures += 1  # Once in thousands of steps, a ReLU's input is rounded to the other side of 0.
             for member in members:
                 wanted[member].alone = 1
-        elif self._varying and self._grouping.pin(self._varying.used):
+        elif self._varying and self._grouping.pin(members[0].kind, self._varying.used):
             kind.failures = 0  # Perhaps a tensor could not stand for those numbers.
         elif isinstance(error, Mismatch):
             kind.obstacle = str(error)
