@@ -28,6 +28,7 @@ EPOCHS = 32
 TIMEOUT_SECONDS = 1800
 AGAINST = ("short", "group", "one", "sync")
 SMALL_NETWORK = "16-32-32-32-2"
+STACK = 128  # as `latebloom check` recommends for both networks
 PEER_TRIALS = 64  # against a stack. A peer takes as long for each further trial, so its time is scaled up.
 
 
@@ -170,22 +171,22 @@ def unstacked(repeats: int) -> None:
 def stacked(repeats: int) -> None:
     contenders = {
         "bare": lambda folder: peer(folder, "bare", PEER_TRIALS),
-        "ours": lambda folder: ours(folder, 256, stack=32),
+        "ours": lambda folder: ours(folder, 256, stack=STACK),
         "optuna": lambda folder: peer(folder, "optuna", PEER_TRIALS),
     }
     rounds = interleaved(repeats, contenders)
     spans = (r["bare"].scaled_to(256)[1] / r["ours"].span for r in rounds)
-    show("256 trials in stacks of 32, first result to last, times faster than the bare loop", spans)
+    show(f"256 trials in stacks of {STACK}, first result to last, times faster than the bare loop", spans)
     wholes = (r["optuna"].scaled_to(256)[0] / r["ours"].seconds for r in rounds)
     show("The same, whole command, times faster than Optuna", wholes)
 
 
 def small(repeats: int) -> None:
-    contenders = {"bare": lambda f: peer(f, "bare", PEER_TRIALS), "ours": lambda f: ours(f, 1024, stack=128)}
+    contenders = {"bare": lambda f: peer(f, "bare", PEER_TRIALS), "ours": lambda f: ours(f, 1024, stack=STACK)}
     with mock.patch.dict(os.environ, BENCHMARK_NETWORK=SMALL_NETWORK):
         rounds = interleaved(repeats, contenders)
     spans = (r["bare"].scaled_to(1024)[1] / r["ours"].span for r in rounds)
-    show(f"1,024 trials of {SMALL_NETWORK} in stacks of 128, first result to last, times faster than bare", spans)
+    show(f"1,024 trials of {SMALL_NETWORK} in stacks of {STACK}, first result to last, times faster than bare", spans)
 
 
 def group(repeats: int) -> None:

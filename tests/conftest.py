@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -42,6 +43,18 @@ def free_pauses():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pause_meter, "_FLOOR_SECONDS", math.inf)
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_modules_left(tmp_path_factory):
+    """A `loop.py` that one test has imported would change how the next one's is loaded."""
+    from latebloom.worker.recorded_code import users_modules
+
+    before = set(sys.modules)
+    yield
+    for name, path in users_modules(sys.modules.keys() - before).items():
+        if path.is_relative_to(tmp_path_factory.getbasetemp()):
+            del sys.modules[name]
 
 
 def pytest_addoption(parser):
