@@ -1,6 +1,6 @@
 """Runs a ladder, and then a direct search at its target's size that costs at least four times as much.
 
-Usage: python benchmarks/ladder.py [SWEEP] [--seed 1] [--dir runs]
+Usage: python benchmarks/ladder.py [SWEEP] [--seed 2] [--dir runs]
 
 Cost is the workers' time in training and evaluating. Both searches resume, so the same command goes on after a break.
 """
@@ -24,7 +24,7 @@ def seconds(result: Result) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sweep", nargs="?", default="transformer_ladder")
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=2)
     parser.add_argument("--dir", default="runs")
     arguments = parser.parse_args()
     seed = f"search.seed={arguments.seed}"
