@@ -20,8 +20,7 @@ from latebloom.training.stack.member import Member
 from latebloom.training.stack.obstacles import bias_of_noise
 from latebloom.training.stack.optimizers import keeping_other_states
 from latebloom.training.stack.steps import Stack
-from latebloom.training.stack.tensors import trained_weights
-from latebloom.training.tensors import put_back, writable
+from latebloom.training.stack.tensors import keeping_buffers, trained_weights
 
 TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}  # relative to a norm. A ReLU on its edge may round either way.
 _UPDATE_TOLERANCE = 1e-3
@@ -187,16 +186,12 @@ def first_losses(member: Member) -> list[float] | None:
     if any(map(is_lazy, member.model.parameters())):
         return None
     member.enter()
-    buffers = [(buffer, buffer.clone()) for buffer in writable(member.model.buffers())]
     try:
-        with evaluating(learner), learner.autocast():
+        with keeping_buffers(member.model), evaluating(learner), learner.autocast():
             rng.seed(0, learner.context.device)
             batch = next(loader.batches(member.trainer.state.data_pass, limit=1)).parts[0][1]
             losses = learner.task.losses(learner.task.forward(learner.model, batch), batch)
             totals = [float(mean.total) for mean in losses.values()]
     except Exception:  # Its own first step will report that.
         return None
-    finally:
-        for buffer, before in buffers:
-            put_back(buffer, before)
     return totals if all(map(math.isfinite, totals)) else None

@@ -35,10 +35,6 @@ class Fingerprint:
     def digest(self) -> bytes:
         return hashlib.blake2b(repr(self.parts).encode(errors="backslashreplace"), digest_size=16).digest()
 
-    def difference(self, other: "Fingerprint") -> str | None:
-        """The name of the first part in which they differ."""
-        return next(iter(self.differences(other)), None)
-
     def differences(self, other: "Fingerprint") -> list[str]:
         return [name for name in self.parts | other.parts if self.parts.get(name) != other.parts.get(name)]
 

@@ -36,8 +36,8 @@ def prepare(member: Member) -> bool:
         member.fingerprint = fingerprint
         return False
     replaced = (f"model.{name}" for name, tensor in member.tensors.items() if before.get(name) is not tensor)
-    if not member.trained and (changed := fingerprint.difference(member.fingerprint) or next(replaced, None)):
-        member.obstacle = f"a step sets {changed}, which a stack would do for one member only"
+    if not member.trained and (changed := [*fingerprint.differences(member.fingerprint), *replaced]):
+        member.obstacle = f"a step sets {changed[0]}, which a stack would do for one member only"
         return True
     if fingerprint != member.fingerprint or not member.trained:
         member.is_checked = member.are_scores_checked = False

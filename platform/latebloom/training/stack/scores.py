@@ -15,7 +15,7 @@ from latebloom.training.stack.checking import TOLERANCE, Mismatch
 from latebloom.training.stack.data import data_name
 from latebloom.training.stack.member import Member
 from latebloom.training.stack.model import StackedModel, shape_of
-from latebloom.training.tensors import writable
+from latebloom.training.stack.tensors import keeping_buffers
 
 
 def pass_name(member: Member, split: str) -> Hashable:
@@ -69,13 +69,10 @@ def _by_member(values: Tensor) -> Sequence[Any]:
 def _check_first_batch(member: Member, split: str, stacked: dict[str, Tensor]) -> None:
     learner = member.learner
     member.enter()
-    buffers = [(buffer, buffer.clone()) for buffer in writable(member.model.buffers())]
-    with evaluating(learner):
+    with keeping_buffers(member.model), evaluating(learner):
         batch = next(planned_pass(learner, split).batches()).parts[0][1]
         with learner.autocast():
             alone = named_means(learner.task.scores(learner.task.forward(learner.model, batch), batch), "scores")
-        for buffer, before in buffers:
-            buffer.copy_(before)
     for name, mean in alone.items():
         size = float(torch.linalg.vector_norm(mean.total.double()))
         gap = float(torch.linalg.vector_norm(stacked[name] - mean.total)) if name in stacked else math.inf

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from latebloom.training.stack.member import Member
-from latebloom.training.tensors import writable
+from latebloom.training.tensors import put_back, writable
 
 
 class Rows:
@@ -65,6 +65,17 @@ def keeping_changes(members: Sequence[Member], stacked: Mapping[str, Tensor]) ->
     for name, tensor in stacked.items():
         if tensor._version != versions[name]:
             write_back([member.tensors[name] for member in members], tensor)
+
+
+@contextmanager
+def keeping_buffers(model: nn.Module) -> Iterator[None]:
+    """For a forward call that is only a check."""
+    buffers = [(buffer, buffer.clone()) for buffer in writable(model.buffers())]
+    try:
+        yield
+    finally:
+        for buffer, before in buffers:
+            put_back(buffer, before)
 
 
 class StackedWeights:
