@@ -98,7 +98,7 @@ def _run_sweep(sweep: Sweep, options: RunOptions, signals: Signals, sources: dic
         reference = replace(reference, sources=sources)
         run = stack.enter_context(SearchRun(sweep, reference, sources, options, signals))
         sync.start(run.display.say)
-        report = stack.enter_context(ReportProcess(run.state.folder, importance=len(sweep.space.dimensions) > 1))
+        report = stack.enter_context(ReportProcess(run.state.folder))
 
         def hurry() -> None:
             report.hurry()
@@ -109,7 +109,7 @@ def _run_sweep(sweep: Sweep, options: RunOptions, signals: Signals, sources: dic
             signals.defer_to(hurry)
             error = run.finish()
             # Both work while Ray shuts down.
-            report.begin()
+            report.finish()
             sync.catch_up()
         if problem := report.wait():
             run.display.say(f"Warning: {problem}")

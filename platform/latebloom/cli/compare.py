@@ -1,6 +1,5 @@
 """The command that compares two sweeps."""
 
-import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -14,7 +13,6 @@ if TYPE_CHECKING:
     from latebloom.storage.state import SweepState
 
 _MOST_DIFFERENCES = 30
-_UNIT_NAMES = {"seconds": "worker-seconds", "epochs": "epochs"}
 
 
 def compare(
@@ -38,6 +36,7 @@ def compare(
         print_json(_as_data(comparison))
     else:
         _print(comparison)
+        _write_page(comparison)
 
 
 def _find(given: str, dir: str) -> "SweepState":
@@ -89,59 +88,40 @@ def _matchup_data(matchup: "Matchup") -> dict[str, Any]:
 
 
 def _print(comparison: "Comparison") -> None:
+    from latebloom.results.comparison_tables import differences_table, matchups_table, verdict_lines
     from latebloom.results.formatting import make_console, make_table
 
     console = make_console()
-    labels = [side.label for side in comparison.sides]
-    states = [side.state for side in comparison.sides]
-    unit = comparison.unit
-    direction = "lower" if states[0].sign > 0 else "higher"
-    console.print(f"{labels[0]} against {labels[1]}, by {states[0].metric} ({direction} is better).", style="bold")
-    rows: list[list[Any]] = [
-        ["trials", *(len(state.searched_trials) for state in states), ""],
-        ["worker-seconds", *(_amount(state.worker_seconds) for state in states), ""],
-        ["epochs", *(_amount(state.epochs_trained) for state in states), ""],
-    ]
-    points = {each: f"{_amount(budget)} {_UNIT_NAMES[each]}" for each, budget in comparison.budgets.items()}
-    for each, matchup in comparison.at_equal.items():
-        rows.append([f"best at {points[each]}", *_cells(matchup)])
-    rows.append(["best at the end", *_cells(comparison.at_end)])
-    console.print(make_table(["", *labels, ""], rows), soft_wrap=False)
+    first, second = comparison.sides
+    direction = "lower" if first.state.sign > 0 else "higher"
+    heading = f"{first.label} against {second.label}, by {first.state.metric} ({direction} is better)."
+    console.print(heading, style="bold")
+    console.print(make_table(*matchups_table(comparison)), soft_wrap=False)
 
     console.print()
     if comparison.differences:
-        shown = comparison.differences[:_MOST_DIFFERENCES]
-        rows = [[each.kind, each.key, _setting(each.a), _setting(each.b)] for each in shown]
-        console.print(make_table(["differs", "", *labels], rows), soft_wrap=False)
-        if more := len(comparison.differences) - len(shown):
+        console.print(make_table(*differences_table(comparison, _MOST_DIFFERENCES)), soft_wrap=False)
+        if more := len(comparison.differences[_MOST_DIFFERENCES:]):
             console.print(f"and {more} more; --json lists them.")
     else:
         console.print("Their code, spaces and settings are the same.")
 
     console.print()
-    deciding = comparison.at_equal[unit]
-    console.print(f"Compute is counted in {_UNIT_NAMES[unit]}, as {comparison.why_unit}.")
-    console.print(f"At equal compute ({points[unit]}). {deciding.verdict}", style="bold")
-    at_end = comparison.at_end.verdict
-    console.print(f"At the end. {'The same.' if at_end == deciding.verdict else at_end}")
+    on_unit, at_equal, at_end = verdict_lines(comparison)
+    console.print(on_unit)
+    console.print(at_equal, style="bold")
+    console.print(at_end)
     for note in comparison.notes:
         console.print(f"Note: {note}", style="yellow")
 
 
-def _cells(matchup: "Matchup") -> list[str]:
-    cells = []
-    for place, (best, value) in enumerate(zip(matchup.contenders, matchup.values, strict=True)):
-        repeats = f", mean of {matchup.gap.counts[place]}" if matchup.gap else ""
-        cells.append(f"{value:.5g} ({best.trial}{repeats})" if best else "none yet")
-    words = {"better": f"{matchup.ahead} is better", "tie": "tie", "uncertain": "undecided"}
-    return [*cells, words[matchup.outcome]]
+def _write_page(comparison: "Comparison") -> None:
+    """In the first sweep's folder, so that it goes when that is deleted."""
+    from latebloom.results.formatting import make_console
+    from latebloom.results.report.compare_page import render
+    from latebloom.results.report.templates import write_page
 
-
-def _amount(number: float) -> str:
-    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
-
-
-def _setting(value: Any) -> str:
-    if value is None:
-        return "unset"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    first, second = (side.state.folder for side in comparison.sides)
+    name = f"against-{second.location.rpartition('/')[2]}.html"
+    problem = write_page(first, lambda: render(comparison), name)
+    make_console().print(f"Warning: {problem}" if problem else f"Charts: {first}/{name}")

@@ -1,6 +1,5 @@
 """Arguments and options that several commands share."""
 
-import shlex
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -34,14 +33,10 @@ Verbose = Annotated[
 
 
 def command_for(verb: str, name: str, dir: str, tracking_uri: str | None = None) -> str:
+    from latebloom.results.commands import command_on
     from latebloom.tracking.location import Tracker
 
-    words = ["latebloom", verb, name]
-    if dir != "runs":
-        words += ["--dir", dir]
-    if tracking_uri:
-        words += ["--tracking-uri", Tracker(tracking_uri, None).shown]
-    return shlex.join(words)
+    return command_on(verb, name, dir, tracking_uri and Tracker(tracking_uri, None).shown)
 
 
 def find_ladder(name: str, dir: str) -> "LadderState | None":

@@ -56,7 +56,6 @@ def sync(name: Name, dir: Dir = "runs", tracking_uri: TrackingUri = None, verbos
 
 
 def _sync(name: str, dir: str, tracking_uri: str | None) -> None:
-    from latebloom.results.report import hide_scikit_learn
     from latebloom.storage.store import Store
     from latebloom.storage.tables import write_tables
     from latebloom.tracking.location import locate_tracker
@@ -71,7 +70,6 @@ def _sync(name: str, dir: str, tracking_uri: str | None) -> None:
             sync_process.start()
         from latebloom.results.report.page import write_report
 
-        hide_scikit_learn()
         if problem := write_report(state):
             print(f"Warning: {problem}")
         if not starts_early:

@@ -5,14 +5,22 @@ import io
 import math
 from urllib.parse import quote
 
+from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from latebloom.config.space_changes import space_of
 from latebloom.ladder.settings import predict_settings
-from latebloom.results.ladder import LadderState
+from latebloom.results.formatting import format_value
+from latebloom.results.ladder import LadderState, StageResult
 from latebloom.results.ladder_summary import stages_table, target_lines
 from latebloom.results.report import FILE
+from latebloom.results.report.axis import Axis
+from latebloom.results.report.drawing import Chart, DotStyle, LineStyle
+from latebloom.results.report.live import Live
+from latebloom.results.report.marks import BLUE, GREY, LEADER_COLOURS, metric_axis
 from latebloom.results.report.templates import load_template, write_page
+
+_TARGET = LEADER_COLOURS[1]
 
 
 def write_report(ladder: LadderState) -> str | None:
@@ -21,15 +29,24 @@ def write_report(ladder: LadderState) -> str | None:
 
 
 def render(ladder: LadderState) -> str:
+    """While the ladder runs it leaves out the transfer law, which takes seconds to fit and draw."""
     headings, rows = stages_table(ladder)
-    links = [f"../{quote(each.stage.sweep)}/{FILE}" if each.state else None for each in ladder.stages]
+    current = next((each for each in ladder.stages if each.status != "finished"), None) if ladder.is_running else None
+    links = [
+        f"../{quote(each.stage.sweep)}/{FILE}" if each.state or each is current else None for each in ladder.stages
+    ]
     return load_template("ladder.html").render(
+        title=ladder.name,
+        live=Live() if ladder.is_running else None,
         ladder=ladder,
+        current=current,
+        current_link=current and f"../{quote(current.stage.sweep)}/{FILE}",
+        colours={"step": BLUE, "forecast": GREY, "target": _TARGET},
         headings=headings,
         rows=zip(rows, links, strict=True),
         facts=target_lines(ladder),
-        forecast=_image(_forecast_figure(ladder)),
-        transfer=_image(_transfer_figure(ladder)),
+        forecast=_forecast_chart(ladder),
+        transfer=None if ladder.is_running else _image(_transfer_figure(ladder)),
     )
 
 
@@ -53,30 +70,31 @@ def _transfer_figure(ladder: LadderState) -> Figure | None:
     return predicted.law.figure([predicted.prediction] if ladder.target else [])
 
 
-def _forecast_figure(ladder: LadderState) -> Figure | None:
-    compute = {
-        each.stage.sweep: (each.stage.size or math.nan) * (each.stage.data or math.nan) for each in ladder.stages
-    }
-    steps = [step for step in ladder.steps if step.best_value is not None and step.stage.size]
+def _forecast_chart(ladder: LadderState) -> Markup | None:
+    def compute(each: StageResult) -> float:
+        return (each.stage.size or math.nan) * (each.stage.data or math.nan)
+
+    points = {ladder.title(step): (compute(step), step.best_value) for step in ladder.steps if step.stage.size}
+    steps = {title: (x, y) for title, (x, y) in points.items() if y is not None}
     if not steps:
         return None
-    figure = Figure(figsize=(5.5, 3.4), layout="constrained")
-    axes = figure.subplots()
-    values = [step.best_value or 0.0 for step in steps]
-    axes.plot([compute[step.stage.sweep] for step in steps], values, "o-", color="#0a62b5", label="each step's best")
     target = ladder.target
-    if target and (forecast := target.stage.forecast):
-        margins = [[forecast.value - forecast.low], [forecast.high - forecast.value]]
-        where = compute[target.stage.sweep]
-        axes.errorbar(
-            where, forecast.value, margins, fmt="s", mfc="white", color="#556070", capsize=4, label="forecast"
-        )
-    if target and target.status == "finished" and target.best_value is not None:
-        axes.plot(compute[target.stage.sweep], target.best_value, "*", color="#d9480f", ms=12, zorder=3, label="target")
-    units = [unit for unit in (ladder.record.size_unit, ladder.record.data_unit) if unit != "constant"]
-    axes.set_xscale("log")
-    axes.set_xlabel(" x ".join(units), parse_math=False)
-    axes.set_ylabel(ladder.metric, parse_math=False)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    return figure
+    forecast = target.stage.forecast if target else None
+    outcome = target.best_value if target and target.status == "finished" else None
+    values = [y for _, y in steps.values()]
+    values += [forecast.low, forecast.high] if forecast else []
+    values += [] if outcome is None else [outcome]
+    units = " x ".join(unit for unit in (ladder.record.size_unit, ladder.record.data_unit) if unit != "constant")
+    x = Axis.around(units, map(compute, ladder.stages), log=True)
+    chart = Chart("forecast", x, metric_axis(ladder.states[0], ladder.metric, f"best {ladder.metric}", values))
+    chart.line(steps.values(), LineStyle("curve", BLUE, width=1.6))
+    for title, (across, up) in steps.items():
+        chart.dot(across, up, DotStyle("step", BLUE, 4), f"{title}: {format_value(up)}")
+    if target and forecast:
+        ends = [(compute(target), forecast.low), (compute(target), forecast.high)]
+        chart.line(ends, LineStyle("interval", GREY, width=2))
+        style = DotStyle("forecast", GREY, 6, hollow=True)
+        chart.dot(compute(target), forecast.value, style, f"forecast: {format_value(forecast.value)}")
+    if target and outcome is not None:
+        chart.dot(compute(target), outcome, DotStyle("target", _TARGET, 4), f"target: {format_value(outcome)}")
+    return chart.svg()

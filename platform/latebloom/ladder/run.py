@@ -41,7 +41,7 @@ def run_ladder(base: Sweep, options: RunOptions, signals: Signals, run_sweep: Ru
         run.refuse_incomparable()
         try:
             run.execute()
-        except (InputError, SearchError):
+        except (InputError, SearchError, KeyboardInterrupt):
             run.write_report()
             raise
         return run.write_report()
@@ -75,6 +75,7 @@ class _LadderRun:
         record = self._record
         self._save()
         self._note(f"{record.name} is a ladder of {count_of(len(record.steps), 'step')}. {budget_note(self._base)}")
+        self._note(self._options.how_to_watch(record.name))
         for warning in record.warnings:
             self._console.print(f"Warning: {warning}")
         done: list[StageResult] = []
@@ -89,10 +90,10 @@ class _LadderRun:
             ).warnings
             self._save()
 
-    def write_report(self) -> LadderState:
+    def write_report(self, is_over: bool = True) -> LadderState:
         from latebloom.ladder.report import write_report
 
-        ladder = LadderState.read(self._root / self._record.name, is_ours=True)
+        ladder = LadderState.read(self._root / self._record.name, is_ours=is_over)
         if ladder is None:
             raise SearchError(f"the ladder's record in {self._root / self._record.name} is gone. Run it again.")
         if problem := write_report(ladder):
@@ -205,8 +206,9 @@ class _LadderRun:
             f"name={sweep.name}",
         ]
         arguments = [*self._options.arguments, *overrides] if self._options.arguments else []
+        self.write_report(is_over=False)
         try:
-            self._run_sweep(sweep, replace(self._options, arguments=arguments), self._plan.sources)
+            self._run_sweep(sweep, replace(self._options, arguments=arguments, in_ladder=True), self._plan.sources)
         except SearchError as error:
             raise SearchError(f"{title[0].lower()}{title[1:]} ({sweep.name}): {error}") from error
         self._signals.stop_deferring()

@@ -100,7 +100,7 @@ def _match(a: Side, b: Side, first: Contender | None, second: Contender | None) 
         ahead, behind = (a, b) if first else (b, a)
         return Matchup(contenders, values, None, "uncertain", ahead.label, f"{behind.label} had no result yet.")
 
-    repeats = _repeats(first, second)
+    repeats = chosen_repeats(first, second)
     gap = None
     if repeats:
         gap = gap_between(repeats[0].values, repeats[1].values, (repeats[0].choices, repeats[1].choices))
@@ -133,7 +133,7 @@ def _has_repeats(best: Contender) -> bool:
     return _is_enough(best.reruns) or _is_enough(best.members)
 
 
-def _repeats(first: Contender, second: Contender) -> tuple[Repeats, Repeats] | None:
+def chosen_repeats(first: Contender, second: Contender) -> tuple[Repeats, Repeats] | None:
     """Fresh seeds before the search's own folds, and like with like before unlike."""
     for own, other in (
         (first.reruns, second.reruns),

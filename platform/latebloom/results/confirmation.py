@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from latebloom.results.ranking import finalists, rerun_name
+from latebloom.results.ranking import finalists, former_finalists, reruns_of
 from latebloom.storage.state import SweepState
 from latebloom.storage.status import TrialStatus
 
@@ -92,11 +92,11 @@ def confirmed(state: SweepState) -> list[Finalist]:
     diverged: dict[str, int] = {}
     infeasible: dict[str, int] = {}
     searched: dict[str, float] = {}
-    for finalist in finalists(state):
+    for finalist in [*finalists(state), *former_finalists(state)]:
         name = finalist.name
-        repeats = range(1, state.sweep["search"]["confirm"]["seeds"] + 1)
-        reruns = [rerun for repeat in repeats if (rerun := state.find(rerun_name(name, repeat)))]
-        if len(reruns) < len(repeats) or not all(rerun.status.is_finished for rerun in reruns):
+        reruns = reruns_of(state, finalist)
+        has_all = len(reruns) == state.sweep["search"]["confirm"]["seeds"]
+        if not has_all or not all(rerun.status.is_finished for rerun in reruns):
             return []
         values[name] = [rerun.best_value if rerun.usable else None for rerun in reruns]
         diverged[name] = sum(not rerun.usable and rerun.status is not TrialStatus.ERROR for rerun in reruns)

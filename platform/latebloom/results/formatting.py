@@ -13,6 +13,7 @@ from rich.text import Text
 
 from latebloom.errors import encodable
 from latebloom.storage.state import SweepState
+from latebloom.storage.status import TrialStatus
 
 _LONGEST_VALUE = 40
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -21,6 +22,8 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def format_value(value: Any) -> str:
     if value is None:
         return ""
+    if isinstance(value, Text):  # It has been cut to length already.
+        return value.plain
     text = f"{value:.4g}" if isinstance(value, float) else encodable(str(value))
     if len(text) > _LONGEST_VALUE:
         return text[: _LONGEST_VALUE - 1] + "…"
@@ -44,14 +47,32 @@ def count_of(count: int, noun: str) -> str:
 
 
 def count_trials(state: SweepState) -> str:
-    """Such as "12 trials: 9 paused, 3 max_epochs"."""
+    """Such as "12 trials: 9 paused, 3 completed"."""
     counts = Counter(trial.status_label for trial in state.searched_trials)
-    text = "1 trial" if counts.total() == 1 else f"{counts.total()} trials"
-    if counts:
-        text += ": " + ", ".join(f"{count} {label}" for label, count in counts.most_common())
-    if reruns := len(state.reruns):
-        text += f"; {reruns} reruns of finalists"
+    if not counts:
+        return "No trial has started"
+    listed = ", ".join(f"{count:,} {label}" for label, count in counts.most_common())
+    text = f"{count_of(counts.total(), 'trial')}: {listed}"
+    if reruns := state.reruns:
+        ended = sum(rerun.status.is_finished for rerun in reruns)
+        done = "" if ended == len(reruns) else f", {ended:,} of them done"
+        text += f"; {count_of(len(reruns), 'rerun')} of the best on fresh seeds{done}"
     return text
+
+
+def describe_status(state: SweepState) -> str:
+    return f"{state.status.capitalize()}. {count_trials(state)}."
+
+
+def paused_note(state: SweepState) -> str | None:
+    """A first search leaves most trials paused, which looks as if it were not done."""
+    if state.status != "finished" or not any(trial.status is TrialStatus.PAUSED for trial in state.searched_trials):
+        return None
+    return "Paused trials were set aside to save time. They can train further if you extend the search."
+
+
+def winner_word(state: SweepState) -> str:
+    return "winner" if state.status == "finished" else "leader"
 
 
 class _EscapingConsole(Console):

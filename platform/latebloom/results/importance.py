@@ -1,121 +1,181 @@
-"""How much each searched value matters for being among the best trials, by Optuna's PED-ANOVA.
+"""Which searched values bear on a trial's rank by more than chance would, by permutation tests.
 
-Optuna is told only which trials are in the top, so a pruned trial's early value or a failure does not distort it.
+Only ranks are used, so a failure or a huge loss counts as a last place and no more. Each parameter is tested on what
+the others that matter leave unexplained. Without that, one that a sampler merely settles on would seem to matter.
 """
 
 import math
-import warnings
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
 
 from latebloom.config.space import Choice, Dimension, Range
 from latebloom.config.space_changes import is_number
 from latebloom.storage.trial_state import TrialState
 
 FEWEST_TRIALS = 8
-_MOST_TRIALS = 2000  # A larger search is sampled evenly along its ranking.
-_TOP_FRACTION = 0.25
-_GRID_CELLS = 50  # the most that Optuna tells apart in a range
+_FALSE_ALARMS = 0.05  # the chance of naming any parameter where none matters
+_MOST_TRIALS = 1000  # A larger search is sampled evenly along its ranking.
+_SHUFFLES = 1000  # or more, where many parameters share the false alarms
+_MOST_WAVES = 8  # cosines that describe the effect of a number
+_MOST_CHOICES = 50
+
+
+@dataclass(frozen=True)
+class Importance:
+    trials: int  # that have the parameter
+    chance: float | None  # of so strong a link without any effect; None where it cannot be tested
+    matters: bool = False
+    share: float = 0.0  # of the variation in rank that it explains, if it matters
 
 
 @dataclass(frozen=True)
 class _Column:
-    """One dimension as whole numbers, since Optuna refuses unhashable choices and values off a range's steps."""
-
-    cells: dict[str, int]  # by the name of each trial that has the dimension
-    count: int  # of possible cells
-
-
-def importances(ranking: Sequence[TrialState], dimensions: Sequence[Dimension]) -> dict[str, float]:
-    """Fractions that sum to 1, the largest first. Nothing if there are too few trials or values to compare."""
-    tried = [trial for trial in ranking if trial.evaluations or trial.status.is_failed]
-    if len(tried) < FEWEST_TRIALS or len(dimensions) < 2:
-        return {}
-    tried = tried[:: math.ceil(len(tried) / _MOST_TRIALS)]
-    top = _top_trials(tried)
-    if not top or len(top) == len(tried):
-        return {}
-
-    used_by_top = [dimension for dimension in dimensions if any(dimension.key in trial.point for trial in top)]
-    scores = _ped_anova(tried, top, used_by_top)
-    total = sum(scores.values())
-    if total <= 1e-12:
-        return {}
-    return {key: scores[key] / total for key in sorted(scores, key=lambda key: -scores[key])}
+    rows: np.ndarray  # of the trials that have the parameter
+    shapes: np.ndarray  # (trials, forms that its effect may take); 0 in the other rows
+    weights: np.ndarray  # of those forms in its own test, as a trend or one peak is likelier than many
 
 
-def _top_trials(ranking: list[TrialState]) -> list[TrialState]:
-    """Ties with the last of the top belong to it, or the order in which they stand would look like an effect."""
-    count = math.ceil(_TOP_FRACTION * len(ranking))
-    cutoff = ranking[count - 1].best_value
-    tied = [trial for trial in ranking[count:] if trial.best_value == cutoff]
-    return [trial for trial in ranking[:count] + tied if trial.usable]
+def compared_trials(ranking: Sequence[TrialState]) -> list[TrialState]:
+    """Those whose rank says something of their values."""
+    return [trial for trial in ranking if trial.evaluations or trial.status.is_failed]
 
 
-def _ped_anova(tried: list[TrialState], top: list[TrialState], dimensions: list[Dimension]) -> dict[str, float]:
-    """A score for each dimension, in their order."""
-    import optuna  # Its importance package loads scikit-learn, which a small search need not wait for.
+def importances(ranking: Sequence[TrialState], dimensions: Sequence[Dimension]) -> dict[str, Importance]:
+    """By key: those that matter, the largest share first, then the others from the least likely to be chance."""
+    trials = compared_trials(ranking)
+    counts = {each.key: sum(each.key in trial.point for trial in trials) for each in dimensions}
+    trials = trials[:: math.ceil(len(trials) / _MOST_TRIALS) or 1]
+    scores = _scores(trials)
+    columns = {each.key: column for each in dimensions if (column := _column(each, trials, scores))}
+    tests = _Tests(scores, columns)
+    mattering = tests.select()
 
-    top_names = {trial.name for trial in top}
-    columns = {dimension.key: _column(dimension, tried, top_names) for dimension in dimensions}
-    distributions = {key: optuna.distributions.IntDistribution(0, column.count - 1) for key, column in columns.items()}
-    optuna_trials = []
-    for trial in tried:
-        params = {key: column.cells[trial.name] for key, column in columns.items() if trial.name in column.cells}
-        optuna_trials.append(
-            optuna.create_trial(
-                params=params,
-                distributions={key: distributions[key] for key in params},
-                value=0 if trial.name in top_names else 1,
-            )
-        )
-
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            study = optuna.create_study(direction="minimize")
-            study.add_trials(optuna_trials)
-            # Optuna keeps whatever ties with the trial at the quantile, so any quantile within the top selects it all.
-            evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.5 * len(top) / len(tried))
-            # Normalising would turn scores that are all 0 into equal fractions.
-            scores = optuna.importance.get_param_importances(study, evaluator=evaluator, normalize=False)
-    finally:
-        optuna.logging.set_verbosity(verbosity)
-    return {dimension.key: scores.get(dimension.key, 0.0) for dimension in dimensions}
+    found = {}
+    for key, count in counts.items():
+        if key not in columns:
+            found[key] = Importance(count, None)
+            continue
+        others = [other for other in mattering if other != key]
+        share = tests.explained([*others, key]) - tests.explained(others) if key in mattering else 0.0
+        found[key] = Importance(count, tests.chance(key, others), key in mattering, max(share, 0.0))
+    order = sorted(found, key=lambda key: (not found[key].matters, -found[key].share, found[key].chance or 2))
+    return {key: found[key] for key in order}
 
 
-def _column(dimension: Dimension, tried: list[TrialState], top_names: set[str]) -> _Column:
+def _scores(ranking: Sequence[TrialState]) -> np.ndarray:
+    """Ranks, spread as a normal variable is. Ties share one, or their order would look like an effect."""
+    scores: list[float] = []
+    for _, tied in groupby(ranking, key=lambda trial: trial.best_value if trial.usable else None):
+        count = len(list(tied))
+        middle = len(scores) + (count + 1) / 2
+        scores += [NormalDist().inv_cdf(middle / (len(ranking) + 1))] * count
+    return np.array(scores)
+
+
+def _column(dimension: Dimension, trials: Sequence[TrialState], scores: np.ndarray) -> _Column | None:
+    """None if too few trials have it, or they do not differ in it or in their results."""
     distribution = dimension.distribution
-    values = {trial.name: trial.point[dimension.key] for trial in tried if dimension.key in trial.point}
-    if isinstance(distribution, Choice):
-        positions = {name: distribution.position(value) for name, value in values.items()}
-        return _choice_column({name: -1 if place is None else place for name, place in positions.items()}, top_names)
-    # A trial from before the key was searched may have had no number for it, as with a `clip_norm` of null.
-    return _range_column(distribution, {name: value for name, value in values.items() if is_number(value)})
-
-
-def _choice_column(choices: dict[str, int], top_names: set[str]) -> _Column:
-    """The choices that were tried, in the order of how often they reached the top.
-
-    Optuna smooths its own categories so strongly that, at 24 trials, a choice that alone decides the result usually
-    comes behind a range that has no effect. In this order it smooths only between choices that did about as well.
-    """
-    times_tried = Counter(choices.values())
-    times_in_top = Counter(choice for name, choice in choices.items() if name in top_names)
-    order = sorted(times_tried, key=lambda choice: times_in_top[choice] / times_tried[choice])
-    return _Column({name: order.index(choice) for name, choice in choices.items()}, len(order))
-
-
-def _range_column(distribution: Range, values: dict[str, float]) -> _Column:
-    """A cell for each value if there are few, and otherwise equal cells on the range's own scale."""
-    if distribution.high == distribution.low:
-        return _Column(dict.fromkeys(values, 0), 1)
-    if distribution.count is not None and distribution.count <= _GRID_CELLS:
-        count = distribution.count
-        positions = {name: (value - distribution.low) / (distribution.step or 1) for name, value in values.items()}
+    values = {row: trial.point[dimension.key] for row, trial in enumerate(trials) if dimension.key in trial.point}
+    numbers: dict[int, Any]
+    if isinstance(distribution, Choice) and not all(map(is_number, distribution.values)):
+        numbers = {row: distribution.position(value) for row, value in values.items()}
+        describe = _choices
     else:
-        count = _GRID_CELLS
-        positions = {name: distribution.unit(value) * (count - 1) for name, value in values.items()}
-    return _Column({name: min(max(round(position), 0), count - 1) for name, position in positions.items()}, count)
+        numbers = values
+        describe = partial(_waves, log=isinstance(distribution, Range) and distribution.log)
+    # A trial from before the key was searched may have had no number for it, as with a `clip_norm` of null.
+    numbers = {row: number for row, number in numbers.items() if is_number(number)}
+    rows = np.array(list(numbers), dtype=int)
+    if len(rows) < FEWEST_TRIALS or len(set(numbers.values())) < 2 or not np.ptp(scores[rows]):
+        return None
+    own, weights = describe(np.array(list(numbers.values()), dtype=float))
+    shapes = np.zeros((len(trials), own.shape[1]))
+    shapes[rows] = own - own.mean(axis=0)
+    return _Column(rows, shapes, weights)
+
+
+def _choices(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A form for each of the commonest."""
+    distinct, counts = np.unique(positions, return_counts=True)
+    commonest = distinct[np.argsort(-counts, kind="stable")[:_MOST_CHOICES]]
+    return (positions[:, None] == commonest).astype(float), np.ones(len(commonest))
+
+
+def _waves(numbers: np.ndarray, log: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Cosines over a blend of the values' ranks and their own scale, which suits crowded and sparse stretches."""
+    distinct, inverse, counts = np.unique(numbers, return_inverse=True, return_counts=True)
+    ranks = (np.cumsum(counts) - counts / 2) / len(numbers)
+    scaled = np.log(distinct) if log and distinct[0] > 0 else distinct
+    places = (ranks + np.interp(scaled, scaled[[0, -1]], ranks[[0, -1]]))[inverse] / 2
+    orders = 1 + np.arange(min(len(distinct) - 1, max(len(numbers) // 6, 2), _MOST_WAVES))
+    return np.cos(np.pi * places[:, None] * orders), np.minimum(2 / orders, 1) ** 1.5
+
+
+class _Tests:
+    """Freedman and Lane's test: what the given parameters leave unexplained is shuffled among the trials."""
+
+    def __init__(self, scores: np.ndarray, columns: dict[str, _Column]) -> None:
+        self._scores = scores
+        self._columns = columns
+        self._level = _FALSE_ALARMS / max(len(columns), 1)
+        self._chances: dict[tuple[str, ...], float] = {}
+        self._shuffles: dict[int, np.ndarray] = {}  # by the number of trials
+
+    def select(self) -> list[str]:
+        """Adds the clearest while it is beyond chance, then drops any that the later ones explain."""
+        chosen: list[str] = []
+        while rest := [key for key in self._columns if key not in chosen]:
+            clear = [key for key in rest if self.chance(key, chosen) <= self._level]
+            if not clear:
+                break
+            chosen.append(max(clear, key=lambda key: self.explained([*chosen, key])))
+        for key in chosen[:-1]:
+            if self.chance(key, [other for other in chosen if other != key]) > self._level:
+                chosen.remove(key)
+        return chosen
+
+    def chance(self, key: str, given: list[str]) -> float:
+        asked = (key, *sorted(given))
+        if asked not in self._chances:
+            self._chances[asked] = self._test(self._columns[key], given)
+        return self._chances[asked]
+
+    def explained(self, keys: list[str]) -> float:
+        """The share of the scores' variance, less what so many forms would explain by chance."""
+        span = self._span(keys, np.arange(len(self._scores)))
+        left = self._scores - span @ (span.T @ self._scores)
+        freedom = max(len(left) - span.shape[1], 1)
+        return float(1 - left @ left / freedom / self._scores.var(ddof=1))
+
+    def _test(self, column: _Column, given: list[str]) -> float:
+        span = self._span(given, column.rows)
+        scores = self._scores[column.rows]
+        left = scores - span @ (span.T @ scores)
+        shapes = column.shapes[column.rows] * column.weights
+        shapes -= span @ (span.T @ shapes)
+        if left @ left < 1e-9 or np.abs(shapes).max() < 1e-9:
+            return 1.0
+        shuffled = left[self._orders(len(left))]  # (shuffles, trials), the first as it is
+        variation = left @ left - np.square(shuffled @ span).sum(axis=1)
+        links = np.square(shuffled @ shapes).sum(axis=1) / np.maximum(variation, 1e-12)
+        return float(np.mean(links >= links[0] * (1 - 1e-9)))
+
+    def _span(self, keys: list[str], rows: np.ndarray) -> np.ndarray:
+        """Orthonormal columns for a constant and the effects of these parameters."""
+        shapes = np.column_stack([np.ones(len(rows)), *(self._columns[key].shapes[rows] for key in keys)])
+        vectors, sizes, _ = np.linalg.svd(shapes, full_matrices=False)
+        return vectors[:, sizes > 1e-9 * sizes[0]]
+
+    def _orders(self, count: int) -> np.ndarray:
+        """Seeded, so that a record always gives the same report."""
+        if count not in self._shuffles:
+            orders = np.tile(np.arange(count), (max(_SHUFFLES, math.ceil(2 / self._level)), 1))
+            orders[1:] = np.random.default_rng(0).permuted(orders[1:], axis=1)
+            self._shuffles[count] = orders
+        return self._shuffles[count]

@@ -6,16 +6,21 @@ from typing import Any
 
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from latebloom.config.direction import known_mode
 from latebloom.config.objectives import PARAMETERS
 from latebloom.results.confirmation import Finalist, Interval
-from latebloom.results.formatting import count_of, count_trials, make_table
+from latebloom.results.formatting import count_of, count_trials, make_table, paused_note
 from latebloom.results.front import values_at_best
+from latebloom.results.labels import point_cells
 from latebloom.results.members import describe_model, member_interval
+from latebloom.results.parameters import best_trials, findings, summary
 from latebloom.results.pretrained import pretrained_lines, pretrained_path
+from latebloom.results.progress import time_left
 from latebloom.results.selection import Selection, reproduce_command
 from latebloom.results.trade_offs import OnFront
+from latebloom.storage.progress import read_progress
 from latebloom.storage.state import SweepState
 from latebloom.storage.status import TrialStatus
 from latebloom.storage.tables import trial_row
@@ -27,10 +32,14 @@ def print_leaderboard(
 ) -> None:
     """`explain` adds a sentence on each listed trial that is paused or ended early."""
     listed = selection.ranking[:top]
-    console.print(f"{state.name} ({state.status}). {count_trials(state)}.", style="bold")
-    console.print(_trials_table(state, listed), soft_wrap=False)
+    heading = f"{state.name} ({state.status}). {count_trials(state)}."
+    console.print(" ".join(filter(None, [heading, time_left(read_progress(state))])), style="bold")
+    if listed:
+        console.print(_trials_table(state, listed), soft_wrap=False)
     if len(selection.ranking) > top:
         console.print(f"and {len(selection.ranking) - top} more; `latebloom status --all` lists them.")
+    if note := paused_note(state):
+        console.print(note)
     if explain:
         for trial in listed:
             if trial.is_infeasible:
@@ -40,28 +49,32 @@ def print_leaderboard(
                 console.print(f"{trial.name} {trial.status_label}: {trial.detail}", style="dim")
     if selection.front:
         console.print()
+        console.print("The front holds the trials that no other beats in every objective:")
         console.print(make_table(*front_table(state, selection.front[: max(top, 20)])), soft_wrap=False)
         if len(selection.front) > max(top, 20):
             console.print("The front has more; `latebloom status --all` lists them.")
     if selection.finalists:
         console.print()
+        seeds = count_of(len(selection.finalists[0].values), "fresh seed")
+        console.print(f"The best trials were trained again on {seeds}, and the best mean wins:")
         console.print(_finalists_table(state, selection.finalists), soft_wrap=False)
     console.print()
     console.print(selection.verdict, style="bold")
     for line in winner_facts(state, selection.winner):
         console.print(line)
+    if mattered := summary(findings(state, selection), len(best_trials(selection.ranking))):
+        console.print(mattered)
     for warning in selection.warnings:
         console.print(f"Warning: {warning}", style="yellow")
 
 
 def _trials_table(state: SweepState, trials: list[TrialState]) -> Table:
     keys = list(dict.fromkeys(key for trial in trials for key in trial.point))
-    headings = ["#", "trial", state.metric, *further_headings(state), "at", "epochs", "state"]
+    headings = ["#", "trial", state.metric, *further_headings(state), "best epoch", "epochs", "state"]
     rows = []
-    for place, trial in enumerate(trials, 1):
-        values = [trial.point.get(key) for key in keys]
+    for place, (trial, values) in enumerate(zip(trials, point_cells(trials, keys), strict=True), 1):
         facts = [trial.best_value, *further_cells(state, trial), trial.best_epoch, trial.epochs, trial.status_label]
-        rows.append([place, trial.name, *facts, *values])
+        rows.append([place, trial.name, *facts, *map(Text, values)])
     return make_table([*headings, *(key.removeprefix("params.") for key in keys)], rows)
 
 
@@ -84,11 +97,10 @@ def front_table(state: SweepState, front: list[OnFront]) -> tuple[list[str], lis
     keys = list(dict.fromkeys(key for each in front for key in each.trial.point))
     confirmed = [name for name in names if name != PARAMETERS and any(each.confirmed for each in front)]
     rows = []
-    for each in front:
+    for each, point in zip(front, point_cells([each.trial for each in front], keys), strict=True):
         values = [int(each.values[name]) if name == PARAMETERS else each.values[name] for name in names]
         spans = [_span(each.confirmed.get(name)) for name in confirmed]
-        point = [each.trial.point.get(key) for key in keys]
-        rows.append([each.trial.name, *values, *spans, each.trial.epochs, each.trial.status_label, *point])
+        rows.append([each.trial.name, *values, *spans, each.trial.epochs, each.trial.status_label, *map(Text, point)])
     headings = ["front", *names, *(f"{name} on fresh seeds" for name in confirmed), "epochs", "state"]
     return [*headings, *(key.removeprefix("params.") for key in keys)], rows
 
@@ -97,19 +109,19 @@ def _finalists_table(state: SweepState, finalists: list[Finalist]) -> Table:
     rows = []
     for finalist in finalists:
         mean = finalist.interval.mean if finalist.interval else None
-        comparison = _comparison(finalist, is_leader=finalist is finalists[0])
+        comparison = finalist_standing(finalist, is_leader=finalist is finalists[0])
         rows.append([finalist.trial, mean, _span(finalist.interval), _span(finalist.behind), comparison])
-    return make_table(["finalist", f"mean {state.metric}", "95% interval", "behind the leader by", ""], rows)
+    return make_table(["finalist", f"mean {state.metric}", "95% interval", "behind the first by", ""], rows)
 
 
 def _span(interval: Interval | None) -> str:
     return f"{interval.low:.4g} to {interval.high:.4g}" if interval else ""
 
 
-def _comparison(finalist: Finalist, is_leader: bool) -> str:
+def finalist_standing(finalist: Finalist, is_leader: bool) -> str:
     words = []
     if is_leader:
-        words.append("leader")
+        words.append("first")
     elif finalist.behind:
         words.append("tie" if finalist.tied else "behind")
     if finalist.diverged:

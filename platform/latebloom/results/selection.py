@@ -31,7 +31,8 @@ def select_winner(state: SweepState) -> Selection:
     places = {finalist.trial: place for place, finalist in enumerate(finalists)}
     ranking = sorted(ranked(state), key=lambda trial: places.get(trial.name, len(places)))
     if not ranking or not ranking[0].usable:
-        return Selection(ranking, None, [], why_infeasible(state) or f"No trial has a usable {state.metric}.", [])
+        nothing = f"No trial has a usable {state.metric}{' yet' if state.status == 'running' else ''}."
+        return Selection(ranking, None, [], why_infeasible(state) or nothing, [])
     winner = ranking[0]
     verdict = " ".join([_verdict(state, ranking, finalists), *_failed_reruns(state, finalists)])
     front = describe_front(state, has_reruns=bool(finalists))
@@ -74,7 +75,7 @@ def _verdict(state: SweepState, ranking: list[TrialState], finalists: list[Final
         f"over {seeds} fresh seeds"
     )
     if tied := [finalist.trial for finalist in finalists if finalist.tied]:
-        return f"A tie: {winner.name} has the best mean, {score}, but cannot be told from {_listed(tied)}."
+        return f"A tie: {winner.name} has the best mean, {score}, but chance can explain its lead over {_listed(tied)}."
     rivals = finalists[1:]
     if unknown := [rival.trial for rival in rivals if rival.behind is None and rival.failures <= finalists[0].failures]:
         return f"{winner.name} {verb} with {score}, but too few reruns ended to compare it with {_listed(unknown)}."
@@ -90,7 +91,7 @@ def _averaged_verdict(state: SweepState, ranking: list[TrialState], verb: str, w
     runs = describe_members(state.sweep["search"]["average_over"])
     score = f"{state.metric} {winner.best_value:.5g}{span}{when}, the mean of {runs}"
     if tied := tied_with_winner(state, ranking):
-        return f"A tie: {winner.name} has the best {score}, but cannot be told from {_listed(tied)}."
+        return f"A tie: {winner.name} has the best {score}, but chance can explain its lead over {_listed(tied)}."
     return f"{winner.name} {verb} with {score}."
 
 

@@ -6,7 +6,7 @@ from latebloom.config.objectives import PARAMETERS
 from latebloom.results.confirmation import Interval, interval
 from latebloom.results.formatting import count_of
 from latebloom.results.front import front, undominated, values_at_best
-from latebloom.results.ranking import finalists
+from latebloom.results.ranking import finalists, former_finalists
 from latebloom.storage.state import SweepState
 from latebloom.storage.trial_state import TrialState
 
@@ -20,7 +20,8 @@ class OnFront:
 
 def describe_front(state: SweepState, has_reruns: bool) -> list[OnFront]:
     trials = front(state)
-    reruns: dict[str, list[dict[str, float]]] = {trial.name: [] for trial in finalists(state) if has_reruns}
+    confirmed_trials = [*finalists(state), *former_finalists(state)] if has_reruns else []
+    reruns: dict[str, list[dict[str, float]]] = {trial.name: [] for trial in confirmed_trials}
     for rerun in state.reruns:
         if rerun.usable and rerun.rerun_of in reruns:
             reruns[str(rerun.rerun_of)].append(values_at_best(rerun))

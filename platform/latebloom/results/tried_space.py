@@ -1,11 +1,12 @@
-"""The dimensions that hold every trial of a sweep whose space may have changed, for charts and importance."""
+"""The dimensions that hold every trial of a sweep whose space may have changed, and what has changed in it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from latebloom.config.overrides import as_notation
 from latebloom.config.space import Choice, Dimension, Distribution, Range, Space
-from latebloom.config.space_changes import UNKNOWN, as_drawn, is_number
+from latebloom.config.space_changes import UNKNOWN, as_drawn, is_number, space_of, value_at
 from latebloom.config.values import likeness
 from latebloom.storage.trial_state import TrialState
 
@@ -24,6 +25,21 @@ def tried_dimensions(space: Space, trials: Sequence[TrialState]) -> tuple[Dimens
     ]
     dimensions += [Dimension(key, _spanning(list(values.values()))) for key, values in tried.items() if len(values) > 1]
     return tuple(dimensions)
+
+
+def changed_ranges(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """A phrase for each key that one of two recorded sweeps searches, and the other does not search alike."""
+    keys = dict.fromkeys(each.key for sweep in (old, new) for each in space_of(sweep).dimensions)
+    notations = {key: (value_at(old, key), value_at(new, key)) for key in keys}
+    return [
+        f"{key} was {_shown(before)} and is now {_shown(after)}"
+        for key, (before, after) in notations.items()
+        if likeness(before) != likeness(after)
+    ]
+
+
+def _shown(notation: Any) -> str:
+    return "unset" if notation is UNKNOWN else f"{as_notation(notation):.200}"
 
 
 def _holding(distribution: Distribution, values: list[Any]) -> Distribution:

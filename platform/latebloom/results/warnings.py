@@ -2,21 +2,20 @@
 
 import itertools
 import math
-from typing import Any
 
 from latebloom.config.direction import direction_warning
-from latebloom.config.space import Choice, Dimension
-from latebloom.config.space_changes import Placement, is_number, space_of
-from latebloom.results.formatting import count_of, format_value
+from latebloom.config.space import Dimension
+from latebloom.config.space_changes import Placement, space_of
+from latebloom.results.edges import winners_edges
+from latebloom.results.formatting import count_of, format_value, winner_word
 from latebloom.results.pretrained import pretrained_warning
 from latebloom.results.tried_space import tried_dimensions
-from latebloom.results.widening import Edge, widening_advice
+from latebloom.results.widening import widening_advice
 from latebloom.samplers.base import TPE_STARTUP
 from latebloom.storage.state import SweepState
 from latebloom.storage.status import TrialStatus
 from latebloom.storage.trial_state import TrialState
 
-_EDGE = 0.05  # of a range, on its own scale
 _MOST_CURVES = 200
 
 
@@ -38,6 +37,11 @@ def standing_warnings(state: SweepState) -> dict[str, str]:
             useless[key] = unread_warning(key, is_task=not state.pausing)
     searched = {dimension.key for dimension in space_of(state.sweep).dimensions} if useless else set()
     return warnings | {f"useless/{key}": text for key, text in useless.items() if key in searched}
+
+
+def useless_keys(standing: dict[str, str]) -> set[str]:
+    """Those that `standing_warnings` has found to be unread, or to change nothing."""
+    return {topic.removeprefix("useless/") for topic in standing if topic.startswith("useless/")}
 
 
 def verdict_warnings(state: SweepState, winner: TrialState) -> list[str]:
@@ -241,53 +245,13 @@ def _outside_warning(state: SweepState, winner: TrialState) -> str | None:
 
 def _edge_warnings(state: SweepState, winner: TrialState, standing: dict[str, str]) -> list[str]:
     """The last ends in one command that widens them all."""
-    if len(state.averaged or state.trials) == 1:
-        return []
-    edges: list[tuple[Dimension, Edge]] = []
-    for dimension in space_of(state.sweep).dimensions:
-        if dimension.key not in winner.point or f"useless/{dimension.key}" in standing:
-            continue
-        edge = _edge(dimension, winner.point[dimension.key])
-        if edge and not _was_passed(state, dimension, edge):
-            edges.append((dimension, edge))
+    edges = winners_edges(state, winner, but=useless_keys(standing))
+    whose = winner_word(state)
     texts = [
-        f"The winner's {dimension.key} ({winner.point[dimension.key]:.4g}) is at the {edge} edge of its range; "
+        f"The {whose}'s {dimension.key} ({winner.point[dimension.key]:.4g}) is at the {edge} edge of its range; "
         "better values may lie beyond it."
         for dimension, edge in edges
     ]
     if advice := widening_advice(state, edges):
         texts[-1] += f" {advice}"
     return texts
-
-
-def _was_passed(state: SweepState, dimension: Dimension, edge: Edge) -> bool:
-    """Whether a trial has tried what lies beyond, before the range was narrowed."""
-    distribution = dimension.distribution
-    ends = distribution.values if isinstance(distribution, Choice) else (distribution.low, distribution.high)
-    lowest, highest = min(ends), max(ends)
-    tried = filter(is_number, (trial.sampled_point.get(dimension.key) for trial in state.searched_trials))
-    return any(value > highest if edge == "upper" else value < lowest for value in tried)
-
-
-def _edge(dimension: Dimension, value: Any) -> Edge | None:
-    distribution = dimension.distribution
-    if not distribution.holds(value):
-        return None
-    if isinstance(distribution, Choice):
-        ordered = distribution.count > 2 and all(type(each) in (int, float) for each in distribution.values)
-        if not ordered or dimension.key.endswith("seed"):
-            return None
-        lowest = min(distribution.values)
-        at_bottom = value == lowest
-        at_top = value == max(distribution.values)
-    elif distribution.low == distribution.high:  # Rounding has left one value.
-        return None
-    else:
-        lowest = distribution.low
-        at_bottom = distribution.unit(value) <= _EDGE or value == lowest
-        at_top = distribution.unit(value) >= 1 - _EDGE or value == distribution.at(1)
-    if at_top:
-        return "upper"
-    if at_bottom and lowest != 0:  # Nothing lies below a dropout or a decay of 0.
-        return "lower"
-    return None

@@ -4,7 +4,7 @@ import math
 import re
 import shlex
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 from latebloom.config.document import Document
 from latebloom.config.loop_settings import LoopSettings
@@ -15,9 +15,8 @@ from latebloom.config.space_notation import kinds_in
 from latebloom.config.sweep import MAX_TRIALS
 from latebloom.config.validation import check
 from latebloom.errors import InputError
+from latebloom.results.edges import Edge
 from latebloom.storage.state import SweepState
-
-Edge = Literal["lower", "upper"]
 
 _FEWEST_NEW_TRIALS = 8
 _FRACTION = re.compile(r"drop|momentum|prob|frac|ratio|beta|smooth|gamma|rho|subsample|(^|[._])p$")
@@ -29,7 +28,8 @@ def widening_advice(state: SweepState, edges: list[tuple[Dimension, Edge]]) -> s
     if not wider:
         return None
     overrides = [*wider, *_more_compute(state, wider)]
-    return how_to_resume(state, overrides, "To search further, keeping every trial")
+    when = " once this search has ended" if state.status == "running" else ""
+    return how_to_resume(state, overrides, f"To search further{when}, keeping every trial")
 
 
 def how_to_resume(state: SweepState, overrides: list[str], purpose: str) -> str:

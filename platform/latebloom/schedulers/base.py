@@ -94,6 +94,13 @@ class Scheduler(ABC):
         """From 0, for a paused trial that goes on next, to about 1 for the least likely to."""
         return 0.0
 
+    def epochs_to_finish(self, budget: RemainingBudget) -> float | None:
+        """A guess at what the search has still to train. None takes the trials to come to be like those so far.
+
+        It is asked at odd times, so it must change no decision. `budget.trials` includes those with no result yet.
+        """
+        return None
+
     def why_paused(self, trial: str) -> str:
         """A sentence with the numbers that keep this trial waiting."""
         return "waiting for a worker"

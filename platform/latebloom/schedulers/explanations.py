@@ -8,24 +8,31 @@ from latebloom.schedulers.rung import Order, Rung
 
 def why_waiting(rung: Rung, number: int, order: Order, is_first: bool, is_catching_up: bool) -> str:
     place = rung.ahead_of(number, order) + 1
-    if math.isinf(rung.values[number]):
-        basis = "a value that is not finite"
-    elif order.trust < 1 and rung.agreement is not None:
-        basis = "value and training metric" if is_first else "value, trend and training metric"
-    else:
-        basis = "value" if is_first else "value and trend"
-    if order.by_cost and rung.has_costs and math.isfinite(rung.values[number]):
-        basis += ", weighed by the time that an epoch takes"
-    ranked = f"ranked {place} of {len(rung)} at epoch {rung.epoch} by {basis}"
+    basis = _basis(rung, number, order, is_first)
+    ranked = f"at epoch {rung.epoch} it ranked {place} of {len(rung)}{basis}"
+    continued = len(rung.promoted)
     if is_catching_up:
-        return f"{ranked}; it is catching up with the leader, and would go on given more time"
-    if not rung.promoted:
-        return f"{ranked}; none has gone on yet"
-    if place <= len(rung.promoted):
-        if is_first:
-            return f"{ranked}; {len(rung.promoted)} went on, but the ranking has changed since"
-        return f"{ranked}; {len(rung.promoted)} went on, for their rank at the time or because they were catching up"
-    return f"{ranked}; {len(rung.promoted)} went on"
+        return f"{ranked}; it is catching up with the leader, and would train further given more time"
+    if not continued:
+        return f"{ranked}, and no trial had trained further yet"
+    further = f"{ranked}, and {continued} trained further"
+    if place > continued:
+        return further
+    if is_first:
+        return f"{further}; the ranking changed after they were chosen"
+    return f"{further}; they ranked higher when they were chosen, or were improving faster"
+
+
+def _basis(rung: Rung, number: int, order: Order, is_first: bool) -> str:
+    """What the rank goes by, where that is more than the metric."""
+    if math.isinf(rung.values[number]):
+        return " (its value was not finite)"
+    counted = [] if is_first else ["its trend"]
+    if order.trust < 1 and rung.agreement is not None:
+        counted.append("its training score")
+    if order.by_cost and rung.has_costs:
+        counted.append("its time per epoch")
+    return f" (counting {' and '.join(counted)})" if counted else ""
 
 
 def rank_findings(rungs: list[Rung], leader: tuple[str, int] | None, trusts: list[float]) -> str | None:
@@ -37,21 +44,20 @@ def rank_findings(rungs: list[Rung], leader: tuple[str, int] | None, trusts: lis
     pairs, wrong = _pairs_and_reversals([(first.values[number], value) for number, value in deep.values.items()])
     if pairs:
         sentences = [
-            f"Rank at epoch {first.epoch} proved wrong by epoch {deep.epoch} for {wrong} of {pairs} pairs "
-            f"of trials ({wrong / pairs:.0%})."
+            f"Early results: in {wrong} of {pairs} pairs of trials ({wrong / pairs:.0%}), the one that was ahead at "
+            f"epoch {first.epoch} was behind at epoch {deep.epoch}."
         ]
     else:
-        sentences = [f"The {len(deep)} trials that reached epoch {deep.epoch} were tied at epoch {first.epoch}."]
+        sentences = [
+            f"Early results: the {len(deep)} trials that reached epoch {deep.epoch} tied at epoch {first.epoch}."
+        ]
     if leader:
         name, number = leader
         place = 1 + sum(value < first.values[number] for value in first.values.values())
-        sentences.append(
-            f"The best of the trials that reached epoch {rungs[1].epoch} is {name}, "
-            f"which ranked {place} of {len(first)} at epoch {first.epoch}."
-        )
+        sentences.append(f"{name}, the best later on, ranked {place} of {len(first)} at epoch {first.epoch}.")
     if trusts[0] < 0.5:
         sign = "Most trials got worse" if first.agreement is None else "Training and validation disagreed"
-        sentences.append(f"{sign} early on, so more trials were continued.")
+        sentences.append(f"{sign} early on, so more trials than usual trained further.")
     return " ".join(sentences)
 
 

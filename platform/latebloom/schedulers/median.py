@@ -48,7 +48,7 @@ class Median(StoppingRule):
             insort(self._means[decision], mean)
 
     def _criterion(self) -> str:
-        return "and its best value is worse than the median of the other trials' running means"
+        return "and its best value is worse than the median trial's average so far"
 
 
 def _median(ordered: list[float]) -> float:

@@ -256,6 +256,12 @@ class Promote(Scheduler):
             return None if idle or (is_rationed and self._is_too_soon(epochs_left)) else NewTrial(self._stops[0])
         return self._continue(state)
 
+    def epochs_to_finish(self, budget: RemainingBudget) -> float | None:
+        trusts = self._trusts()
+        policy = self._policy(budget, math.inf if budget.epochs is None else budget.epochs, trusts)
+        new = (budget.trials or 0) + sum(state.level < 0 and not state.ended for state in self._trials)
+        return self._cost_to_finish(policy, self._fractions(policy, trusts), new) + self._epochs_under_way()
+
     def _epochs_under_way(self) -> int:
         return sum(until - self._trials[number].epoch for number, until in self._under_way.items())
 
@@ -286,7 +292,7 @@ class Promote(Scheduler):
         state = self._by_name.get(trial)
         if state is None or state.level < 0 or state.number in self._between_rungs:
             epoch = state.epoch if state else 0
-            return f"stopped at epoch {epoch} on its way to epoch {self._next_stop(epoch)}, and goes on first"
+            return f"stopped at epoch {epoch} on its way to epoch {self._next_stop(epoch)}, and is first in line"
         rung = self._rungs[state.level]
         trust = self._trusts()[min(state.level, len(self._rungs) - 2)]
         is_catching_up = rung.is_catching_up(state.number, self._lead())

@@ -43,7 +43,7 @@ class StoppingRule(Scheduler):
         insort(values, value)
         if self._stops(trial, decision, value):
             rank = 1 + bisect_left(values, value)
-            self._pruned[trial] = Prune(f"ranked {rank} of {len(values)} at epoch {epoch}, {self._criterion()}")
+            self._pruned[trial] = Prune(f"at epoch {epoch} it ranked {rank} of {len(values)}, {self._criterion()}")
 
     def review(self, trial: str, epoch: int) -> Job | Prune:
         return self._pruned.get(trial) or Job(trial, self._next_stop(epoch))

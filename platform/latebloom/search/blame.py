@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from latebloom.search.failures import signature
+from latebloom.results.failures import signature
 from latebloom.search.planner import Assignment
 from latebloom.search.worker_state import WorkerState
 from latebloom.worker.protocol import Failed

@@ -31,12 +31,6 @@ class Restore:
     until: int
 
 
-def needs_training(trial: TrialState, horizon: int) -> bool:
-    if trial.status is TrialStatus.COMPLETED:
-        return trial.epochs < horizon
-    return not trial.status.is_finished
-
-
 def rerun_jobs(sweep: Sweep, journal: Journal) -> list[Job]:
     """Records the reruns that are new."""
     state = journal.state
@@ -49,7 +43,7 @@ def rerun_jobs(sweep: Sweep, journal: Journal) -> list[Job]:
             if state.find(name) is None:
                 journal.append(_rerun(sweep, name, finalist, f"confirm/{sweep.search.seed}/{repeat}"))
             for run in state.whole(name).runs:
-                if needs_training(run, sweep.epochs) or run.status is TrialStatus.ERROR:
+                if run.needs_training(sweep.epochs) or run.status is TrialStatus.ERROR:
                     jobs.append(Job(run.name, sweep.epochs))
     return jobs
 

@@ -267,7 +267,7 @@ class SearchController:
     def _why_hung(self) -> str:
         return f"hung: no batch finished in {self._sweep.search.timeout:g} s. If that is normal, raise search.timeout."
 
-    def _side_by_side(self) -> tuple[int, int]:
+    def side_by_side(self) -> tuple[int, int]:
         """How many workers are ready, and how many trials each trains at once."""
         return max(self.pool.ready_count(), 1), 1
 
@@ -393,7 +393,7 @@ class SearchController:
         all_idle = not (retries or running or for_memory.is_waiting)
         worker.job = for_memory.due(running)
         if worker.job is None and not for_memory.leaves_no_room(running, self.pool.capacity):
-            worker.job = self._planner.next_job(all_idle, *self._side_by_side())
+            worker.job = self._planner.next_job(all_idle, *self.side_by_side())
             worker.job = worker.job or (None if retries else for_memory.last_resort(running))
         self.pool.out_of_jobs = worker.job is None
         self._finished = all_idle and worker.job is None

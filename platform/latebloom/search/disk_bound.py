@@ -12,7 +12,7 @@ from latebloom.results.ranking import ranked
 from latebloom.search.display import Display
 from latebloom.search.frozen_cleanup import FrozenCleanup
 from latebloom.search.planner import Planner
-from latebloom.search.retention import finalist_count, remove_own_files, spare, superseded
+from latebloom.search.retention import finalist_count, possible_winners, remove_own_files, spare, superseded
 from latebloom.storage.events import CheckpointSaved, FilesMeasured
 from latebloom.storage.journal import Journal
 from latebloom.storage.outages import without_waiting
@@ -118,7 +118,7 @@ class DiskBound:
         count = finalist_count(state)
         # Those that were running when the search was stopped or killed are the first to go on.
         running = [trial for trial in ranking if trial.status.is_active or trial.status is TrialStatus.INTERRUPTED]
-        exempt = busy.union(trial.name for trial in [*usable[:count], *running, *front(state)])
+        exempt = busy.union(trial.name for trial in [*possible_winners(state, usable), *running, *front(state)])
         # A leader that is still training may fail, which would leave the win to the best that has finished.
         understudies = [trial.name for trial in usable if trial.status.is_finished][:count]
 

@@ -8,10 +8,12 @@ from rich.live import Live
 from rich.text import Text
 
 from latebloom.logs import is_verbose
-from latebloom.results.formatting import count_trials, format_value, make_console, make_table
+from latebloom.results.commands import repeat_command
+from latebloom.results.failures import signature
+from latebloom.results.formatting import count_trials, format_duration, format_value, make_console, make_table
+from latebloom.results.progress import time_left
 from latebloom.results.ranking import ranked
-from latebloom.search.failures import signature
-from latebloom.search.repeating import repeat_command
+from latebloom.storage.progress import Progress
 from latebloom.storage.state import SweepState
 from latebloom.storage.status import TrialStatus
 from latebloom.storage.trial_state import TrialState
@@ -21,10 +23,16 @@ _LOG_SECONDS = 10.0
 _ROWS = 8
 
 
+def _introduced(trial: TrialState) -> str:
+    return f"{trial.name}, a rerun of {trial.rerun_of} on a fresh seed," if trial.rerun_of else trial.name
+
+
 class Display:
-    def __init__(self, state: SweepState, quiet: bool = False) -> None:
+    def __init__(self, state: SweepState, quiet: bool = False, in_ladder: bool = False) -> None:
+        self.progress: Progress | None = None
         self._state = state
         self._quiet = quiet
+        self._in_ladder = in_ladder
         self._console = make_console(stderr=True)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
         self._use_live = self._console.is_terminal and not quiet and not is_verbose()  # It would erase log lines.
@@ -64,8 +72,8 @@ class Display:
             self.note(f"{trial.name} is {trial.reason}: {trial.detail}")
             return
         best = f"best {self._state.metric} {format_value(trial.best_value)}" if trial.best else "no result"
-        why = "" if trial.status is TrialStatus.COMPLETED else f": {trial.detail}"
-        self.note(f"{trial.name} ended at epoch {trial.epochs} with {best} ({trial.reason}){why}")
+        why = "." if trial.status is TrialStatus.COMPLETED else f" ({trial.reason}): {trial.detail}"
+        self.note(f"{_introduced(trial)} ended at epoch {trial.epochs} with {best}{why}")
 
     def _trial_failed(self, trial: TrialState) -> None:
         first = self._first_to_fail.setdefault(signature(trial.detail, trial.traceback), trial.name)
@@ -81,22 +89,25 @@ class Display:
         if self._quiet or now < self._next_refresh:
             return
         elapsed = now - self._begun
-        running = [trial for trial in self._state.trials.values() if trial.status is TrialStatus.RUNNING]
+        trials = self._state.trials.values()
+        running = [trial for trial in trials if trial.status is TrialStatus.RUNNING and not trial.is_being_saved]
         summary = self._summary(elapsed, ready_workers)
         if self._live.is_started:
             self._live.update(self._live_view(running, summary), refresh=True)
             self._next_refresh = now + _LIVE_SECONDS
         else:
-            self.say(summary + "".join(f" {trial.name} at epoch {trial.epochs}." for trial in running[:3]))
+            self.say(summary + "".join(f" {trial.name} is at epoch {trial.epochs}." for trial in running[:3]))
             self._next_refresh = now + max(_LOG_SECONDS, elapsed / 50)
 
     def _summary(self, elapsed: float, ready_workers: int) -> str:
-        text = f"[{elapsed:.0f} s] {count_trials(self._state)}."
+        text = f"[{format_duration(elapsed)}] {count_trials(self._state)}."
         leader = next((trial for trial in ranked(self._state) if trial.usable), None)
         if leader:
             text += f" Best {self._state.metric} {format_value(leader.best_value)} ({leader.name})."
         if not ready_workers:
             text += " Waiting for a worker."
+        elif left := time_left(self.progress):
+            text += f" {left[:-1]} in this step of the ladder." if self._in_ladder else f" {left}"
         return text
 
     def _live_view(self, running: list[TrialState], summary: str) -> RenderableType:

@@ -1,7 +1,6 @@
-"""Telling whether failures are one and the same, and what to raise when they are all there is."""
+"""What to raise when failures are all there is."""
 
 import itertools
-import re
 from collections.abc import Iterable
 
 from latebloom.config.objectives import PARAMETERS
@@ -18,15 +17,6 @@ from latebloom.worker.protocol import Failed
 
 _FEWEST_FAILURES = 20  # Were four configurations in five impossible, one search in a hundred would begin so.
 _MOST_COMBINATIONS = 200
-
-
-def signature(detail: str, traceback: str | None) -> tuple[str, ...]:
-    """Where it failed and with what kind of exception. The message is left out, as it may hold the trial's values."""
-    frames = [line for line in (traceback or "").splitlines() if line.startswith("  File ")]
-    if not frames:
-        return (re.sub(r"\d[\d.e+-]*", "0", detail),)
-    place = frames[-1].rpartition("/")[2]  # Each node of a cluster has the code in another folder.
-    return place, detail.partition(":")[0]
 
 
 class FailureTally:

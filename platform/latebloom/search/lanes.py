@@ -219,7 +219,7 @@ class StackController(SearchController):
         self._workers[lane] = WorkerState(last_heard=0.0, started=True, ready=True, trials_opened=int(host.is_used))
         return lane
 
-    def _side_by_side(self) -> tuple[int, int]:
+    def side_by_side(self) -> tuple[int, int]:
         shares = [self._share(host) for host in self._hosts.values() if host.is_ready]
         return max(len(shares), 1), max(shares, default=1)
 

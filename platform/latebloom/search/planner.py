@@ -11,7 +11,7 @@ from latebloom.errors import InputError
 from latebloom.samplers.base import TrialHistory
 from latebloom.schedulers.base import Job, NewTrial, Prune, RemainingBudget
 from latebloom.search.budget import affordable_epochs, fraction_spent
-from latebloom.search.closing import FinalTest, Restore, final_test_jobs, needs_training, rerun_jobs, restoring_jobs
+from latebloom.search.closing import FinalTest, Restore, final_test_jobs, rerun_jobs, restoring_jobs
 from latebloom.search.judge import Judge
 from latebloom.search.learning import earlier_sweeps
 from latebloom.search.points import PointSource
@@ -115,7 +115,7 @@ class Planner:
         most = max(len(self._queue) + len(self._assigned), 1)
         if self._stage != "search":
             return most
-        return max(most, (self._trials_left + len(self._unended)) * self._runs_each)
+        return max(most, (self.trials_left + len(self._unended)) * self._runs_each)
 
     def observe(self, evaluation: Evaluated) -> None:
         """Call it once the record has the evaluation."""
@@ -212,6 +212,15 @@ class Planner:
     def findings(self) -> str | None:
         return self._scheduler.findings()
 
+    @property
+    def is_searching(self) -> bool:
+        return self._stage == "search"
+
+    def epochs_to_finish(self, workers: int, stack: int) -> float | None:
+        """The scheduler's guess, if it has one."""
+        starting = sum(not self._state.whole(name).epochs for name in self._unended)
+        return self._scheduler.epochs_to_finish(self._budget(self.trials_left + starting, workers, stack))
+
     # From a trial to its runs.
 
     def _jobs(self, job: Job) -> list[Job]:
@@ -219,7 +228,7 @@ class Planner:
         trial = self._state.whole(job.trial)
         if not trial.members:
             return [job]
-        runs = [run for run in trial.members if needs_training(run, self._sweep.epochs)]
+        runs = [run for run in trial.members if run.needs_training(self._sweep.epochs)]
         behind = [run.name for run in runs if run.epochs < job.until] or [run.name for run in runs]
         self._awaited[trial.name] = set(behind)
         return [Job(name, job.until) for name in behind]
@@ -234,7 +243,7 @@ class Planner:
     def _decide(self, trial: TrialState, epoch: int, but: str | None = None) -> list[Job] | Prune:
         """Without a job it pauses. If it is pruned, the caller ends the run `but`."""
         if trial.members:
-            unfinished = [run.epochs for run in trial.members if needs_training(run, self._sweep.epochs)]
+            unfinished = [run.epochs for run in trial.members if run.needs_training(self._sweep.epochs)]
             epoch = min(unfinished, default=epoch)
         decision = self._judge.review(trial.name, epoch)
         if isinstance(decision, Prune):
@@ -294,7 +303,7 @@ class Planner:
         for trial in self._state.searched_trials:
             self._register(trial)
             history += trial.evaluations
-            if needs_training(trial, self._sweep.epochs) or (retry_errors and trial.status is TrialStatus.ERROR):
+            if trial.needs_training(self._sweep.epochs) or (retry_errors and trial.status is TrialStatus.ERROR):
                 unfinished.append(trial)
             else:
                 endings.append(trial.log[-1])
@@ -309,7 +318,7 @@ class Planner:
 
     def _requeue(self, trial: TrialState) -> None:
         horizon = self._sweep.epochs
-        runs = [run for run in trial.runs if needs_training(run, horizon) or run.status is TrialStatus.ERROR]
+        runs = [run for run in trial.runs if run.needs_training(horizon) or run.status is TrialStatus.ERROR]
         for run in runs:
             if run.status is TrialStatus.COMPLETED:
                 self._journal.append(TrialPaused(trial=run.name, detail=f"the horizon rose past epoch {run.epochs}."))
@@ -326,7 +335,7 @@ class Planner:
     # The search.
 
     @property
-    def _trials_left(self) -> int:
+    def trials_left(self) -> int:
         return 0 if self._skips_in_a_row >= _MOST_SKIPS else self._points.left
 
     def _next_search_job(self, workers: int, stack: int) -> Assignment | None:
@@ -337,14 +346,7 @@ class Planner:
             return self._queue.popleft()
         if spent >= 1:
             return None
-        pause_cost = self._state.pause_cost
-        elapsed = self._state.seconds_searched(time.time()) / pause_cost.epoch_seconds if pause_cost else 0.0
-        elapsed *= min(workers / self._runs_each, 1)
-        side_by_side = max(workers // self._runs_each, 1)
-        is_wall_time = bool(self._sweep.search.budget.time)
-        stacked = max(workers * stack // self._runs_each // side_by_side, 1)
-        budget = RemainingBudget(self._trials_left, self._epochs_left(), side_by_side, elapsed, is_wall_time, stacked)
-        choice = self._judge.choose(budget)
+        choice = self._judge.choose(self._budget(self.trials_left, workers, stack))
         if choice is None:
             return None
         if isinstance(choice, NewTrial):
@@ -354,6 +356,15 @@ class Planner:
             choice = Job(self._add_trial(*sampled), choice.until)
         self._queue.extend(self._jobs(choice))
         return self._queue.popleft()
+
+    def _budget(self, trials: int, workers: int, stack: int) -> RemainingBudget:
+        pause_cost = self._state.pause_cost
+        elapsed = self._state.seconds_searched(time.time()) / pause_cost.epoch_seconds if pause_cost else 0.0
+        elapsed *= min(workers / self._runs_each, 1)
+        side_by_side = max(workers // self._runs_each, 1)
+        is_wall_time = bool(self._sweep.search.budget.time)
+        stacked = max(workers * stack // self._runs_each // side_by_side, 1)
+        return RemainingBudget(trials, self._epochs_left(), side_by_side, elapsed, is_wall_time, stacked)
 
     def _add_trial(self, point: Point, origin: Origin) -> str:
         sweep = self._sweep

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,6 @@ from latebloom.worker.code_history import has_no_file
 
 _CODE_KEYS = ("command", "flags", "metrics")
 _OF_THE_SEARCH = ("name", "search", "keep")
-_IS_A_REPEAT = re.compile(r".*-train-(pdb|t\d{4,}(-\w+)*)")
 
 
 def find_run(state: SweepState, name: str) -> TrialState:
@@ -73,18 +71,6 @@ def compare_curves(metric: str, original: TrialState, repeat: TrialState) -> str
         if repr(value) != repr(again[epoch]):  # NaN equals itself.
             return f"{metric} first differs from {original.name}'s at epoch {epoch}: {again[epoch]}, and was {value}."
     return f"{metric} equals {original.name}'s at each evaluation that both have, up to epoch {max(first)}."
-
-
-def repeat_command(state: SweepState, trial: str) -> str | None:
-    """None where the command line cannot reach the code."""
-    name = state.folder.location.rpartition("/")[2]
-    if has_no_file(state.task) or _IS_A_REPEAT.fullmatch(name):
-        return None
-    words = ["latebloom", "train", name, "--trial", trial]
-    root = state.folder.parent
-    if root.path != Path("runs").absolute():
-        words += ["--dir", str(root)]
-    return shlex.join(words if "command" in state.sweep else [*words, "--pdb"])
 
 
 def _code(state: SweepState, file: Sweep | None) -> dict[str, Any]:

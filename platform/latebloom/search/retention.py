@@ -4,7 +4,7 @@ import re
 
 from latebloom.config.sweep import Keep
 from latebloom.results.front import front
-from latebloom.results.ranking import ranked
+from latebloom.results.ranking import has_every_rerun, ranked
 from latebloom.search.frozen_cleanup import remove_stray_frozen_files
 from latebloom.storage.events import CheckpointSaved
 from latebloom.storage.links import remove_stale_links
@@ -32,7 +32,7 @@ def surplus(state: SweepState, keep: Keep) -> dict[str, list[str]]:
     # A leader that is still training may fail, which would leave the win to the best that has finished.
     finished = [trial for trial in usable if trial.status.is_finished]
     count = finalist_count(state)
-    contenders = {trial.name for trial in [*usable[:count], *finished[:count], *front(state)]}
+    contenders = {trial.name for trial in [*possible_winners(state, usable), *finished[:count], *front(state)]}
     removals = {}
     for trial in [*ranking, *state.reruns][keep.trials :]:
         for run in trial.runs if trial.name not in contenders else ():
@@ -43,9 +43,14 @@ def surplus(state: SweepState, keep: Keep) -> dict[str, list[str]]:
 
 
 def finalist_count(state: SweepState) -> int:
-    """The winner is one of this many best trials."""
     confirm = state.sweep["search"]["confirm"]
     return confirm["top"] if confirm else 1
+
+
+def possible_winners(state: SweepState, usable: list[TrialState]) -> list[TrialState]:
+    """Of trials in order of merit: the finalists, and those that were finalists before the search was extended."""
+    count = finalist_count(state)
+    return [*usable[:count], *(trial for trial in usable[count:] if has_every_rerun(state, trial))]
 
 
 def spare(trial: TrialState) -> list[str]:

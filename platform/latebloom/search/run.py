@@ -15,6 +15,8 @@ from typing import Self
 from latebloom.config.passwords import without_passwords
 from latebloom.config.sweep import Sweep
 from latebloom.errors import InputError, Interrupted, SearchError
+from latebloom.results.commands import command_on
+from latebloom.results.report import FILE as REPORT
 from latebloom.results.selection import select_winner
 from latebloom.search.advice import opening_notes
 from latebloom.search.backend import Backend
@@ -31,12 +33,14 @@ from latebloom.search.retention import remove_strays
 from latebloom.search.signals import Signals
 from latebloom.search.space_change import change_notes
 from latebloom.search.steering import Steering
+from latebloom.search.time_left import TimeLeft
 from latebloom.storage.deletion import refuse_half_deleted
 from latebloom.storage.events import Environment, Outcome, RecordedTask, SweepClosed, SweepOpened, WarningRaised
 from latebloom.storage.journal import Journal
 from latebloom.storage.ladder import is_ladder
 from latebloom.storage.lease import Lease
 from latebloom.storage.outages import on_storage_wait
+from latebloom.storage.progress import Progress, remove_progress
 from latebloom.storage.requests import Inbox
 from latebloom.storage.status import TrialStatus
 from latebloom.storage.store import Store
@@ -58,6 +62,7 @@ class RunOptions:
     single: bool = False  # `latebloom train`
     afresh: bool = False  # The one trial that the folder may hold is discarded, and not resumed.
     stops: Sequence[int] = ()  # epochs at which every trial is evaluated, as at the end of a job
+    in_ladder: bool = False  # as a step, or as its target
     in_batch_job: bool = False  # which resumes by being requeued
     is_warned: Callable[[], bool] = lambda: False  # Such a job then says itself when saving has taken too long.
 
@@ -66,6 +71,11 @@ class RunOptions:
         """Those that a command which goes on with this sweep needs, beside --dir."""
         given = {"--tracking-uri": self.tracking_uri, "--address": None if self.in_batch_job else self.address}
         return [word for flag, value in given.items() if value for word in (flag, without_passwords(value))]
+
+    def how_to_watch(self, name: str) -> str:
+        folder = Store(self.dir) / name
+        page = f"open {folder}/{REPORT}, or run" if folder.path else "run"
+        return f"To watch it, {page}: {command_on('ui', name, os.fspath(self.dir), self.tracking_uri)}"
 
 
 class SearchRun:
@@ -92,9 +102,10 @@ class SearchRun:
             self.journal = Journal(self._folder)
             stack.callback(self.journal.close)
             self.state = self.journal.state
-            self.display = Display(self.state, options.quiet)
+            self.display = Display(self.state, options.quiet, options.in_ladder)
             self._planner = self._open(reference, sources)
-            self._maintenance = Maintenance(self.journal, self._planner, sweep.keep, self.display)
+            self._time_left = TimeLeft(sweep, self.state, self._planner)
+            self._maintenance = Maintenance(self.journal, self._planner, sweep.keep, self.display, self._progress)
             csv_log = options.single and self._folder.path is not None
             controller = StackController if sweep.search.stack > 1 else SearchController
             self.controller = controller(sweep, self.journal, self._planner, self.display, self._on_poll, csv_log)
@@ -125,6 +136,7 @@ class SearchRun:
             self.controller.disk.enforce(busy=set())
             for note in opening_notes(self._sweep):
                 self.display.note(note)
+            self._say_how_to_watch()
             backend.connect()
             self._signals.defer_to(self.controller.stop)
             capacity = min(backend.preflight(), self._sweep.search.concurrency or sys.maxsize)
@@ -148,9 +160,15 @@ class SearchRun:
         self._close_record(error)
         if self.journal.overtaken:  # The tables, the report and MLflow's runs are the other's too.
             raise SearchError(f"{self.journal.failure}, so this one stopped. See `latebloom status {self.state.name}`.")
+        if not self.journal.failure:
+            remove_progress(self.state)
         if problem := self.journal.failure or self._write_derived_files():
             return error or storage_error(problem)
         return error
+
+    def _say_how_to_watch(self) -> None:
+        if not self._options.single and not self._options.in_ladder:
+            self.display.note(self._options.how_to_watch(self._sweep.name))
 
     def _open(self, reference: TaskRef, sources: Mapping[str, str]) -> Planner:
         if self.journal.was_torn:
@@ -206,6 +224,9 @@ class SearchRun:
         if self._lease.lost:
             self.journal.give_way()
         self._maintenance.run_what_is_due()
+
+    def _progress(self) -> Progress:
+        return self._time_left.progress(*self.controller.side_by_side())
 
     def _resume_command(self) -> str:
         program = os.path.basename(sys.argv[0])

@@ -12,13 +12,13 @@ from latebloom.config.space_changes import (
     Placement,
     fixed_values,
     given_value,
-    space_of,
     used_value,
     value_at,
 )
 from latebloom.config.sweep import Sweep
 from latebloom.config.values import likeness
 from latebloom.results.formatting import count_of
+from latebloom.results.tried_space import changed_ranges
 from latebloom.search.budget import fraction_spent
 from latebloom.search.points import PointSource
 from latebloom.storage.state import SweepState
@@ -81,13 +81,7 @@ def change_notes(state: SweepState, sweep: Sweep) -> list[str]:
     """Call it before the record is opened for this sweep. Nothing if the space is as it was."""
     if not any(trial.best or trial.excluded_epochs for trial in state.trials.values()):
         return []
-    recorded = sweep.recorded()
-    keys = dict.fromkeys(each.key for space in (space_of(state.sweep), sweep.space) for each in space.dimensions)
-    changes = []
-    for key in keys:
-        old, new = value_at(state.sweep, key), value_at(recorded, key)
-        if likeness(old) != likeness(new):
-            changes.append(f"  {key} was {_shown(old)} and is now {_shown(new)}")
+    changes = [f"  {change}" for change in changed_ranges(state.sweep, sweep.recorded())]
     if not changes:
         return []
     trials = state.searched_trials
@@ -102,10 +96,6 @@ def change_notes(state: SweepState, sweep: Sweep) -> list[str]:
     if nothing_new := _nothing_new(state, sweep, placement):
         notes.append(nothing_new)
     return notes
-
-
-def _shown(notation: Any) -> str:
-    return "unset" if notation is UNKNOWN else f"{as_notation(notation):.200}"
 
 
 def _nothing_new(state: SweepState, sweep: Sweep, placement: Placement) -> str | None:

@@ -64,7 +64,9 @@ class SweepState:
     warnings: dict[str, str] = field(default_factory=dict)  # by topic
     params_read: dict[str, bool] = field(default_factory=dict)  # by dotted key: whether any trial has read it
     earlier: dict[str, EarlierSweepRead] = field(default_factory=dict)  # by source
+    spaces: dict[int, dict[str, Any]] = field(default_factory=dict)  # `sweep`, by the trials before its space began
     created: float = 0.0
+    opened: float = 0.0  # when its latest run began
     updated: float = 0.0
     trials: dict[str, TrialState] = field(default_factory=dict)  # those that workers train, so members for a mean
     averaged: dict[str, AveragedTrial] = field(default_factory=dict)
@@ -223,6 +225,9 @@ class SweepState:
             self._placement = Placement.in_recorded(event.sweep, self.searched_trials)
             for trial in self.trials_and_means:
                 trial.point = self._placement.whole_point(trial)
+        if has_changed or not self.spaces:
+            self.spaces[len(self.searched_trials)] = event.sweep
+        self.opened = event.time
         self.sweep = event.sweep
         self.task = event.task
         self.environment = event.environment
@@ -238,6 +243,7 @@ class SweepState:
         self.trials = {}
         self.averaged = {}
         self._placement = None
+        self.spaces = {}
         self.pausing = None
         self.found_sources = {}
         self.warnings = {}

@@ -95,8 +95,20 @@ class TrialState:
 
     @property
     def status_label(self) -> str:
-        """One word for people: the reason for ending, or else the status."""
-        return INFEASIBLE if self.is_infeasible else self.reason or self.status.value
+        """One word for people: the reason for ending early, or else the status."""
+        if self.is_infeasible:
+            return INFEASIBLE
+        if self.is_being_saved:
+            return "saving"
+        if self.status is TrialStatus.COMPLETED:
+            return self.status.value
+        return self.reason or self.status.value
+
+    @property
+    def is_being_saved(self) -> bool:
+        """It has done its job. Its worker's next trial is recorded as running before this one has paused or ended."""
+        running = [run for run in self.runs if run.status is TrialStatus.RUNNING]
+        return self.status is TrialStatus.RUNNING and all(0 < run.until <= run.epochs for run in running)
 
     @property
     def is_infeasible(self) -> bool:
@@ -106,6 +118,11 @@ class TrialState:
     @property
     def is_skipped(self) -> bool:
         return self.status is TrialStatus.RULED_OUT and self.reason == SKIPPED
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether it might have improved, had the search let it go on."""
+        return not self.status.is_finished or self.status is TrialStatus.PRUNED
 
     @property
     def was_stopped_by_user(self) -> bool:
@@ -161,6 +178,11 @@ class TrialState:
     def kept_epochs(self) -> int:
         """Those that it need not train again to go on."""
         return max((saved.epoch for saved in self.checkpoints.values()), default=0)
+
+    def needs_training(self, horizon: int) -> bool:
+        if self.status is TrialStatus.COMPLETED:
+            return self.epochs < horizon
+        return not self.status.is_finished
 
     def resumable_from(self) -> list[str]:
         """Checkpoints, the most advanced first."""

@@ -13,10 +13,12 @@ from latebloom.tracking import artifacts
 from latebloom.tracking.client import WatchedClient, open_client
 from latebloom.tracking.location import Tracker
 from latebloom.tracking.names import (
+    COLOUR,
     DIGEST,
     EPOCH,
     KEY,
     LOGGED,
+    ORDER,
     PARENT_RUN,
     SOURCE,
     SWEEP,
@@ -25,6 +27,7 @@ from latebloom.tracking.names import (
     safe_value,
 )
 from latebloom.tracking.note import note
+from latebloom.tracking.order import order_tags
 from latebloom.tracking.view import saved_view
 
 # isort: split
@@ -44,6 +47,7 @@ logger = logging.getLogger(__name__)
 
 _PARENT = "parent"
 _LOST = "lost"  # the role of a trial that the record no longer holds
+_WINNER_COLOUR = "#e6a700"
 _SWEEP_STATUS = {"finished": "FINISHED", "failed": "FAILED"}
 
 
@@ -108,13 +112,13 @@ class MlflowSync:
         selection = select_winner(state)
         winner = None if live else selection.winner
         trials = [trial for trial in state.trials_and_means if any(run.log or run.evaluations for run in trial.runs)]
+        self._update_view(state)  # first, so that whoever finds the parent run finds the view too
         if _PARENT not in self._runs or live:
             self._update_parent(state, selection, live, model="")
-        rejections = self._update_trials(state, trials, live, winner, selection)
+        rejections = self._update_trials(state, trials, live, selection)
         if not live:
             self._close_unknown(state)
             self._update_parent(state, selection, live, self._known_model(winner))
-        self._update_view(state)
         if rejections:
             raise rejections[0]
 
@@ -203,7 +207,8 @@ class MlflowSync:
         return self._runs[key]
 
     def _update_view(self, state: SweepState) -> None:
-        if (view := saved_view(state, self.placement.tracked_as)) and view != self._view:
+        view = saved_view(state, self.placement.tracked_as)
+        if view != self._view:
             try:
                 self.client.set_experiment_tag(self.experiment_id, *view)
             except Exception as error:
@@ -220,31 +225,36 @@ class MlflowSync:
         source = {SOURCE: Source.of(state, self._tracker).text} if self._complete else {}
         run = self._run(state, _PARENT, state.name, state.created, {"role": "sweep", **source})
         status = "RUNNING" if live else _SWEEP_STATUS.get(state.status, "KILLED")
-        description = note(state, selection, model)
-        mark = digest([status, description, state.sweep, state.baselines, source])
+        description = note(state, selection, model, has_report=self._complete)
+        winner = selection.winner
+        figures = [state.baselines, winner and winner.best_value, winner and winner.test_metrics]
+        mark = digest([status, description, state.sweep, figures, source])
         if mark == run.digest and status == run.status:
             return
 
-        winner = selection.winner
         tags = {"mlflow.note.content": description, "winner": winner.name if winner else "", "model": model, **source}
         if "seed" in state.sweep["search"]:
             tags["seed"] = state.sweep["search"]["seed"]
         params: dict[str, Any] = {key: state.sweep[key] for key in ("task", "metric", "mode") if key in state.sweep}
-        metrics = run_data.sweep_metrics(state, winner) if winner and not live else []
+        metrics = run_data.sweep_metrics(state, winner, run.metrics)
         run.set_status(self._writer, status, state.updated)
         run.write(self._writer, metrics, params, {**tags, DIGEST: mark})
+        run.metrics |= {metric.key: metric.value for metric in metrics}
         self._flush()
 
     def _update_trials(
-        self, state: SweepState, trials: list[TrialState], live: bool, winner: TrialState | None, selection: Selection
+        self, state: SweepState, trials: list[TrialState], live: bool, selection: Selection
     ) -> list[Exception]:
         """Returns MLflow's rejections, as one trial's must not keep the others out."""
         our_metrics = task_logs.our_metrics(state) if any(trial.logged for trial in trials) else set()
         front = {each.trial.name for each in selection.front}
+        orders = order_tags(state, selection)
         rejections = []
         for trial in trials:
             try:
-                standing = run_data.standing_tags(state, trial, trial is winner, trial.name in front)
+                standing = run_data.standing_tags(state, trial, selection, live, trial.name in front)
+                if trial.name in orders:
+                    standing[ORDER] = orders[trial.name]
                 self._update_trial(state, trial, live, standing, our_metrics)
             except Exception as error:
                 if not _is_rejection(error):
@@ -256,7 +266,7 @@ class MlflowSync:
         return rejections
 
     def _update_trial(
-        self, state: SweepState, trial: TrialState, live: bool, standing: dict[str, bool], our_metrics: Collection[str]
+        self, state: SweepState, trial: TrialState, live: bool, standing: dict[str, Any], our_metrics: Collection[str]
     ) -> None:
         status = run_data.run_status(trial, live)
         logged = len(trial.logged) if task_logs.is_ready(trial) or not live else 0
@@ -270,6 +280,8 @@ class MlflowSync:
         run = self._run(state, self._key(trial), trial.name, trial.created, tags)
         if run.tags.get("role") == _LOST:
             tags["mlflow.runName"] = trial.name
+        if standing["winner"] or run.tags.get(COLOUR) == _WINNER_COLOUR:
+            tags[COLOUR] = _WINNER_COLOUR if standing["winner"] else ""
         params = run_data.trial_params(trial)
         metrics = list(run_data.trial_metrics(state, trial, run.epoch))
         marks: dict[str, Any] = {EPOCH: max(trial.epochs if trial.evaluations else -1, run.epoch)}
@@ -284,7 +296,7 @@ class MlflowSync:
 
     def _send_files(self, state: SweepState, trials: list[TrialState], live: bool, winner: TrialState | None) -> None:
         self.uploads.retry(at_once=not live)
-        self.uploads.send(self.client, self.parent, state.name, sweep_files(self.client, self.parent, state, live))
+        self.uploads.send(self.client, self.parent, state.name, sweep_files(self.client, self.parent, state))
         for trial in trials:
             run = self.run_of(trial)
             if trial.members or self._with_files.get(run.id) == run.digest:

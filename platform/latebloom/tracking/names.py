@@ -16,6 +16,9 @@ DIGEST = "latebloom.digest"
 LOGGED = "latebloom.logged"
 FILES = "latebloom.files"
 SOURCE = "latebloom.source"
+ORDER = "latebloom.order"
+STATE = "trial state"  # in words for people, which may change between releases
+COLOUR = "mlflow.runColor"
 PARENT_RUN = "mlflow.parentRunId"
 
 _KEY_LIMIT = 250

@@ -2,12 +2,14 @@
 
 import re
 
-from latebloom.results.formatting import count_trials
+from latebloom.results.formatting import describe_status, paused_note, winner_word
 from latebloom.results.ladder import ladder_with_target
 from latebloom.results.ladder_summary import target_settings
+from latebloom.results.report import FILE as REPORT
 from latebloom.results.selection import Selection, reproduce_command
 from latebloom.storage.state import SweepState
 
+_LONGEST_COMMAND = 2000
 # Besides Markdown's own marks: what MLflow's renderer would turn into a link, a mention or an emoji.
 _MARKS = re.compile(r"[\\`*\[\]<>&|~#!$@]|(?<![^\W_])_|_(?![^\W_])|:(?! )|(?<=www)\.|^[-+=]")
 
@@ -17,14 +19,28 @@ def _plain(text: str) -> str:
     return _MARKS.sub(lambda found: f"&#{ord(found[0])};", " ".join(text.split()))
 
 
-def note(state: SweepState, selection: Selection, model: str) -> str:
+def note(state: SweepState, selection: Selection, model: str, has_report: bool) -> str:
     """MLflow shows only the start until it is expanded, so the verdict comes first."""
-    said = [selection.verdict, *selection.warnings, state.detail[:500], state.findings or "", f"{count_trials(state)}."]
+    said = [selection.verdict, *selection.warnings, state.detail[:500]]
     if ladder := ladder_with_target(state):
         said[:1] = [ladder.verdict, *target_settings(ladder), *(ladder.target.stage.warnings if ladder.target else ())]
-    parts = [_plain(text) for text in said if text]
+    said += [describe_status(state), paused_note(state) or "", state.findings or ""]
+    if has_report:
+        said.append(f"{REPORT}, under Artifacts, shows which values did well and what to try next.")
     command = reproduce_command(state, selection.winner) if selection.winner else None
-    for lead, code in (("To train the winner alone:", command), ("Its model:", model)):
-        if code and len(code) < 2000:
-            parts += [lead, "\n".join(f"    {line}" for line in code.splitlines())]
+    parts = []
+    for text in filter(None, said):
+        prose, _, code = text.partition(":\nlatebloom run ")
+        parts.append(_with_code(f"{prose}:", f"latebloom run {code}") if code else _plain(text))
+    for lead, offered in ((f"To train the {winner_word(state)} alone:", command), ("Its model:", model)):
+        if offered and len(offered) < _LONGEST_COMMAND:
+            parts.append(_with_code(lead, offered))
     return "\n\n".join(parts)
+
+
+def _with_code(lead: str, code: str) -> str:
+    """A block of code would not wrap, and would push the run's metrics off the page."""
+    if not code.isprintable() or "  " in code:  # Within a line, Markdown would change such a command.
+        return f"{_plain(lead)} see {REPORT}."
+    fence = "`" * (1 + max(map(len, re.findall("`+", code)), default=0))
+    return f"{_plain(lead)} {fence} {code} {fence}"

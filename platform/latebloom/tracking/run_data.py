@@ -1,16 +1,19 @@
 """What MLflow's runs show of a sweep and its trials: statuses, params, tags and metrics."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mlflow.entities import Metric
 
 from latebloom.config.differences import flattened
 from latebloom.config.loop_settings import CHANGEABLE
+from latebloom.results.formatting import winner_word
+from latebloom.results.selection import Selection
 from latebloom.storage.state import SweepState
 from latebloom.storage.status import TrialStatus
 from latebloom.storage.trial_state import TrialState
-from latebloom.tracking.names import safe_key
+from latebloom.tracking.names import STATE, safe_key
 
 
 def run_status(trial: TrialState, live: bool) -> str:
@@ -35,8 +38,14 @@ def trial_params(trial: TrialState) -> dict[str, Any]:
     return flattened(trial.params) | flattened(loop, "loop.")
 
 
-def standing_tags(state: SweepState, trial: TrialState, won: bool, is_on_front: bool) -> dict[str, bool]:
-    tags = {"winner": won}
+def standing_tags(
+    state: SweepState, trial: TrialState, selection: Selection, live: bool, is_on_front: bool
+) -> dict[str, Any]:
+    is_first = trial is selection.winner
+    label = "interrupted" if trial.status.is_active and not live else trial.status_label
+    if is_first:
+        label = f"★ {winner_word(state)}, {label}"
+    tags = {"winner": is_first and not live, STATE: label}
     if state.goal.others:
         tags["front"] = is_on_front
     if state.goal.constraints:
@@ -83,9 +92,14 @@ def trial_metrics(state: SweepState, trial: TrialState, after_epoch: int) -> Ite
             yield Metric(safe_key(name), value, int(trial.test.time * 1000), tested.epoch)
 
 
-def sweep_metrics(state: SweepState, winner: TrialState) -> list[Metric]:
-    assert winner.best_value is not None
-    values = {**(state.baselines or {}), f"best/{state.metric}": winner.best_value, **winner.test_metrics}
-    # Extending a sweep adds a step, so that the latest figures are the ones shown.
+def sweep_metrics(state: SweepState, winner: TrialState | None, shown: Mapping[str, float]) -> list[Metric]:
+    """Those that differ from what the parent run shows. MLflow takes none back, so a former winner's become NaN."""
+    values = dict(state.baselines or {})
+    if winner and winner.best_value is not None:
+        values |= {f"best/{state.metric}": winner.best_value, **winner.test_metrics}
+    outdated = dict.fromkeys((key for key in shown if key.startswith(("best/", "test/"))), math.nan)
+    wanted = outdated | {safe_key(name): value for name, value in values.items()}
+    # MLflow shows the value with the highest step, and of those the latest.
     step = sum(len(trial.evaluations) for trial in state.trials.values())
-    return [Metric(safe_key(name), value, int(state.created * 1000), step) for name, value in values.items()]
+    time = int(state.updated * 1000)
+    return [Metric(key, value, time, step) for key, value in wanted.items() if repr(shown.get(key)) != repr(value)]

@@ -18,11 +18,10 @@ from latebloom.tracking.runs import Run, digest
 from latebloom.tracking.uploads import Upload
 
 
-def sweep_files(client: Any, run: Run, state: SweepState, live: bool) -> Iterator[Upload]:
+def sweep_files(client: Any, run: Run, state: SweepState) -> Iterator[Upload]:
     yield _json(client, run, "sweep.json", state.sweep)
-    if not live:
-        with suppress(OSError):
-            yield _text(client, run, REPORT, state.folder.read(REPORT).decode(errors="replace"))
+    with suppress(OSError):
+        yield _text(client, run, REPORT, state.folder.read(REPORT).decode(errors="replace"))
 
 
 def trial_files(client: Any, run: Run, state: SweepState, trial: TrialState, won: bool) -> Iterator[Upload]:

@@ -24,6 +24,7 @@ class Run:
     deleted: bool = False
     params: set[str] = field(default_factory=set)
     tags: dict[str, str] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)  # the latest of each; kept up for the parent alone
     files: dict[str, str] = field(default_factory=dict)  # the version of each upload that has arrived
 
     @classmethod
@@ -35,6 +36,7 @@ class Run:
             deleted=found.info.lifecycle_stage != "active",
             params=set(found.data.params),
             tags=dict(found.data.tags),
+            metrics=dict(found.data.metrics),
             files=json.loads(found.data.tags.get(FILES, "{}")),
         )
 

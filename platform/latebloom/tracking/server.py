@@ -1,16 +1,24 @@
-"""MLflow's web UI on loopback. It runs in this process, so however that ends, nothing is left behind."""
+"""MLflow's web UI and the reports, on loopback. It runs in this process, so however that ends, nothing is left."""
 
 import os
 import signal
 import socket
 import warnings
 from collections.abc import Callable
+from urllib.parse import quote
 
-from latebloom.errors import InputError
+from latebloom.errors import InputError, encodable
+from latebloom.results.report import FILE as REPORT
 from latebloom.tracking.location import QUIET, Tracker
 
 _HOST = "127.0.0.1"
 _USUAL_PORT = 5000
+_REPORTS = "reports"
+
+
+def report_link(address: str, name: str) -> str:
+    """The pages lie as in the results folder, so that a ladder's links to its steps hold."""
+    return f"{address}/{_REPORTS}/{quote(name, safe='')}/{REPORT}"
 
 
 def listen(port: int | None) -> socket.socket:
@@ -24,8 +32,10 @@ def listen(port: int | None) -> socket.socket:
         raise InputError(f"cannot listen on port {port}: {reason}. Give another --port, or none.") from None
 
 
-def serve(tracker: Tracker, listener: socket.socket, ready: Callable[[str], None]) -> None:
-    """Call `ready` with the address, and serve until SIGINT or SIGTERM."""
+def serve(
+    tracker: Tracker, listener: socket.socket, ready: Callable[[str], None], report: Callable[[str], str]
+) -> None:
+    """Call `ready` with the address, and serve until SIGINT or SIGTERM. `report` renders the page of a sweep's name."""
     # What `mlflow server` sets for its worker. MLflow reads these as its server modules are imported.
     os.environ |= {
         **QUIET,
@@ -41,6 +51,19 @@ def serve(tracker: Tracker, listener: socket.socket, ready: Callable[[str], None
     with warnings.catch_warnings(action="ignore"):  # of MLflow's use of Starlette
         from mlflow.server.fastapi_app import app
 
+    from starlette.requests import Request
+    from starlette.responses import HTMLResponse, PlainTextResponse, Response
+    from starlette.routing import Route
+
+    def answer(request: Request) -> Response:
+        try:
+            page = report(request.path_params["name"])
+        except InputError as error:
+            return PlainTextResponse(encodable(str(error)), status_code=404)
+        return HTMLResponse(encodable(page), headers={"Cache-Control": "no-store"})
+
+    # Before MLflow's own route for every path, and behind its check of the Host header.
+    app.router.routes.insert(0, Route(f"/{_REPORTS}/{{name}}/{REPORT}", answer))
     server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=2))
     for number in (signal.SIGINT, signal.SIGTERM):  # Uvicorn raises the signal again once it has shut down.
         signal.signal(number, server.handle_exit)

@@ -14,6 +14,8 @@ from contextlib import suppress
 from typing import Any
 
 from latebloom.logs import enable_verbose
+from latebloom.results.report.live import has_live_report
+from latebloom.storage.lease import is_held
 from latebloom.storage.record_files import RecordReader
 from latebloom.storage.state import SweepState, fold
 from latebloom.storage.store import Store
@@ -35,6 +37,16 @@ def _listen(lines: queue.SimpleQueue[str]) -> None:
         lines.put(line.strip())
     signal.alarm(_ORPHAN_SECONDS)
     lines.put(_DRIVER_GONE)
+
+
+def _await_last_report(folder: Store) -> bool:
+    """Whether a killed driver's report process has replaced the page that says that the search is running."""
+    deadline = time.monotonic() + _ORPHAN_SECONDS / 4
+    while has_live_report(folder):
+        if time.monotonic() > deadline or is_held(folder):
+            return False
+        time.sleep(0.2)
+    return True
 
 
 def _keep_syncing(lines: queue.SimpleQueue[str], tell: Callable[..., None]) -> dict[str, Any] | None:
@@ -96,6 +108,9 @@ def _keep_syncing(lines: queue.SimpleQueue[str], tell: Callable[..., None]) -> d
                 break
             # Fewer, larger batches when it is busy, which leaves more of the machine to training.
             pause = min(max(_PACE_SECONDS, 4 * (time.monotonic() - begun)), 30)
+        if finish == _DRIVER_GONE and not problem and _await_last_report(reader.folder):
+            with suppress(Exception):  # Nobody is left to tell.
+                sync.update(state, live=False)
         if finish == FINISH_LIVE:
             sync.is_uploading = True
             sync.uploads.finish()

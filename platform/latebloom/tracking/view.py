@@ -9,10 +9,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from latebloom.config.differences import flattened
+from latebloom.config.space_changes import space_of
+from latebloom.results.formatting import short_key
+from latebloom.results.report import FILE as REPORT
 from latebloom.storage.state import SweepState
-from latebloom.tracking.names import SWEEP, safe_key
+from latebloom.storage.trial_state import TrialState
+from latebloom.tracking.names import ORDER, SOURCE, STATE, SWEEP, safe_key
 
 _PREFIX = "mlflow.sharedViewState."
+_NAME_COLUMN = "attributes.`Run Name`"
 _COLUMNS = 12
 _CHARTS = 4
 
@@ -21,39 +26,56 @@ def _tag(sweep_id: str) -> str:
     return _PREFIX + sweep_id[:12]
 
 
-def saved_view(state: SweepState, tracked_as: str) -> tuple[str, str] | None:
-    """An experiment's tag and its value; None until there is something to show."""
-    trials = [trial for trial in (state.averaged or state.trials).values() if trial.evaluations]
-    if not trials:
-        return None
-    # A user's own Tuner does not say what it searches.
-    keys = dict.fromkeys(key for trial in trials for key in trial.point or flattened(trial.params))
-    params = [safe_key(key.removeprefix("params.")) for key in keys][:_COLUMNS]
+def saved_view(state: SweepState, tracked_as: str) -> tuple[str, str]:
+    """An experiment's tag and its value. It is whole before any trial has a result, as a link may be opened by then."""
+    trials = [trial for trial in state.searched_trials if trial.evaluations]
+    searched = _searched_params(state, trials)
     best = safe_key(f"best/{state.metric}")
-    reported = trials[0].evaluations[0].metrics
-    twin = state.metric.partition("/")[2]
-    wanted = [f"full_train/{twin}" if f"full_train/{twin}" in reported else f"train/{twin}"]
-    wanted += [name for name in reported if name.startswith("val/")]
-    curves = list(dict.fromkeys([state.metric, *(name for name in wanted if name in reported)]))[:_CHARTS]
-    charts = [_curve(state, name) for name in curves]
-    if params:
-        charts.append({"type": "PARALLEL", "selectedParams": params, "selectedMetrics": [best], "showAllRuns": True})
+    charts = [_curve(state, name) for name in _curve_metrics(state, trials)]
+    # Parallel coordinates leave out each run that lacks one of the axes.
+    if axes := [key for key, is_in_all in searched.items() if is_in_all][:_COLUMNS]:
+        charts.append({"type": "PARALLEL", "selectedParams": axes, "selectedMetrics": [best], "showAllRuns": True})
+    columns = [
+        f"tags.`{STATE}`",
+        *(f"metrics.`{safe_key(f'best/{name}')}`" for name in (state.metric, *state.goal.also_needs)),
+        "tags.`epochs`",
+        *(f"params.`{key}`" for key in list(searched)[:_COLUMNS]),
+    ]
     shared = {"metricSectionId": "sweep", "isGenerated": False, "deleted": False, "runsCountToCompare": 10}
     view = {
         "searchFilter": f"tags.`{SWEEP}` = '{tracked_as}' and tags.role = 'trial'",
-        "orderByKey": f"metrics.`{best}`",
-        "orderByAsc": state.sign > 0,
-        "selectedColumns": [
-            f"metrics.`{best}`",
-            *(f"params.`{key}`" for key in params),
-            *(f"tags.`{key}`" for key in ("winner", "epochs", "reason")),
-        ],
+        "orderByKey": f"tags.`{ORDER}`",
+        "orderByAsc": True,
+        "selectedColumns": columns,
+        "columnOrder": [_NAME_COLUMN, *columns],
+        "columnWidths": {_NAME_COLUMN: 130, columns[0]: 190, "tags.`epochs`": 90},
         "compareRunSections": [{"uuid": "sweep", "name": "Sweep", "display": True, "isReordered": True, "columns": 2}],
         "compareRunCharts": [{"uuid": f"chart{place}", **shared, **chart} for place, chart in enumerate(charts)],
         "isAccordionReordered": True,
     }
     named = {"name": "Ranked trials", "createdAt": int(state.created * 1000), "state": json.dumps(view)}
     return _tag(tracked_as), json.dumps(named)
+
+
+def _searched_params(state: SweepState, trials: list[TrialState]) -> dict[str, bool]:
+    """By their names in MLflow: whether every trial has it. A user's own Tuner does not say what it searches."""
+    dimensions = space_of(state.sweep).dimensions
+    is_always = {short_key(dimension.key): not dimension.when for dimension in dimensions}
+    for trial in trials:
+        for key in trial.point or flattened(trial.params):
+            is_always.setdefault(short_key(key), True)
+    for trial in trials if len(state.spaces) > 1 or not dimensions else ():
+        for key in is_always.keys() - flattened(trial.params).keys() - flattened(trial.loop, "loop.").keys():
+            is_always[key] = False
+    return {safe_key(key): always for key, always in is_always.items()}
+
+
+def _curve_metrics(state: SweepState, trials: list[TrialState]) -> list[str]:
+    reported = trials[0].evaluations[0].metrics if trials else {}
+    twin = state.metric.partition("/")[2]
+    wanted = [f"full_train/{twin}" if f"full_train/{twin}" in reported else f"train/{twin}"]
+    wanted += [name for name in reported if name.startswith("val/")]
+    return list(dict.fromkeys([state.metric, *(name for name in wanted if name in reported)]))[:_CHARTS]
 
 
 def _curve(state: SweepState, metric: str) -> dict[str, Any]:
@@ -95,8 +117,10 @@ def links(experiment: Any, parent: Any, address: str) -> dict[str, str]:
     table = f"{home}?{kind}"
     if tag in experiment.tags:
         table += f"&viewStateShareKey={tag.removeprefix(_PREFIX)}"
+    report = f"{home}/{parent.info.run_id}/artifacts/{REPORT}?{kind}"
     return {
-        "curves": f"{table}&compareRunsMode=CHART",
+        **({"report": report} if SOURCE in parent.data.tags else {}),  # A user's own Tuner has none.
         "table": table,
+        "curves": f"{table}&compareRunsMode=CHART",
         "verdict": f"{home}/{parent.info.run_id}?{kind}",
     }

@@ -7,8 +7,8 @@ from torch import nn
 
 import latebloom as lb
 from latebloom.errors import SearchError
+from latebloom.results.failures import signature
 from latebloom.search import controller
-from latebloom.search.failures import signature
 from latebloom.storage.status import TrialStatus
 from latebloom.training.events import Ending
 from latebloom.worker.protocol import Closed, Failed, Heartbeat, Ready, WorkerDied

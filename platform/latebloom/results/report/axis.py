@@ -61,10 +61,7 @@ class Axis:
         return min(max(value, self.low + inset), self.high - inset)
 
     def ticks(self, most: int) -> dict[float, str]:
-        """Labels by their position."""
-        if self.names:
-            stride = math.ceil(len(self.names) / most)
-            return {place: self.names[place] for place in range(0, len(self.names), stride)}
+        """Labels by their position, for an axis of numbers."""
         if self.log and self.high >= 6 * self.low:
             return {value: _label(value, digits=4) for value in self._log_ticks(most)}
         locator = MaxNLocator(most, steps=[1, 2, 5, 10], integer=self.integer, min_n_ticks=1)

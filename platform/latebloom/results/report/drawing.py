@@ -1,11 +1,12 @@
 """Draws one chart with matplotlib. Lengths are in points, which the page shows as about one pixel each."""
 
 import io
+import math
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -15,8 +16,10 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.collections import LineCollection, PathCollection
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 from matplotlib.path import Path
 from matplotlib.transforms import IdentityTransform
+from rich.cells import cell_len, set_cell_size
 
 from latebloom.results.report.axis import Axis, drawable
 from latebloom.results.report.inline_svg import ROLE_PREFIX, inline_svg
@@ -46,10 +49,14 @@ _SETTINGS: dict[Any, Any] = {
     "ytick.major.pad": 2,
 }
 _NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+WIDTH = 390  # A phone shows a chart at about its own size, and a wider screen enlarges it.
+SMALL_WIDTH = 340
 _POINTS_PER_INCH = 72
 _CHARACTER_WIDTH = 7
-_TITLE_CHARACTER_WIDTH = 9
-_LONGEST_ROW_NAME = 24
+_TITLE_CHARACTER_WIDTH = 8
+_LONGEST_NAME_AT_SIDE = 13  # Longer names stand above their rows.
+LONGEST_NAME = 44
+_MOST_NUMBERED_NAMES = 30
 _LONGEST_TOOLTIP = 120
 _NOT_PRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")  # XML refuses most of these.
 
@@ -78,12 +85,21 @@ class Chart:
     `name` must be unique in the page, because the ids of the chart's elements derive from it.
     """
 
-    def __init__(self, name: str, x: Axis, y: Axis, width: int = 520, height: int = 290) -> None:
+    def __init__(self, name: str, x: Axis, y: Axis, width: int = WIDTH, height: int | None = None) -> None:
+        """With names on `y`, it is as high as they need, and at least `height`."""
         self._name = name
         self._x = x
         self._y = y
         self._width = width
-        self._height = height
+        self._has_names_above = any(cell_len(name) > _LONGEST_NAME_AT_SIDE for name in y.names)
+        self._height = height or 240
+        if y.names:
+            self._height = max(
+                height or 0, (74 if y.title else 56) + len(y.names) * (38 if self._has_names_above else 24)
+            )
+        if self._has_names_above:
+            self._y = replace(y, low=-0.35, high=len(y.names) - 0.3)
+        self._bands: list[tuple[Point, Point, str]] = []
         # Each mark's points and tooltip. A style that is first used later is drawn on top.
         self._marks: dict[LineStyle | DotStyle, list[tuple[list[Point], str]]] = defaultdict(list)
 
@@ -106,6 +122,10 @@ class Chart:
         """One that is off the scale sits at the edge."""
         self.dot(self._x.pin(x), self._y.pin(y), style, tooltip)
 
+    def band(self, across: Point, up: Point, colour: str) -> None:
+        """A rectangle behind the marks, given by its two ends on each axis."""
+        self._bands.append((across, up, colour))
+
     def svg(self) -> Markup:
         document = io.StringIO()
         settings = {**_SETTINGS, "svg.hashsalt": self._name}
@@ -114,12 +134,19 @@ class Chart:
             warnings.filterwarnings("ignore", message="Glyph .* missing from font", category=UserWarning)
             size = (self._width / _POINTS_PER_INCH, self._height / _POINTS_PER_INCH)
             figure = Figure(figsize=size, dpi=_POINTS_PER_INCH, frameon=False)
-            axes = self._add_axes(figure)
+            axes, key = self._add_axes(figure)
+            for (left, right), (bottom, top), colour in self._bands:
+                band = Rectangle((left, bottom), right - left, top - bottom, color=colour, linewidth=2, zorder=0.1)
+                axes.add_artist(band).set_gid(f"{ROLE_PREFIX}band")
             for style, marks in self._marks.items():
                 _add_marks(axes, style, marks)
             FigureCanvasSVG(figure).print_svg(document, metadata=_NO_METADATA)
         label = f"{_title(self._y, self._width)} {_title(self._x, self._width)}"
-        return inline_svg(document.getvalue(), label.strip())
+        chart = inline_svg(document.getvalue(), label.strip())
+        if not key:
+            return chart
+        items = Markup().join(Markup("<li>{}</li>").format(_printable(name, _LONGEST_TOOLTIP)) for name in key)
+        return Markup('<figure>{}<ol class="aside">{}</ol></figure>').format(chart, items)
 
     def _within_reach(self, y: float) -> float:
         """Clipping a line loses all precision if its end is astronomically far away."""
@@ -128,16 +155,19 @@ class Chart:
         reach = 20 * (self._y.high - self._y.low)
         return min(max(y, self._y.low - reach), self._y.high + reach)
 
-    def _add_axes(self, figure: Figure) -> Axes:
-        """Margins are computed from the labels' lengths, since a layout engine would draw everything twice."""
-        y_ticks = self._y.ticks(len(self._y.names) or self._height // 42)
-        y_labels = [_printable(label, _LONGEST_ROW_NAME) for label in y_ticks.values()]
-        left = 12 + _CHARACTER_WIDTH * max(map(len, y_labels), default=1)
+    def _add_axes(self, figure: Figure) -> tuple[Axes, Sequence[str]]:
+        """Also returns the names that the ticks on x stand for, if they are numbered.
+
+        Margins are computed from the labels' lengths, since a layout engine would draw everything twice.
+        """
+        y_ticks: dict[float, str] = dict(enumerate(self._y.names)) or self._y.ticks(self._height // 42)
+        y_labels = ["" if self._has_names_above else _printable(label, LONGEST_NAME) for label in y_ticks.values()]
+        left = 12 + _CHARACTER_WIDTH * max(map(cell_len, y_labels), default=1)
         top = 24 if self._y.title else 6
         bottom = 42
         width = self._width - left - 16
         height = self._height - top - bottom
-        x_ticks = self._x_ticks(width)
+        x_ticks, key = self._x_ticks(width)
 
         axes = figure.add_axes((left / self._width, bottom / self._height, width / self._width, height / self._height))
         if self._x.log:
@@ -149,24 +179,28 @@ class Chart:
         axes.minorticks_off()
         axes.set_xticks(list(x_ticks), list(x_ticks.values()))
         axes.set_yticks(list(y_ticks), y_labels)
+        for place, name in y_ticks.items() if self._has_names_above else ():
+            axes.text(0.012, place + 0.32, _printable(name, LONGEST_NAME + 4), transform=axes.get_yaxis_transform())
         # The titles are the figure's own text. Fixing the axes' empty labels spares measuring every tick.
         axes.xaxis.set_label_coords(0, 0)
         axes.yaxis.set_label_coords(0, 0)
 
         font = {"fontsize": 13, "fontweight": "bold", "color": INK}
-        figure.text(2 / self._width, 1 - 13 / self._height, _title(self._y, width), font)
+        figure.text(2 / self._width, 1 - 13 / self._height, _title(self._y, self._width), font)
         figure.text((left + width / 2) / self._width, 6 / self._height, _title(self._x, width), font, ha="center")
-        return axes
+        return axes, key
 
-    def _x_ticks(self, width: int) -> dict[float, str]:
-        """As many as fit side by side."""
-        ticks = self._x.ticks(max(width // 52, 2))
-        if self._x.names:
-            longest = max(width // len(ticks) // _CHARACTER_WIDTH, 7)
-            return {place: _printable(name, longest) for place, name in ticks.items()}
-        if sum(8 * len(label) + 8 for label in ticks.values()) > width:
-            return dict(list(ticks.items())[::2])
-        return ticks
+    def _x_ticks(self, width: int) -> tuple[dict[float, str], Sequence[str]]:
+        """As many numbers as fit side by side. Names are all shown or, if they do not fit, numbered."""
+        names = self._x.names
+        if not names:
+            ticks = self._x.ticks(max(width // 52, 2))
+            fits = sum(8 * len(label) + 8 for label in ticks.values()) <= width
+            return dict(list(ticks.items())[:: 1 if fits else 2]), ()
+        if len(names) * (_CHARACTER_WIDTH * max(map(cell_len, names)) + 6) <= width:
+            return {place: _printable(name, LONGEST_NAME) for place, name in enumerate(names)}, ()
+        stride = math.ceil(len(names) * 18 / width)
+        return {place: str(place + 1) for place in range(0, len(names), stride)}, names[:_MOST_NUMBERED_NAMES]
 
 
 def _add_marks(axes: Axes, style: LineStyle | DotStyle, marks: list[tuple[list[Point], str]]) -> None:
@@ -205,6 +239,5 @@ def _title(axis: Axis, width: int) -> str:
 
 def _printable(text: str, longest: int) -> str:
     """On one line, and cut short if need be."""
-    if len(text) > longest:
-        text = text[: longest - 1] + "…"
-    return _NOT_PRINTABLE.sub(" ", text)
+    text = _NOT_PRINTABLE.sub(" ", text)
+    return text if cell_len(text) <= longest else set_cell_size(text, longest - 1) + "…"

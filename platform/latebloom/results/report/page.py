@@ -1,95 +1,144 @@
-"""report.html: a sweep's answers in one file that needs no network and runs no script.
+"""report.html: a sweep's answers in one file that needs no network.
 
-Importing this module loads what rendering needs, so that it can be done ahead of time. The exception is Optuna, which
-`importances` loads once there are enough trials.
+Importing this module loads what rendering needs, so that it can be done ahead of time.
 """
 
 import json
-from collections import Counter
-from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
-import scipy.special  # noqa: F401  # The finalists' intervals would otherwise load it while rendering.
+import numpy.random  # noqa: F401  # As with the next, rendering would otherwise load it.
+import scipy.special  # noqa: F401
 
 from latebloom.config.differences import flattened
 from latebloom.config.overrides import as_yaml
-from latebloom.results.formatting import count_trials, format_value, short_key
-from latebloom.results.importance import FEWEST_TRIALS, importances
-from latebloom.results.leaderboard import front_table, further_cells, further_headings
+from latebloom.results.formatting import describe_status, format_value, paused_note, short_key, winner_word
+from latebloom.results.importance import compared_trials
+from latebloom.results.labels import point_cells
+from latebloom.results.leaderboard import finalist_standing, front_table, further_cells, further_headings
 from latebloom.results.members import describe_model
-from latebloom.results.report import charts
+from latebloom.results.parameters import best_trials, findings
+from latebloom.results.progress import spending, time_left
+from latebloom.results.report import charts, curves, marks, parameter_charts
+from latebloom.results.report.endings import endings, errors
+from latebloom.results.report.live import Live
 from latebloom.results.report.templates import load_template, write_page
-from latebloom.results.selection import reproduce_command, select_winner
-from latebloom.results.warnings import searched_dimensions
+from latebloom.results.selection import Selection, reproduce_command, select_winner
+from latebloom.results.tried_space import changed_ranges
+from latebloom.storage.progress import read_progress
 from latebloom.storage.state import SweepState
+from latebloom.storage.status import TrialStatus
 from latebloom.storage.trial_state import TrialState
 
 _MOST_TABLE_ROWS = 500
-_MOST_EFFECTS = 24
-_MOST_EXAMPLES = 3
-_MOST_FAILURE_EXAMPLES = 9
-_LONGEST_EXAMPLE = 600
-
-
-@dataclass(frozen=True)
-class _Example:
-    trial: str
-    more: int  # how many other trials ended with the same words
-    detail: str
-
-
-@dataclass(frozen=True)
-class _Ending:
-    name: str
-    count: int
-    epochs: int
-    examples: list[_Example]
-    traceback: str | None
-
+_MOST_PARAMETERS = 24
+_MOST_TRAINING = 12
+_MOST_ERRORS = 20
+_LONGEST_WINNERS_VALUE = 200
+_COLOURS = {
+    "winner": parameter_charts.WINNER,
+    "best": marks.BLUE,
+    "better": parameter_charts.BETTER_HALF,
+    "worse": parameter_charts.WORSE_HALF,
+    "failed": marks.RED,
+    "others": marks.GREY,
+    "faint": marks.FAINT,
+}
 
 _TEMPLATE = load_template("page.html")
 
 
-def write_report(state: SweepState) -> str | None:
+def write_report(state: SweepState, rewritten_within: float | None = None) -> str | None:
     """Returns what went wrong, if anything."""
-    return write_page(state.folder, lambda: render(state))
+    return write_page(state.folder, lambda: render(state, rewritten_within))
 
 
-def render(state: SweepState) -> str:
+def render(state: SweepState, rewritten_within: float | None = None) -> str:
+    """The page of a running search says when it was written, and reloads itself. Any other follows from the record."""
     selection = select_winner(state)
-    winner = selection.winner
-    rows = selection.ranking[:_MOST_TABLE_ROWS]
     baselines = _baselines(state)
-    dimensions = searched_dimensions(state)
-    importance = importances(selection.ranking, dimensions)
-    by_importance = sorted(dimensions, key=lambda dimension: -importance.get(dimension.key, 0))
     return _TEMPLATE.render(
+        title=state.name,
+        live=Live(rewritten_within) if state.status == "running" else None,
         state=state,
         selection=selection,
-        winner=winner,
-        trial_counts=count_trials(state),
-        facts=_facts(state, winner) if winner else {},
-        command=reproduce_command(state, winner) if winner else None,
-        configuration=_configuration(winner) if winner else None,
+        colours=_COLOURS,
+        leader_colours=marks.leader_colours(selection),
         baselines=baselines,
-        beaten_by=[name for name, value in baselines.items() if winner and _beats(state, value, winner)],
-        comparison=charts.comparison(state, selection, baselines),
-        front_charts=charts.fronts(state, selection),
-        front_table=front_table(state, selection.front[:_MOST_TABLE_ROWS]) if selection.front else None,
-        further_headings=further_headings(state),
-        further_cells=further_cells,
-        rows=rows,
-        keys=list(dict.fromkeys(key for trial in rows for key in trial.point)),
-        leader_colours=charts.leader_colours(selection),
-        faint_colour=charts.FAINT,
-        curves=charts.curves(state, selection, baselines),
-        importance=importance,
-        fewest_trials=FEWEST_TRIALS,
-        effects=charts.effects(state, selection, by_importance[:_MOST_EFFECTS]),
-        progress=charts.progress(state),
-        endings=_endings(selection.ranking),
+        **_progress(state),
+        **_winner(state, selection.winner, baselines),
+        **_ranking(state, selection, baselines),
+        **_parameters(state, selection),
+        curves=curves.curves(state, selection, baselines),
+        progress=curves.progress(state),
+        epochs_in_full=sum(len(trial.runs) for trial in selection.ranking) * int(state.sweep["loop"]["epochs"]),
+        endings=endings(selection.ranking),
+        errors=errors(state),
+        most_errors=_MOST_ERRORS,
         sweep=json.dumps(state.sweep, indent=1, ensure_ascii=False),
     )
+
+
+def _progress(state: SweepState) -> dict[str, Any]:
+    progress = read_progress(state)
+    runs = state.trials.values()
+    return {
+        "status": describe_status(state),
+        "paused_note": paused_note(state),
+        "time_left": time_left(progress),
+        "spending": spending(state, progress),
+        "training": [run for run in runs if run.status is TrialStatus.RUNNING and not run.is_being_saved],
+        "most_training": _MOST_TRAINING,
+    }
+
+
+def _winner(state: SweepState, winner: TrialState | None, baselines: dict[str, float]) -> dict[str, Any]:
+    return {
+        "winner": winner,
+        "winner_word": winner_word(state),
+        "facts": _facts(state, winner) if winner else {},
+        "command": reproduce_command(state, winner) if winner else None,
+        "configuration": _configuration(winner) if winner else None,
+        "beaten_by": [name for name, value in baselines.items() if winner and _beats(state, value, winner)],
+    }
+
+
+def _ranking(state: SweepState, selection: Selection, baselines: dict[str, float]) -> dict[str, Any]:
+    trials = selection.ranking[:_MOST_TABLE_ROWS]
+    keys = list(dict.fromkeys(key for trial in trials for key in trial.point))
+    return {
+        "comparison": charts.comparison(state, selection, baselines),
+        "folds": charts.folds(state, selection),
+        "front_charts": charts.fronts(state, selection),
+        "front_table": front_table(state, selection.front[:_MOST_TABLE_ROWS]) if selection.front else None,
+        "further_headings": further_headings(state),
+        "further_cells": further_cells,
+        "finalist_standing": finalist_standing,
+        "rows": list(zip(trials, point_cells(trials, keys), strict=True)),
+        "keys": keys,
+    }
+
+
+def _parameters(state: SweepState, selection: Selection) -> dict[str, Any]:
+    found = findings(state, selection)
+    shown = found[:_MOST_PARAMETERS]
+    pair = parameter_charts.leading_pair(selection, shown)
+    changes = [
+        f"After trial {before}: {short_key(change)}."
+        for (_, old), (before, new) in pairwise(state.spaces.items())
+        for change in changed_ranges(old, new)
+    ]
+    return {
+        "findings": list(zip(shown, parameter_charts.effects(state, selection, shown), strict=True)),
+        "unshown_findings": len(found) - len(shown),
+        "best_count": len(best_trials(selection.ranking)),
+        "compared_count": len(compared_trials(selection.ranking)),
+        "is_guided": state.sweep["search"].get("sampler") not in ("random", "sobol", "grid"),
+        "pair": pair,
+        "pair_chart": parameter_charts.pair(selection, *pair) if pair else None,
+        "changes": changes,
+        "change_charts": parameter_charts.changed_ranges(state, selection, [each.dimension for each in found]),
+    }
 
 
 def _baselines(state: SweepState) -> dict[str, float]:
@@ -107,12 +156,11 @@ def _beats(state: SweepState, value: float, winner: TrialState) -> bool:
 
 
 def _facts(state: SweepState, winner: TrialState) -> dict[str, str]:
-    def listed(values: dict[str, Any]) -> str:
-        return ", ".join(f"{short_key(key)} {format_value(value)}" for key, value in values.items())
-
+    (values,) = point_cells([winner], winner.point, _LONGEST_WINNERS_VALUE)
+    tested = ", ".join(f"{name} {format_value(value)}" for name, value in winner.test_metrics.items())
     facts = {
-        "Values": listed(winner.point),
-        "Test split, the mean of its runs" if winner.members else "Test split": listed(winner.test_metrics),
+        "Values": ", ".join(f"{short_key(key)} {value}" for key, value in zip(winner.point, values, strict=True)),
+        "Test split, the mean of its runs" if winner.members else "Test split": tested,
         "Its model": describe_model(state, winner),
         "Size": f"{winner.parameters:,} parameters" if winner.parameters else None,
         "Checkpoint": state.checkpoint_path(winner, winner.best_checkpoint),
@@ -124,28 +172,3 @@ def _facts(state: SweepState, winner: TrialState) -> dict[str, str]:
 def _configuration(trial: TrialState) -> str:
     settings = flattened(trial.params, "params.") | flattened(trial.loop, "loop.")
     return "\n".join(f"{key}: {as_yaml(value)}" for key, value in settings.items())
-
-
-def _endings(ranking: list[TrialState]) -> list[_Ending]:
-    groups: dict[str, list[TrialState]] = {}
-    for trial in ranking:
-        groups.setdefault(trial.status_label, []).append(trial)
-    largest_first = sorted(groups.items(), key=lambda group: -len(group[1]))
-    return [
-        _Ending(
-            name=name,
-            count=len(trials),
-            epochs=sum(trial.epochs for trial in trials),
-            examples=_examples(trials),
-            traceback=next((trial.traceback for trial in trials if trial.traceback), None),
-        )
-        for name, trials in largest_first
-    ]
-
-
-def _examples(trials: list[TrialState]) -> list[_Example]:
-    """The commonest explanations among trials that ended for one reason."""
-    most = _MOST_FAILURE_EXAMPLES if trials[0].status.is_failed else _MOST_EXAMPLES
-    first_with = {trial.detail: trial.name for trial in reversed(trials)}
-    commonest = Counter(trial.detail for trial in trials).most_common(most)
-    return [_Example(first_with[detail], count - 1, detail[:_LONGEST_EXAMPLE]) for detail, count in commonest if detail]

@@ -1,37 +1,42 @@
-"""Writes a search's report from a process of its own.
+"""Writes a search's report from a process of its own: again and again while the search runs, and once at its end.
 
-matplotlib and Optuna's importances take seconds to import and would stay in the driver's memory. Here they load while
-the search runs, and the report is drawn while Ray shuts down.
+matplotlib takes seconds to import and would stay in the driver's memory. Here the last report is drawn while Ray shuts
+down, or after the driver has been killed.
 """
 
 import gc
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
 import time
 from contextlib import suppress
-from importlib import import_module
 from typing import Self
 
+from latebloom.errors import InputError
 from latebloom.logs import is_verbose
-from latebloom.results.report import FILE, hide_scikit_learn
-from latebloom.storage.record_files import RecordReader
-from latebloom.storage.state import fold
+from latebloom.results.report import FILE
+from latebloom.storage.lease import is_held
+from latebloom.storage.outages import without_waiting
+from latebloom.storage.record_files import FOLDER, RecordReader
+from latebloom.storage.state import SweepState, fold
 from latebloom.storage.store import Store
 from latebloom.worker.library_imports import collector_paused
 
 _PATIENCE_SECONDS = 600.0
+_SHORTEST_PAUSE_SECONDS = 5.0
+_MOST_LOAD = 0.04  # of one core
+_ORPHAN_SECONDS = 60
 
 
 class ReportProcess:
-    def __init__(self, folder: Store, importance: bool) -> None:
-        """`importance` says that the report is likely to rank the parameters."""
+    def __init__(self, folder: Store) -> None:
         self._folder = folder
         self._hurried = False
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(folder), *(["optuna.importance"] if importance else [])],
+            [sys.executable, "-P", "-m", __name__, str(folder)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=None if is_verbose() else subprocess.DEVNULL,
@@ -46,8 +51,8 @@ class ReportProcess:
         with self._process:
             self._process.kill()
 
-    def begin(self) -> None:
-        """Have it read the record as it now is, and write the report."""
+    def finish(self) -> None:
+        """Have it read the record as it now is, and write the report for the last time."""
         assert self._process.stdin
         with suppress(OSError):  # `wait` says so if it has died.
             self._process.stdin.write(b"\n")
@@ -70,21 +75,42 @@ class ReportProcess:
         return f"{self._folder}/{FILE} is not up to date. `latebloom report` writes it."
 
 
-def _main(location: str, *modules: str) -> None:
+def _follow(reader: RecordReader, state: SweepState) -> bool:
+    """Keep the report up to date. Returns True once the driver asks for the last one, and False if it has died."""
+    from latebloom.results.report.page import write_report
+
+    pause = 0.0
+    while not select.select([sys.stdin], [], [], pause)[0]:
+        with suppress(InputError), without_waiting():  # The driver says so if storage is failing.
+            fold(reader, state)
+        begun = time.process_time()
+        if state.status == "running":
+            with without_waiting():
+                write_report(state, rewritten_within=2 * max(pause, _SHORTEST_PAUSE_SECONDS))
+        pause = max(_SHORTEST_PAUSE_SECONDS, (time.process_time() - begun) / _MOST_LOAD)
+    return bool(sys.stdin.readline())
+
+
+def _main(location: str) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # `ray job stop` signals every process of the job.
         signal.signal(number, signal.SIG_IGN)
     answers = os.dup(1)
     os.dup2(2, 1)  # Whatever a library prints must not be taken for the answer.
-    hide_scikit_learn()
     with collector_paused():
         from latebloom.results.report.page import write_report
-
-        for module in modules:
-            import_module(module)
     gc.freeze()
-    if sys.stdin.readline():  # Without a line, the driver has died.
-        problem = write_report(fold(RecordReader(Store(location))))
-        os.write(answers, json.dumps(problem).encode())
+    reader = RecordReader(Store(location))
+    state = SweepState(reader.folder)
+    if _follow(reader, state):
+        os.write(answers, json.dumps(write_report(fold(reader, state))).encode())
+        os._exit(0)
+
+    signal.alarm(_ORPHAN_SECONDS)
+    time.sleep(0.2)  # The system frees a dead process's lock and its pipes one after the other.
+    if fold(reader, state).status == "running":
+        state.mark_driver_dead()
+    if state.folder.names(FOLDER) and not is_held(state.folder):  # It may have been deleted or resumed already.
+        write_report(state)
     os._exit(0)
 
 

@@ -1,11 +1,12 @@
 """Loading a page's template, and writing the page."""
 
+import time
 from collections.abc import Callable
 
 import jinja2
 
 from latebloom.results.formatting import format_value, short_key
-from latebloom.results.report import FILE
+from latebloom.results.report import FILE, live
 from latebloom.storage.store import Store
 
 _ENVIRONMENT = jinja2.Environment(
@@ -15,17 +16,24 @@ _ENVIRONMENT = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_ENVIRONMENT.filters |= {"shown": format_value, "short_key": short_key}
+
+
+def _clock(when: float) -> str:
+    return time.strftime("%H:%M:%S %Z on %Y-%m-%d", time.localtime(when))
+
+
+_ENVIRONMENT.filters |= {"shown": format_value, "short_key": short_key, "clock": _clock}
+_ENVIRONMENT.globals |= {"script": live.SCRIPT, "script_hash": live.SCRIPT_HASH, "reload_seconds": live.RELOAD_SECONDS}
 
 
 def load_template(name: str) -> jinja2.Template:
     return _ENVIRONMENT.get_template(name)
 
 
-def write_page(folder: Store, render: Callable[[], str]) -> str | None:
+def write_page(folder: Store, render: Callable[[], str], name: str = FILE) -> str | None:
     """Returns what went wrong, if anything: no search should be lost for its report."""
     try:
-        folder.write(FILE, render().encode(errors="backslashreplace"))
+        folder.write(name, render().encode(errors="backslashreplace"))
     except Exception as error:
-        return f"cannot write {folder}/{FILE}: {getattr(error, 'strerror', None) or repr(error)}."
+        return f"cannot write {folder}/{name}: {getattr(error, 'strerror', None) or repr(error)}."
     return None
