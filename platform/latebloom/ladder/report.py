@@ -17,10 +17,8 @@ from latebloom.results.report import FILE
 from latebloom.results.report.axis import Axis
 from latebloom.results.report.drawing import Chart, DotStyle, LineStyle
 from latebloom.results.report.live import Live
-from latebloom.results.report.marks import BLUE, GREY, LEADER_COLOURS, metric_axis
+from latebloom.results.report.marks import BLUE, GREY, WINNER, metric_axis
 from latebloom.results.report.templates import load_template, write_page
-
-_TARGET = LEADER_COLOURS[1]
 
 
 def write_report(ladder: LadderState) -> str | None:
@@ -41,7 +39,7 @@ def render(ladder: LadderState) -> str:
         ladder=ladder,
         current=current,
         current_link=current and f"../{quote(current.stage.sweep)}/{FILE}",
-        colours={"step": BLUE, "forecast": GREY, "target": _TARGET},
+        colours={"step": BLUE, "forecast": GREY, "target": WINNER},
         headings=headings,
         rows=zip(rows, links, strict=True),
         facts=target_lines(ladder),
@@ -96,5 +94,5 @@ def _forecast_chart(ladder: LadderState) -> Markup | None:
         style = DotStyle("forecast", GREY, 6, hollow=True)
         chart.dot(compute(target), forecast.value, style, f"forecast: {format_value(forecast.value)}")
     if target and outcome is not None:
-        chart.dot(compute(target), outcome, DotStyle("target", _TARGET, 4), f"target: {format_value(outcome)}")
+        chart.dot(compute(target), outcome, DotStyle("target", WINNER, 4), f"target: {format_value(outcome)}")
     return chart.svg()

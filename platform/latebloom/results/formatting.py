@@ -48,7 +48,8 @@ def count_of(count: int, noun: str) -> str:
 
 def count_trials(state: SweepState) -> str:
     """Such as "12 trials: 9 paused, 3 completed"."""
-    counts = Counter(trial.status_label for trial in state.searched_trials)
+    labels = (trial.status_label for trial in state.searched_trials)
+    counts = Counter("ended in an error" if label == "error" else label for label in labels)
     if not counts:
         return "No trial has started"
     listed = ", ".join(f"{count:,} {label}" for label, count in counts.most_common())
@@ -66,8 +67,10 @@ def describe_status(state: SweepState) -> str:
 
 def paused_note(state: SweepState) -> str | None:
     """A first search leaves most trials paused, which looks as if it were not done."""
-    if state.status != "finished" or not any(trial.status is TrialStatus.PAUSED for trial in state.searched_trials):
+    if not any(trial.status is TrialStatus.PAUSED for trial in state.searched_trials):
         return None
+    if state.status != "finished":
+        return "Paused trials may yet train further. The reason given for each dates from when it paused."
     return "Paused trials were set aside to save time. They can train further if you extend the search."
 
 

@@ -1,7 +1,8 @@
 """Which searched values bear on a trial's rank by more than chance would, by permutation tests.
 
-Only ranks are used, so a failure or a huge loss counts as a last place and no more. Each parameter is tested on what
-the others that matter leave unexplained. Without that, one that a sampler merely settles on would seem to matter.
+Only ranks are used, so a huge loss or a divergence counts as a last place and no more. Errors are tested apart, as a
+few with another cause would hide any effect on the metric. Each parameter is tested on what the others that matter
+leave unexplained. Without that, one that a sampler merely settles on would seem to matter.
 """
 
 import math
@@ -16,22 +17,26 @@ import numpy as np
 
 from latebloom.config.space import Choice, Dimension, Range
 from latebloom.config.space_changes import is_number
+from latebloom.storage.status import TrialStatus
 from latebloom.storage.trial_state import TrialState
 
 FEWEST_TRIALS = 8
 _FALSE_ALARMS = 0.05  # the chance of naming any parameter where none matters
+_FOR_ERRORS = 0.01  # the part of that which goes to the test of errors, if there are any
 _MOST_TRIALS = 1000  # A larger search is sampled evenly along its ranking.
 _SHUFFLES = 1000  # or more, where many parameters share the false alarms
+_MOST_SHUFFLES = 5000
 _MOST_WAVES = 8  # cosines that describe the effect of a number
 _MOST_CHOICES = 50
 
 
 @dataclass(frozen=True)
 class Importance:
-    trials: int  # that have the parameter
+    trials: int  # that have the parameter and a result
     chance: float | None  # of so strong a link without any effect; None where it cannot be tested
     matters: bool = False
     share: float = 0.0  # of the variation in rank that it explains, if it matters
+    causes_errors: bool = False  # whether errors and skips depend on it
 
 
 @dataclass(frozen=True)
@@ -49,23 +54,39 @@ def compared_trials(ranking: Sequence[TrialState]) -> list[TrialState]:
 def importances(ranking: Sequence[TrialState], dimensions: Sequence[Dimension]) -> dict[str, Importance]:
     """By key: those that matter, the largest share first, then the others from the least likely to be chance."""
     trials = compared_trials(ranking)
-    counts = {each.key: sum(each.key in trial.point for trial in trials) for each in dimensions}
-    trials = trials[:: math.ceil(len(trials) / _MOST_TRIALS) or 1]
-    scores = _scores(trials)
-    columns = {each.key: column for each in dimensions if (column := _column(each, trials, scores))}
-    tests = _Tests(scores, columns)
+    ran = [trial for trial in trials if not _is_error(trial)]
+    sample = _sample(trials)
+    errors = np.array([_is_error(trial) for trial in sample], dtype=float)
+    causing_errors = _Tests(errors, sample, dimensions, _FOR_ERRORS).select()
+    sample = _sample(ran)
+    tests = _Tests(_scores(sample), sample, dimensions, _FALSE_ALARMS - (_FOR_ERRORS if errors.any() else 0))
     mattering = tests.select()
 
     found = {}
-    for key, count in counts.items():
-        if key not in columns:
-            found[key] = Importance(count, None)
-            continue
+    for key in (dimension.key for dimension in dimensions):
         others = [other for other in mattering if other != key]
         share = tests.explained([*others, key]) - tests.explained(others) if key in mattering else 0.0
-        found[key] = Importance(count, tests.chance(key, others), key in mattering, max(share, 0.0))
-    order = sorted(found, key=lambda key: (not found[key].matters, -found[key].share, found[key].chance or 2))
-    return {key: found[key] for key in order}
+        found[key] = Importance(
+            trials=sum(key in trial.point for trial in ran),
+            chance=tests.chance(key, others) if key in tests.columns else None,
+            matters=key in mattering,
+            share=max(share, 0.0),
+            causes_errors=key in causing_errors,
+        )
+
+    def order(key: str) -> tuple[bool, float, bool, float]:
+        each = found[key]
+        return not each.matters, -each.share, not each.causes_errors, each.chance or math.inf
+
+    return {key: found[key] for key in sorted(found, key=order)}
+
+
+def _is_error(trial: TrialState) -> bool:
+    return trial.status in (TrialStatus.ERROR, TrialStatus.RULED_OUT) or trial.has_open_error
+
+
+def _sample(ranking: list[TrialState]) -> list[TrialState]:
+    return ranking[:: math.ceil(len(ranking) / _MOST_TRIALS) or 1]
 
 
 def _scores(ranking: Sequence[TrialState]) -> np.ndarray:
@@ -120,17 +141,19 @@ def _waves(numbers: np.ndarray, log: bool) -> tuple[np.ndarray, np.ndarray]:
 class _Tests:
     """Freedman and Lane's test: what the given parameters leave unexplained is shuffled among the trials."""
 
-    def __init__(self, scores: np.ndarray, columns: dict[str, _Column]) -> None:
+    def __init__(
+        self, scores: np.ndarray, trials: Sequence[TrialState], dimensions: Sequence[Dimension], false_alarms: float
+    ) -> None:
+        self.columns = {each.key: column for each in dimensions if (column := _column(each, trials, scores))}
         self._scores = scores
-        self._columns = columns
-        self._level = _FALSE_ALARMS / max(len(columns), 1)
+        self._level = false_alarms / max(len(self.columns), 1)
         self._chances: dict[tuple[str, ...], float] = {}
         self._shuffles: dict[int, np.ndarray] = {}  # by the number of trials
 
     def select(self) -> list[str]:
         """Adds the clearest while it is beyond chance, then drops any that the later ones explain."""
         chosen: list[str] = []
-        while rest := [key for key in self._columns if key not in chosen]:
+        while rest := [key for key in self.columns if key not in chosen]:
             clear = [key for key in rest if self.chance(key, chosen) <= self._level]
             if not clear:
                 break
@@ -143,7 +166,7 @@ class _Tests:
     def chance(self, key: str, given: list[str]) -> float:
         asked = (key, *sorted(given))
         if asked not in self._chances:
-            self._chances[asked] = self._test(self._columns[key], given)
+            self._chances[asked] = self._test(self.columns[key], given)
         return self._chances[asked]
 
     def explained(self, keys: list[str]) -> float:
@@ -168,14 +191,14 @@ class _Tests:
 
     def _span(self, keys: list[str], rows: np.ndarray) -> np.ndarray:
         """Orthonormal columns for a constant and the effects of these parameters."""
-        shapes = np.column_stack([np.ones(len(rows)), *(self._columns[key].shapes[rows] for key in keys)])
+        shapes = np.column_stack([np.ones(len(rows)), *(self.columns[key].shapes[rows] for key in keys)])
         vectors, sizes, _ = np.linalg.svd(shapes, full_matrices=False)
         return vectors[:, sizes > 1e-9 * sizes[0]]
 
     def _orders(self, count: int) -> np.ndarray:
         """Seeded, so that a record always gives the same report."""
         if count not in self._shuffles:
-            orders = np.tile(np.arange(count), (max(_SHUFFLES, math.ceil(2 / self._level)), 1))
+            orders = np.tile(np.arange(count), (max(_SHUFFLES, min(math.ceil(2 / self._level), _MOST_SHUFFLES)), 1))
             orders[1:] = np.random.default_rng(0).permuted(orders[1:], axis=1)
             self._shuffles[count] = orders
         return self._shuffles[count]

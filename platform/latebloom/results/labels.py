@@ -1,5 +1,6 @@
 """Short names for a parameter's values that never make two of them look alike."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
@@ -10,7 +11,8 @@ from latebloom.errors import encodable
 from latebloom.storage.trial_state import TrialState
 
 LONGEST = 40
-_LEAD_IN = 6  # characters that are kept before the first that differs
+_LEAD_IN = 12
+_WORD = re.compile(r"(?<![^\W_])[^\W_]")
 
 
 def distinct_labels(values: Sequence[Any], longest: int = LONGEST) -> list[str]:
@@ -55,9 +57,11 @@ def _shortened(value: Any, text: str, longest: int) -> str:
 
 
 def _from_difference(text: str, shared: int, longest: int) -> str:
+    """From the beginning of a word a little before the first character that differs."""
     if len(text) <= longest:
         return text
-    head = longest // 4
-    begin = max(shared - _LEAD_IN, 0)
-    rest = text if begin <= head else f"{text[:head]}…{text[begin:]}"
+    earliest = max(min(shared - _LEAD_IN, len(text) - longest + 1), 0)
+    word = _WORD.search(text, earliest, shared + 1)
+    begin = word.start() if word else earliest
+    rest = f"…{text[begin:]}" if begin else text
     return rest if len(rest) <= longest else f"{rest[: longest - 1]}…"

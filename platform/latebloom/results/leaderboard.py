@@ -15,7 +15,7 @@ from latebloom.results.formatting import count_of, count_trials, make_table, pau
 from latebloom.results.front import values_at_best
 from latebloom.results.labels import point_cells
 from latebloom.results.members import describe_model, member_interval
-from latebloom.results.parameters import best_trials, findings, summary
+from latebloom.results.parameters import summary
 from latebloom.results.pretrained import pretrained_lines, pretrained_path
 from latebloom.results.progress import time_left
 from latebloom.results.selection import Selection, reproduce_command
@@ -62,8 +62,8 @@ def print_leaderboard(
     console.print(selection.verdict, style="bold")
     for line in winner_facts(state, selection.winner):
         console.print(line)
-    if mattered := summary(findings(state, selection), len(best_trials(selection.ranking))):
-        console.print(mattered)
+    for line in summary(state, selection):
+        console.print(line)
     for warning in selection.warnings:
         console.print(f"Warning: {warning}", style="yellow")
 

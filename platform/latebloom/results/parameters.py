@@ -5,6 +5,7 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from latebloom.config.space import Choice, Dimension
 from latebloom.config.space_changes import is_number, space_of
@@ -13,14 +14,15 @@ from latebloom.results.formatting import count_of, short_key
 from latebloom.results.importance import FEWEST_TRIALS, Importance, compared_trials, importances
 from latebloom.results.labels import distinct_labels
 from latebloom.results.selection import Selection
-from latebloom.results.warnings import searched_dimensions, standing_warnings, useless_keys
+from latebloom.results.warnings import remedy_for, searched_dimensions, standing_warnings, useless_keys
 from latebloom.results.widening import widening_advice
 from latebloom.storage.state import SweepState
 from latebloom.storage.trial_state import TrialState
 
 _FEWEST_BEST = 3
 _MOST_BEST = 20
-_MOST_NAMED = 4  # of a choice's values
+_MOST_NAMED = 4  # of a choice's values, and of the parameters that a terminal names
+_LONGEST_NAME = 80
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Finding:
     dimension: Dimension  # wide enough for every trial
     importance: Importance
     good_range: tuple[float, float] | None  # of a number, among the best trials
-    did_well: str
+    did_well: list[str]  # a range, or each value that did
     mattered: str
     advice: str
     widening: str | None = None  # a sentence that ends in the command
@@ -49,17 +51,19 @@ def best_trials(ranking: Sequence[TrialState]) -> list[TrialState]:
 def findings(state: SweepState, selection: Selection) -> list[Finding]:
     """Those that matter most come first. Nothing until two trials can be compared."""
     winner = selection.winner
-    if winner is None or len(compared_trials(selection.ranking)) < 2:
+    if winner is None or len(compared_trials(selection.by_value)) < 2:
         return []
     dimensions = {dimension.key: dimension for dimension in searched_dimensions(state)}
     searched = {dimension.key: dimension for dimension in space_of(state.sweep).dimensions}
     useless = useless_keys(standing_warnings(state))
     edges = {dimension.key: edge for dimension, edge in winners_edges(state, winner, useless)}
-    best = best_trials(selection.ranking)
+    best = best_trials(selection.by_value)
 
     found = []
-    for key, importance in importances(selection.ranking, list(dimensions.values())).items():
+    for key, importance in importances(selection.by_value, list(dimensions.values())).items():
         dimension = dimensions[key]
+        if key in useless:
+            importance = Importance(importance.trials, chance=None)
         values = [trial.point[key] for trial in best if key in trial.point]
         numbers = [] if isinstance(dimension.distribution, Choice) else list(filter(is_number, values))
         edge = edges.get(key)
@@ -67,69 +71,78 @@ def findings(state: SweepState, selection: Selection) -> list[Finding]:
             edge = crowded_edge(state, searched[key], values)
         widening = widening_advice(state, [(searched[key], edge)]) if edge else None
         if key in useless:
-            mattered, advice = "No: see the warning above.", "Make the code use it, or stop searching it."
+            mattered, advice = "No, as the warning above says.", remedy_for(key, is_task=not state.pausing)
         elif key not in searched:
             mattered, advice = _mattered(importance), "It is no longer searched."
         else:
             mattered = _mattered(importance)
             advice = _advice(searched[key], importance, edge, by_winner=key in edges, can_widen=widening is not None)
         good_range = (min(numbers), max(numbers)) if numbers else None
-        did_well = _did_well(dimension, selection.ranking, best)
+        did_well = _did_well(dimension, selection.by_value, best)
         found.append(Finding(dimension, importance, good_range, did_well, mattered, advice, widening))
-    return found
+    return sorted(found, key=lambda each: each.dimension.key in useless)
 
 
-def summary(found: Sequence[Finding], best: int) -> str | None:
-    """One sentence for the terminal and MLflow."""
-    if all(each.importance.chance is None for each in found):
-        return None
-    mattering = [f"{each.name}, with {each.did_well}" for each in found if each.importance.matters]
-    if not mattering:
-        return "No parameter has been shown to matter beyond chance. More trials would show smaller effects."
-    return f"What mattered beyond chance, and the values of the best {best} trials: {'; '.join(mattering[:5])}."
+def summary(state: SweepState, selection: Selection) -> list[str]:
+    """A few sentences for the terminal."""
+    found = findings(state, selection)
+    best = count_of(len(best_trials(selection.by_value)), "trial")
+    best += f" by {state.metric}" if selection.front else ""
+    lines = [
+        f"{each.name} mattered beyond chance. In the best {best} it is {', '.join(each.did_well)}."
+        for each in found[:_MOST_NAMED]
+        if each.importance.matters
+    ]
+    if causes := [each.name for each in found if each.importance.causes_errors]:
+        lines.append(f"Which trials failed depends on {' and '.join(causes)}.")
+    if not lines and any(each.importance.chance for each in found):
+        lines.append("No parameter has been shown to matter beyond chance. More trials would show smaller effects.")
+    return lines
 
 
-def _did_well(dimension: Dimension, ranking: Sequence[TrialState], best: Sequence[TrialState]) -> str:
+def _did_well(dimension: Dimension, ranking: Sequence[TrialState], best: Sequence[TrialState]) -> list[str]:
     key = dimension.key
     values = [trial.point[key] for trial in best if key in trial.point]
     if not values:
-        return "none, as the best trials do not use it"
-    only = f" (in the {len(values)} that use it)" if len(values) < len(best) else ""
+        return ["none, as the best trials do not use it"]
     choice = dimension.distribution
     if not isinstance(choice, Choice):
-        return _span(values) + only
-    labels = distinct_labels(choice.values, 80)
+        return [_span(values) + (f", in the {len(values)} of them that use it" if len(values) < len(best) else "")]
+    labels = distinct_labels(choice.values, _LONGEST_NAME)
     tried = Counter(choice.position(trial.point[key]) for trial in compared_trials(ranking) if key in trial.point)
-    commonest = Counter(map(choice.position, values)).most_common()
+    among_best = Counter(map(choice.position, values))  # in the order of each value's best trial
     named = [
         f"{labels[place]} ({count} of its {count_of(tried[place], 'trial')})"
-        for place, count in commonest[:_MOST_NAMED]
+        for place, count in among_best.items()
         if place is not None
     ]
-    more = f" and {len(commonest) - _MOST_NAMED} more" if commonest[_MOST_NAMED:] else ""
-    return ", ".join(named) + more
+    more = [f"and {len(named) - _MOST_NAMED} more"] if named[_MOST_NAMED:] else []
+    return [*named[:_MOST_NAMED], *more]
 
 
-def _span(values: list[object]) -> str:
-    numbers = sorted(value for value in values if isinstance(value, int | float))
-    others = distinct_labels(list({repr(value): value for value in values if value not in numbers}.values()))
+def _span(values: list[Any]) -> str:
+    numbers = sorted(filter(is_number, values))
+    others = distinct_labels(list({repr(value): value for value in values if not is_number(value)}.values()))
     if not numbers:
-        return ", ".join(others)
+        return " or ".join(others)
     ends = " to ".join(distinct_labels(sorted({numbers[0], numbers[-1]})))
     if len(set(numbers)) > 4:
         (median,) = distinct_labels([statistics.median_low(numbers)])
         ends += f" (median {median})"
-    return ", ".join([ends, *others])
+    return " or ".join([ends, *others])
 
 
 def _mattered(importance: Importance) -> str:
     if importance.matters:
-        return f"Yes. It explains about {max(importance.share, 0.01):.0%} of the differences in rank."
+        errors = " Which trials failed depends on it too." if importance.causes_errors else ""
+        return f"Yes. It explains about {max(importance.share, 0.01):.0%} of the differences in rank.{errors}"
+    if importance.causes_errors:
+        return "Yes, for which trials failed. It shows no effect on the others."
     if importance.trials < FEWEST_TRIALS:
-        return f"Too few trials to tell: it takes {FEWEST_TRIALS}, and there are {importance.trials}."
+        return f"Too few trials to tell: that takes {FEWEST_TRIALS} with a result, and it has {importance.trials}."
     if importance.chance is None:
         return "Nothing to tell by: its trials all have the same value, or the same result."
-    return f"Not shown. In {importance.trials:,} trials, chance can explain its link with rank."
+    return f"No clear effect. With {importance.trials:,} trials, chance can explain what differences there are."
 
 
 def _advice(dimension: Dimension, importance: Importance, edge: Edge | None, by_winner: bool, can_widen: bool) -> str:
@@ -140,6 +153,8 @@ def _advice(dimension: Dimension, importance: Importance, edge: Edge | None, by_
         if importance.matters:
             return f"Widen it: {where}."
         return f"Widening may help: {where}, though that may be chance."
+    if importance.causes_errors:
+        return "Narrow it to the values that do not fail, or mend the error."
     if not importance.matters:
         return "No sign that it needs widening."
     if isinstance(dimension.distribution, Choice):

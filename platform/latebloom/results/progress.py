@@ -33,7 +33,7 @@ def spending(state: SweepState, progress: Progress | None) -> list[Spending]:
     if progress and progress.trials:
         rows = [Spending("Trials started", f"{started:,} of {progress.trials:,}", started / progress.trials)]
     rows.append(_time("Time searched", seconds, budget.get("time")))
-    rows.append(_time("Training on all workers", state.worker_seconds, 3600 * (budget.get("worker_hours") or 0)))
+    rows.append(_time("Training time, all workers", state.worker_seconds, 3600 * (budget.get("worker_hours") or 0)))
     if progress and not progress.is_searching and (reruns := state.reruns):
         ended = sum(rerun.status.is_finished for rerun in reruns)
         rows.append(Spending("Finalists' reruns done", f"{ended:,} of {len(reruns):,}", ended / len(reruns)))

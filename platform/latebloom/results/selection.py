@@ -19,6 +19,7 @@ from latebloom.storage.trial_state import TrialState
 @dataclass(frozen=True)
 class Selection:
     ranking: list[TrialState]  # the winner first, if there is one
+    by_value: list[TrialState]  # the same trials by their values in the search, whatever the reruns show
     winner: TrialState | None
     finalists: list[Finalist]  # empty until confirmation is complete
     verdict: str  # a sentence on who won, and how surely
@@ -29,10 +30,11 @@ class Selection:
 def select_winner(state: SweepState) -> Selection:
     finalists = confirmed(state)
     places = {finalist.trial: place for place, finalist in enumerate(finalists)}
-    ranking = sorted(ranked(state), key=lambda trial: places.get(trial.name, len(places)))
+    by_value = ranked(state)
+    ranking = sorted(by_value, key=lambda trial: places.get(trial.name, len(places)))
     if not ranking or not ranking[0].usable:
         nothing = f"No trial has a usable {state.metric}{' yet' if state.status == 'running' else ''}."
-        return Selection(ranking, None, [], why_infeasible(state) or nothing, [])
+        return Selection(ranking, by_value, None, [], why_infeasible(state) or nothing, [])
     winner = ranking[0]
     verdict = " ".join([_verdict(state, ranking, finalists), *_failed_reruns(state, finalists)])
     front = describe_front(state, has_reruns=bool(finalists))
@@ -40,7 +42,7 @@ def select_winner(state: SweepState) -> Selection:
         verdict = f"{front_verdict(state, front)} By {state.metric} alone: {verdict}"
     warnings = [*verdict_warnings(state, winner), *front_warnings(state, front), *averaging_warnings(state)]
     warnings += model_warning(state, winner)
-    return Selection(ranking, winner, finalists, verdict, warnings, front)
+    return Selection(ranking, by_value, winner, finalists, verdict, warnings, front)
 
 
 def why_infeasible(state: SweepState) -> str | None:
@@ -117,7 +119,7 @@ def _failed_reruns(state: SweepState, finalists: list[Finalist]) -> list[str]:
 def _listed(names: list[str]) -> str:
     if len(names) > 4:
         return f"{', '.join(names[:4])} and {len(names) - 4} more"
-    return ", ".join(names)
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def reproduce_command(state: SweepState, trial: TrialState) -> str | None:

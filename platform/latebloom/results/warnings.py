@@ -62,7 +62,9 @@ def _closing_warnings(state: SweepState, winner: TrialState) -> list[str]:
 
 
 def unread_warning(key: str, when: str = "so far", is_task: bool = True) -> str:
-    return f"{key} is searched, but the task has not read it {when}. {remedy_for(key, is_task)}"
+    return (
+        f"{key} is searched, but the {'task' if is_task else 'code'} has not read it {when}. {remedy_for(key, is_task)}"
+    )
 
 
 def remedy_for(key: str, is_task: bool = True) -> str:
@@ -73,7 +75,7 @@ def remedy_for(key: str, is_task: bool = True) -> str:
         return "The default optimizer reads params.lr."
     if name in ("epochs", "num_epochs", "max_epochs"):
         return "The length of training is loop.epochs."
-    return "Make the task use it, or stop searching it."
+    return f"Make the {'task' if is_task else 'code'} use it, or stop searching it."
 
 
 def random_tpe_warning(trials: int) -> str:

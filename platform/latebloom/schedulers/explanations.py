@@ -54,7 +54,9 @@ def rank_findings(rungs: list[Rung], leader: tuple[str, int] | None, trusts: lis
     if leader:
         name, number = leader
         place = 1 + sum(value < first.values[number] for value in first.values.values())
-        sentences.append(f"{name}, the best later on, ranked {place} of {len(first)} at epoch {first.epoch}.")
+        sentences.append(
+            f"{name}, which later had the best value, ranked {place} of {len(first)} at epoch {first.epoch}."
+        )
     if trusts[0] < 0.5:
         sign = "Most trials got worse" if first.agreement is None else "Training and validation disagreed"
         sentences.append(f"{sign} early on, so more trials than usual trained further.")

@@ -78,7 +78,8 @@ class Display:
     def _trial_failed(self, trial: TrialState) -> None:
         first = self._first_to_fail.setdefault(signature(trial.detail, trial.traceback), trial.name)
         if first == trial.name:
-            self.say(f"{trial.name} failed after epoch {trial.epochs}:\n{(trial.traceback or trial.detail).rstrip()}")
+            when = f"after epoch {trial.epochs}" if trial.epochs else "before its first result"
+            self.say(f"{trial.name} failed {when}:\n{(trial.traceback or trial.detail).rstrip()}")
             if command := repeat_command(self._state, trial.name):
                 self.say(f"To train it alone: {command}")
         else:
@@ -96,7 +97,9 @@ class Display:
             self._live.update(self._live_view(running, summary), refresh=True)
             self._next_refresh = now + _LIVE_SECONDS
         else:
-            self.say(summary + "".join(f" {trial.name} is at epoch {trial.epochs}." for trial in running[:3]))
+            self.say(
+                summary + "".join(f" {trial.name} has done {self._epochs_done(trial)} epochs." for trial in running[:3])
+            )
             self._next_refresh = now + max(_LOG_SECONDS, elapsed / 50)
 
     def _summary(self, elapsed: float, ready_workers: int) -> str:
@@ -106,7 +109,7 @@ class Display:
             text += f" Best {self._state.metric} {format_value(leader.best_value)} ({leader.name})."
         if not ready_workers:
             text += " Waiting for a worker."
-        elif left := time_left(self.progress):
+        if left := time_left(self.progress):
             text += f" {left[:-1]} in this step of the ladder." if self._in_ladder else f" {left}"
         return text
 
@@ -114,10 +117,12 @@ class Display:
         summary_line = Text(summary, style="bold")
         if not running:
             return summary_line
-        headings = ["training", "epoch", self._state.metric, "train/loss"]
+        headings = ["training", "epochs", self._state.metric, "train/loss"]
         return Group(make_table(headings, [self._row(trial) for trial in running[:_ROWS]]), summary_line)
 
     def _row(self, trial: TrialState) -> list[Any]:
         latest = trial.evaluations[-1].metrics if trial.evaluations else {}
-        progress = f"{trial.epochs}/{self._state.sweep['loop']['epochs']}"
-        return [trial.name, progress, latest.get(self._state.metric), latest.get("train/loss")]
+        return [trial.name, self._epochs_done(trial), latest.get(self._state.metric), latest.get("train/loss")]
+
+    def _epochs_done(self, trial: TrialState) -> str:
+        return f"{trial.epochs} of {self._state.sweep['loop']['epochs']}"

@@ -48,8 +48,8 @@ def saved_view(state: SweepState, tracked_as: str) -> tuple[str, str]:
         "orderByAsc": True,
         "selectedColumns": columns,
         "columnOrder": [_NAME_COLUMN, *columns],
-        "columnWidths": {_NAME_COLUMN: 130, columns[0]: 190, "tags.`epochs`": 90},
-        "compareRunSections": [{"uuid": "sweep", "name": "Sweep", "display": True, "isReordered": True, "columns": 2}],
+        "columnWidths": {_NAME_COLUMN: 130, columns[0]: 180, columns[1]: 150, "tags.`epochs`": 90},
+        "compareRunSections": [{"uuid": "sweep", "name": "Sweep", "display": True, "isReordered": True, "columns": 1}],
         "compareRunCharts": [{"uuid": f"chart{place}", **shared, **chart} for place, chart in enumerate(charts)],
         "isAccordionReordered": True,
     }

@@ -23,7 +23,7 @@ def wait_at(gate):
 
 def train(trial):
     wait_at("start")
-    params = trial.params
+    params = dict(trial.params)
     for epoch in trial.epochs(model=torch.nn.Linear(1, 1)):
         if trial.name == "t0013":
             wait_at("middle")

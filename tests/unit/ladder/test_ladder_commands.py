@@ -56,14 +56,16 @@ def test_delete_takes_all_its_sweeps_and_no_other(tmp_path):
     assert [folder.name for folder in tmp_path.iterdir()] == ["l-step7"]
 
 
-def test_the_report_has_the_outcome_and_its_links_lead_to_each_sweeps(tmp_path, monkeypatch):
-    monkeypatch.setattr("latebloom.results.report.hide_scikit_learn", lambda: None)
+def test_the_report_has_the_outcome_and_its_links_lead_to_each_sweeps(tmp_path):
     name = "<b>a $x$ #1"
     result = climb(tmp_path, bowl_ladder(name=name))
     report(name, str(tmp_path))
     page = BeautifulSoup((tmp_path / name / "report.html").read_text(), "html.parser")
     assert (page.h1.text, page.find(id="verdict").text, page.b) == (name, result.verdict, None)
-    assert {image["id"] for image in page.find_all("img")} == {"forecast", "transfer"}
+    drawn = {title.text for title in page.select("#forecast title")}
+    assert f"target: {result.best.best_value:.4g}" in drawn and f"forecast: {result.forecast.value:.4g}" in drawn
+    assert {f"step {n}: {step.best.best_value:.4g}" for n, step in enumerate(result.steps, 1)} <= drawn
+    assert page.find("img")["id"] == "transfer" and page.find(id="live") is None
     assert [(tmp_path / name / unquote(link["href"])).is_file() for link in page.find_all("a")] == [True] * 4
 
 

@@ -12,7 +12,7 @@ from latebloom.results.report.drawing import INK, Chart, DotStyle, LineStyle
 from latebloom.results.report.marks import FAINT, LEADER_COLOURS, MOST_DOTS, metric_axis, thinned, without_outliers
 from latebloom.results.report.templates import load_template
 
-_COLOURS = LEADER_COLOURS[:2]
+_COLOURS = LEADER_COLOURS[1:3]  # not the winner's
 _MOST_DIFFERENCES = 200
 
 

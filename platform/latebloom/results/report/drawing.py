@@ -160,7 +160,7 @@ class Chart:
 
         Margins are computed from the labels' lengths, since a layout engine would draw everything twice.
         """
-        y_ticks: dict[float, str] = dict(enumerate(self._y.names)) or self._y.ticks(self._height // 42)
+        y_ticks: dict[float, str] = dict(enumerate(self._y.names)) or self._y.ticks(self._height // 34)
         y_labels = ["" if self._has_names_above else _printable(label, LONGEST_NAME) for label in y_ticks.values()]
         left = 12 + _CHARACTER_WIDTH * max(map(cell_len, y_labels), default=1)
         top = 24 if self._y.title else 6

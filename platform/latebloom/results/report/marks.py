@@ -9,8 +9,9 @@ from latebloom.results.selection import Selection
 from latebloom.storage.state import SweepState
 from latebloom.storage.trial_state import TrialState
 
-LEADER_COLOURS = ("#0a62b5", "#e08a00", "#009e73", "#c565a0", "#56b4e9")  # by rank
-BLUE = LEADER_COLOURS[0]
+WINNER = "#e08a00"
+BLUE = "#0a62b5"
+LEADER_COLOURS = (WINNER, BLUE, "#009e73", "#c565a0", "#56b4e9")  # by rank
 FAINT = "#c2c9d3"  # the curves of the other trials
 GREY = "#7d8898"  # their dots
 RED = "#d01c1c"

@@ -36,12 +36,13 @@ _MOST_TRAINING = 12
 _MOST_ERRORS = 20
 _LONGEST_WINNERS_VALUE = 200
 _COLOURS = {
-    "winner": parameter_charts.WINNER,
+    "winner": marks.WINNER,
     "best": marks.BLUE,
     "better": parameter_charts.BETTER_HALF,
     "worse": parameter_charts.WORSE_HALF,
     "failed": marks.RED,
     "others": marks.GREY,
+    "band": marks.BAND,
     "faint": marks.FAINT,
 }
 
@@ -131,7 +132,7 @@ def _parameters(state: SweepState, selection: Selection) -> dict[str, Any]:
     return {
         "findings": list(zip(shown, parameter_charts.effects(state, selection, shown), strict=True)),
         "unshown_findings": len(found) - len(shown),
-        "best_count": len(best_trials(selection.ranking)),
+        "best_count": len(best_trials(selection.by_value)),
         "compared_count": len(compared_trials(selection.ranking)),
         "is_guided": state.sweep["search"].get("sampler") not in ("random", "sobol", "grid"),
         "pair": pair,

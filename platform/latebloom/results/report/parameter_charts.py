@@ -15,12 +15,21 @@ from latebloom.results.labels import distinct_labels
 from latebloom.results.parameters import Finding, best_trials
 from latebloom.results.report.axis import Axis
 from latebloom.results.report.drawing import LONGEST_NAME, SMALL_WIDTH, Chart, DotStyle
-from latebloom.results.report.marks import BAND, BLUE, LEADERS, MOST_DOTS, RED, metric_axis, thinned, without_outliers
+from latebloom.results.report.marks import (
+    BAND,
+    BLUE,
+    LEADERS,
+    MOST_DOTS,
+    RED,
+    WINNER,
+    metric_axis,
+    thinned,
+    without_outliers,
+)
 from latebloom.results.selection import Selection
 from latebloom.storage.state import SweepState
 from latebloom.storage.trial_state import TrialState
 
-WINNER = "#e08a00"
 BETTER_HALF = "#7fb2e0"
 WORSE_HALF = "#aab2bd"
 
@@ -84,11 +93,11 @@ class _Dot:
 
 def _dots(selection: Selection, most: int) -> list[_Dot]:
     """Coloured by rank. The worst come first, so that the best are drawn on top."""
-    best = {trial.name for trial in best_trials(selection.ranking)}
-    usable = [trial for trial in selection.ranking if trial.usable]
+    best = {trial.name for trial in best_trials(selection.by_value)}
+    usable = [trial for trial in selection.by_value if trial.usable]
     middle = usable[(len(usable) - 1) // 2].best_value if usable else None
     better = {trial.name for place, trial in enumerate(usable) if 2 * place < len(usable) or trial.best_value == middle}
-    shown = [trial for trial in selection.ranking if trial.status.is_failed or trial.best]
+    shown = [trial for trial in selection.by_value if trial.status.is_failed or trial.best]
     dots = []
     for place, trial in enumerate(thinned(shown, most)):
         if trial.status.is_failed:
@@ -115,7 +124,7 @@ def effects(state: SweepState, selection: Selection, findings: Sequence[Finding]
     charts = []
     for number, finding in enumerate(findings):
         key = finding.dimension.key
-        scale = _Scale.of(finding.dimension, selection.ranking)
+        scale = _Scale.of(finding.dimension, selection.by_value)
         axes = (metric, scale.axis) if scale.rows else (scale.axis, metric)
         chart = Chart(f"effect-{number}", *axes, width=SMALL_WIDTH, height=150 if scale.rows else 220)
         if finding.good_range and finding.importance.matters:
@@ -134,7 +143,7 @@ def leading_pair(selection: Selection, findings: Sequence[Finding]) -> tuple[Fin
     """The two that matter most, of those that trials have together."""
     for first, second in combinations(findings, 2):
         keys = {first.dimension.key, second.dimension.key}
-        if sum(keys <= trial.point.keys() for trial in selection.ranking) > 2:
+        if sum(keys <= trial.point.keys() for trial in selection.by_value) > 2:
             return first, second
     return None
 
@@ -143,11 +152,11 @@ def pair(selection: Selection, first: Finding, second: Finding) -> Markup:
     """Names read best on the upright axis, so it gets the longer ones."""
 
     def longest_name(finding: Finding) -> int:
-        return max(map(len, _Scale.of(finding.dimension, selection.ranking).axis.names), default=0)
+        return max(map(len, _Scale.of(finding.dimension, selection.by_value).axis.names), default=0)
 
     level, upright = sorted((first, second), key=longest_name)
-    x = _Scale.of(level.dimension, selection.ranking, upright=False)
-    y = _Scale.of(upright.dimension, selection.ranking)
+    x = _Scale.of(level.dimension, selection.by_value, upright=False)
+    y = _Scale.of(upright.dimension, selection.by_value)
     keys = x.dimension.key, y.dimension.key
     chart = Chart("pair", x.axis, y.axis, height=300)
     for dot in _dots(selection, MOST_DOTS):
@@ -169,7 +178,7 @@ def changed_ranges(state: SweepState, selection: Selection, dimensions: Sequence
     charts = []
     for number, dimension in enumerate(changed[:_MOST_CHANGED]):
         key = dimension.key
-        scale = _Scale.of(dimension, selection.ranking)
+        scale = _Scale.of(dimension, selection.by_value)
         x = Axis.around("trial, in the order of starting", (0.5, periods[-1][1] + 0.5), log=False, integer=True)
         chart = Chart(f"change-{number}", x, scale.axis, width=SMALL_WIDTH, height=150 if scale.rows else 220)
         for (before, last), space in zip(periods, spaces, strict=True):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import jinja2
 
-from latebloom.results.formatting import format_value, short_key
+from latebloom.results.formatting import count_of, format_value, short_key
 from latebloom.results.report import FILE, live
 from latebloom.storage.store import Store
 
@@ -23,6 +23,7 @@ def _clock(when: float) -> str:
 
 
 _ENVIRONMENT.filters |= {"shown": format_value, "short_key": short_key, "clock": _clock}
+_ENVIRONMENT.globals["count_of"] = count_of
 _ENVIRONMENT.globals |= {"script": live.SCRIPT, "script_hash": live.SCRIPT_HASH, "reload_seconds": live.RELOAD_SECONDS}
 
 
