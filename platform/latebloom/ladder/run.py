@@ -52,7 +52,7 @@ class _LadderRun:
         self._base = base
         self._plan = plan
         self._record = plan.record
-        self._options = options
+        self._options = replace(options, ladder_notes=set())
         self._signals = signals
         self._run_sweep = run_sweep
         self._root = Store(options.dir)
@@ -208,7 +208,7 @@ class _LadderRun:
         arguments = [*self._options.arguments, *overrides] if self._options.arguments else []
         self.write_report(is_over=False)
         try:
-            self._run_sweep(sweep, replace(self._options, arguments=arguments, in_ladder=True), self._plan.sources)
+            self._run_sweep(sweep, replace(self._options, arguments=arguments), self._plan.sources)
         except SearchError as error:
             raise SearchError(f"{title[0].lower()}{title[1:]} ({sweep.name}): {error}") from error
         self._signals.stop_deferring()

@@ -156,7 +156,7 @@ def _judged(gap: Gap, leader: str, lead: str, own: Repeats, other: Repeats, flip
             "chance. Check that the seed or fold reaches the code, or use a finer metric."
         )
     low, high = (-gap.adjusted.high, -gap.adjusted.low) if flip else (gap.adjusted.low, gap.adjusted.high)
-    allowing = f", allowing for a pick among {gap.choices}" if gap.choices > 1 else ""
+    allowing = f", widened for picking the best of {gap.choices}" if gap.choices > 1 else ""
     measured = f"{lead} on {basis} (95% interval {low:.3g} to {high:.3g}{allowing})"
     if not gap.is_clear:
         return "tie", f"A tie: {leader} is ahead by {measured}, which chance can explain."

@@ -42,7 +42,7 @@ def verdict_lines(comparison: Comparison) -> tuple[str, str, str]:
     return (
         f"Compute is counted in {_UNIT_NAMES[unit]}, as {comparison.why_unit}.",
         f"At equal compute ({amount_of(comparison, unit)}). {deciding}",
-        f"At the end. {'The same.' if at_end == deciding else at_end}",
+        "At the end, the verdict is the same." if at_end == deciding else f"At the end. {at_end}",
     )
 
 

@@ -20,7 +20,7 @@ class Gpus(NamedTuple):
 
 
 def announce_devices(display: Display, resources: Resources, gpus: Gpus) -> None:
-    display.note(f"Each trial trains on {_devices_of_a_trial(resources, gpus)}.")
+    display.note_once(f"Each trial trains on {_devices_of_a_trial(resources, gpus)}.")
     if gpus.number and not resources.gpus:
         display.warn("idle_gpus", idle_gpus_warning(gpus.number))
 

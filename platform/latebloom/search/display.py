@@ -28,11 +28,12 @@ def _introduced(trial: TrialState) -> str:
 
 
 class Display:
-    def __init__(self, state: SweepState, quiet: bool = False, in_ladder: bool = False) -> None:
+    def __init__(self, state: SweepState, quiet: bool = False, ladder_notes: set[str] | None = None) -> None:
         self.progress: Progress | None = None
         self._state = state
         self._quiet = quiet
-        self._in_ladder = in_ladder
+        self._in_ladder = ladder_notes is not None
+        self._noted = set() if ladder_notes is None else ladder_notes
         self._console = make_console(stderr=True)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
         self._use_live = self._console.is_terminal and not quiet and not is_verbose()  # It would erase log lines.
@@ -57,6 +58,12 @@ class Display:
     def note(self, text: str) -> None:
         if not self._quiet:
             self.say(text)
+
+    def note_once(self, text: str) -> None:
+        """In a run, or in all the steps of a ladder."""
+        if text not in self._noted:
+            self._noted.add(text)
+            self.note(text)
 
     def warn(self, topic: str, text: str) -> None:
         """Once a topic in each run."""

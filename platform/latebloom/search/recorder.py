@@ -37,7 +37,6 @@ class Recorder:
         self._display = display
         self._disk = disk
         self._output = output
-        self._told_pausing: set[str] = set()
 
     def record(self, worker: WorkerState, message: Message) -> None:
         match message:
@@ -87,9 +86,7 @@ class Recorder:
         if found.pausing != self._state.pausing:
             self._journal.append(found)
             self._planner.note_pausing()
-        if found.pausing not in self._told_pausing:
-            self._told_pausing.add(found.pausing)
-            self._display.note(pausing_note(self._sweep, found.pausing))
+        self._display.note_once(pausing_note(self._sweep, found.pausing))
 
     def warn(self, warning: WarningRaised) -> None:
         if warning.topic not in self._state.warnings:

@@ -62,7 +62,7 @@ class RunOptions:
     single: bool = False  # `latebloom train`
     afresh: bool = False  # The one trial that the folder may hold is discarded, and not resumed.
     stops: Sequence[int] = ()  # epochs at which every trial is evaluated, as at the end of a job
-    in_ladder: bool = False  # as a step, or as its target
+    ladder_notes: set[str] | None = None  # for a ladder's step or target: what its earlier ones have said
     in_batch_job: bool = False  # which resumes by being requeued
     is_warned: Callable[[], bool] = lambda: False  # Such a job then says itself when saving has taken too long.
 
@@ -102,7 +102,7 @@ class SearchRun:
             self.journal = Journal(self._folder)
             stack.callback(self.journal.close)
             self.state = self.journal.state
-            self.display = Display(self.state, options.quiet, options.in_ladder)
+            self.display = Display(self.state, options.quiet, options.ladder_notes)
             self._planner = self._open(reference, sources)
             self._time_left = TimeLeft(sweep, self.state, self._planner)
             self._maintenance = Maintenance(self.journal, self._planner, sweep.keep, self.display, self._progress)
@@ -135,7 +135,7 @@ class SearchRun:
                 return
             self.controller.disk.enforce(busy=set())
             for note in opening_notes(self._sweep):
-                self.display.note(note)
+                self.display.note_once(note)
             self._say_how_to_watch()
             backend.connect()
             self._signals.defer_to(self.controller.stop)
@@ -167,7 +167,7 @@ class SearchRun:
         return error
 
     def _say_how_to_watch(self) -> None:
-        if not self._options.single and not self._options.in_ladder:
+        if not self._options.single and self._options.ladder_notes is None:
             self.display.note(self._options.how_to_watch(self._sweep.name))
 
     def _open(self, reference: TaskRef, sources: Mapping[str, str]) -> Planner:

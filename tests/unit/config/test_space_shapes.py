@@ -6,7 +6,7 @@ import statistics
 import pytest
 
 import latebloom as lb
-from latebloom.results.warnings import _edge
+from latebloom.results.edges import _AT_EDGE, _edge
 from latebloom.samplers.base import TrialHistory
 from latebloom.search.points import PointSource, trial_limit
 from latebloom.storage.state import read_state
@@ -106,7 +106,7 @@ def test_a_first_value_is_tried_first_or_refused():
     ],
 )
 def test_a_winner_in_a_tail_or_at_an_end_is_at_the_edge(x, value, edge):
-    assert _edge(sweep_with(x).space.dimensions[0], value) == edge
+    assert _edge(sweep_with(x).space.dimensions[0], value, _AT_EDGE) == edge
 
 
 @pytest.mark.parametrize(
