@@ -292,6 +292,7 @@ class History:
             busy = self.run.controller.pool.busy_trials()
             resting = [trial for trial in holders if trial.status.value not in ("running", "interrupted")]
             top = (self.search["confirm"] or {"top": 1})["top"]
+            top += len({rerun.rerun_of for rerun in state.reruns}) > 0  # One that was a finalist may yet win.
             assert len([trial for trial in resting if trial.name not in busy]) <= top, "the bound does not hold"
 
     def disturb_driver(self):
@@ -407,9 +408,13 @@ class History:
     def check_winner(self, result, usable):
         usable.sort(key=lambda trial: self.sign * trial.best_value)
         confirm = self.search["confirm"]
-        assert result.best in usable[: confirm["top"] if confirm else 1]
-        assert len(result.finalists) == (min(confirm["top"], len(usable)) if confirm else 0)
-        for trial in usable[: confirm["top"] if confirm else 1] if self.can_save else ():
+        best_few = usable[: confirm["top"] if confirm else 1]
+        listed = [finalist.trial for finalist in result.finalists]
+        if confirm:
+            ever_rerun = {rerun.rerun_of for rerun in result._state.reruns}
+            assert {trial.name for trial in best_few} <= set(listed) <= ever_rerun
+        assert result.best.name == (listed[0] if confirm else usable[0].name) and bool(listed) == bool(confirm)
+        for trial in [*best_few, result.best] if self.can_save else ():
             assert not trial._trial.has_lost_weights, "a finalist's model was removed, and not made again"
             if trial._trial.retrained_best and trial._trial.status.is_finished:
                 assert json.loads(Path(trial.checkpoint, "state").read_text())[0] == trial.best_epoch

@@ -1,5 +1,6 @@
 """One browser that cannot leave loopback, and one finished sweep full of hostile text."""
 
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,25 @@ FLAGS = [
     "--disable-sync",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+
+
+def links_in(output):
+    """Of `latebloom ui`, by what they show."""
+    return dict(re.findall(r"^  (\w+): +(http\S+)$", output, re.MULTILINE))
+
+
+def ranked_rows(page, pattern=r"^t\d{4}"):
+    """The names in MLflow's table, from the top."""
+    links = page.locator(".ag-row a").filter(has_text=re.compile(pattern))
+    links.first.wait_for()
+    return [link.inner_text() for link in sorted(links.all(), key=lambda link: link.bounding_box()["y"])]
+
+
+def mlflow_column(page, column):
+    """Its cells, from the top. Those beyond the right edge are not drawn."""
+    cells = page.locator(f".ag-row [col-id='{column}']")
+    cells.first.wait_for()
+    return [cell.inner_text().strip() for cell in sorted(cells.all(), key=lambda cell: cell.bounding_box()["y"])]
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ def replay(
     metric: Annotated[str, typer.Option(help="The column to optimise, such as val_loss or val/loss.")],
     mode: Annotated[str, typer.Option(help="min or max.")],
     scheduler: Annotated[str, typer.Option(help="promote, asha, median or none.")] = "promote",
-    budget: Annotated[float, typer.Option(help="What to spend, counted in full-length runs.")] = 20,
+    budget: Annotated[float, typer.Option(help="What to spend, counted in whole trials.")] = 20,
     workers: Annotated[int, typer.Option(help="Trials that train at once.")] = 1,
     repeats: Annotated[int, typer.Option(help="Searches to average over.")] = 100,
     sampler: Annotated[str, typer.Option(help="random, sobol or tpe.")] = "random",
@@ -51,7 +51,7 @@ def replay(
     first = max(curve.epochs[0] for curve in curves.curves)
     if not math.isfinite(budget) or round(budget * curves.horizon) < first:
         raise InputError(
-            f"--budget counts full-length runs of {curves.horizon} epochs and must pay for an evaluation, "
+            f"--budget counts whole trials of {curves.horizon} epochs and must pay for an evaluation, "
             f"got {budget:g}. Try 5 or 20."
         )
     result = replays.replay(

@@ -6,7 +6,7 @@ mode: min
 
 params:                     # what the task sees as hp; the loop reads lr, weight_decay and batch_size
   lr: {loguniform: [1e-4, 1e-1]}
-  weight_decay: {loguniform: [1e-4, 1]}
+  weight_decay: {choice: [0, 0.01, 0.1, 1]}
   hidden: {logint: [8, 256]}
   dropout: {uniform: [0, 0.3]}
   batch_size: 64

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from latebloom.results.ranking import finalists, former_finalists, reruns_of
 from latebloom.storage.state import SweepState
 from latebloom.storage.status import TrialStatus
+from latebloom.storage.trial_state import TrialState
 
 LEVEL = 0.95
 
@@ -88,11 +89,15 @@ def _comparable_means(values: dict[str, list[float | None]]) -> dict[str, float]
 
 def confirmed(state: SweepState) -> list[Finalist]:
     """Nothing until every rerun of every finalist has ended."""
+    return compare_reruns(state, [*finalists(state), *former_finalists(state)])
+
+
+def compare_reruns(state: SweepState, trials: Sequence[TrialState]) -> list[Finalist]:
     values: dict[str, list[float | None]] = {}
     diverged: dict[str, int] = {}
     infeasible: dict[str, int] = {}
     searched: dict[str, float] = {}
-    for finalist in [*finalists(state), *former_finalists(state)]:
+    for finalist in trials:
         name = finalist.name
         reruns = reruns_of(state, finalist)
         has_all = len(reruns) == state.sweep["search"]["confirm"]["seeds"]

@@ -3,6 +3,7 @@
 import re
 
 from latebloom.config.sweep import Keep
+from latebloom.results.confirmation import compare_reruns
 from latebloom.results.front import front
 from latebloom.results.ranking import has_every_rerun, ranked
 from latebloom.search.frozen_cleanup import remove_stray_frozen_files
@@ -48,9 +49,10 @@ def finalist_count(state: SweepState) -> int:
 
 
 def possible_winners(state: SweepState, usable: list[TrialState]) -> list[TrialState]:
-    """Of trials in order of merit: the finalists, and those that were finalists before the search was extended."""
+    """Of trials in order of merit: the finalists, and the best of any that were finalists before."""
     count = finalist_count(state)
-    return [*usable[:count], *(trial for trial in usable[count:] if has_every_rerun(state, trial))]
+    former = [trial for trial in usable[count:] if has_every_rerun(state, trial)]
+    return [*usable[:count], *(state.whole(each.trial) for each in compare_reruns(state, former)[:1])]
 
 
 def spare(trial: TrialState) -> list[str]:

@@ -16,6 +16,7 @@ from latebloom.config.passwords import without_passwords
 from latebloom.config.sweep import Sweep
 from latebloom.errors import InputError, Interrupted, SearchError
 from latebloom.results.commands import command_on
+from latebloom.results.formatting import count_of
 from latebloom.results.report import FILE as REPORT
 from latebloom.results.selection import select_winner
 from latebloom.search.advice import opening_notes
@@ -192,7 +193,8 @@ class SearchRun:
                 self.journal.append(WarningRaised(topic=topic, text=text))
         trials = [*self.state.searched_trials, *self.state.reruns]
         if trials:
-            self.display.note(f"Resuming {self.state.name} from {len(trials)} trials in {self._folder}.")
+            count = count_of(len(self.state.searched_trials), "trial")
+            self.display.note(f"Resuming {self.state.name} from {count} in {self._folder}.")
         for change in changes:
             self.display.note(change)
         retry_errors = self._options.accept_edits or not any(trial.usable for trial in trials)

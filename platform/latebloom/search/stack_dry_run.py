@@ -53,7 +53,7 @@ def stack_advice(sweep: Sweep, reference: TaskRef, tried: DryRun) -> list[str]:
         return [f"{measured} Recommended: search.stack={gains.recommended}.", *lines]
     if is_set:
         return [*([measured] if figures else []), *lines, "Stacks gain nothing here. Remove search.stack."]
-    return [f"search.stack would gain nothing. {' '.join(gains.reasons[:1]) or measured}"]
+    return []  # `check` with search.stack set says why they would gain nothing.
 
 
 def measure_gains(sweep: Sweep, reference: TaskRef, tried: DryRun) -> StackGains | None:

@@ -74,11 +74,11 @@ class TimeLeft:
 
     def _search_epochs(self, workers: int, stack: int) -> float:
         epochs = self._planner.epochs_to_finish(workers, stack)
-        return (self._epochs_like_those_so_far() if epochs is None else epochs) * self._runs_each
+        return self._epochs_like_those_so_far() if epochs is None else epochs * self._runs_each
 
     def _epochs_like_those_so_far(self) -> float:
         """A trial is taken to last as long as those that have ended after coming at least as far."""
-        trials = self._state.searched_trials
+        trials = [run for run in self._state.trials.values() if not run.rerun_of]
         lengths = sorted(trial.epochs for trial in trials if trial.status.is_finished)
         sums = [0, *accumulate(lengths)]
 
@@ -91,7 +91,7 @@ class TimeLeft:
         reached = [trial.epochs for trial in trials if not trial.status.is_finished]
         expected = list(map(expected_length, reached))
         of_new_trial = statistics.fmean([*lengths, *expected] or [self._sweep.epochs])
-        return sum(expected) - sum(reached) + self._planner.trials_left * of_new_trial
+        return sum(expected) - sum(reached) + self._planner.trials_left * self._runs_each * of_new_trial
 
     def _longest_job(self) -> int:
         running = (run for run in self._state.trials.values() if run.status is TrialStatus.RUNNING)

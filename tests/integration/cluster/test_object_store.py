@@ -3,11 +3,8 @@
 import json
 import os
 import signal
-import socket
-import sys
 import time
 import uuid
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -27,53 +24,15 @@ from support.checks import assert_whole, curves, mlflow_runs
 from support.frozen_tasks import Tuned
 from support.frozen_writers import store_at_once, tensors_of
 from support.loop_tasks import fit, same
-from support.nodes import Command, free_port, living, wait_until
+from support.nodes import Command, living, wait_until
+from support.servers import BIN, serving_mlflow
 
 pytestmark = [pytest.mark.slow, pytest.mark.faults, pytest.mark.timeout(1200)]
-BIN = Path(sys.executable).parent
-
-
-@contextmanager
-def serving(*command, **env):
-    port = free_port()
-    server = Command([*command, "--host", "127.0.0.1", "--port", port], os.environ | env)
-
-    def answers():
-        with socket.socket() as probe:
-            return not probe.connect_ex(("127.0.0.1", port))
-
-    try:
-        server.until(answers, "it was listening")
-        yield f"http://127.0.0.1:{port}", server
-    finally:
-        server.kill_family()
-
-
-@pytest.fixture(scope="module")
-def s3():
-    with serving(BIN / "moto_server") as (endpoint, server), pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("AWS_") and name != "AWS_EC2_METADATA_DISABLED"]:
-            patch.delenv(name)
-        keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_DEFAULT_REGION": "us-east-1"}
-        for name, value in {"AWS_ENDPOINT_URL": endpoint, "no_proxy": "*", **keys}.items():
-            patch.setenv(name, value)
-        yield server
-
-
-@pytest.fixture
-def bucket(s3):
-    import boto3
-
-    name = uuid.uuid4().hex
-    boto3.client("s3").create_bucket(Bucket=name)
-    return f"s3://{name}"
 
 
 @pytest.fixture
 def mlflow_server(tmp_path):
-    stores = [f"--backend-store-uri=sqlite:///{tmp_path}/server.db", f"--artifacts-destination={tmp_path}/artifacts"]
-    quiet = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    with serving(BIN / "mlflow", "server", "--workers=1", *stores, **quiet) as (uri, _):
+    with serving_mlflow(tmp_path, tmp_path / "artifacts") as uri:
         yield uri
 
 

@@ -1,4 +1,4 @@
-import re
+import shlex
 import signal
 import socket
 import time
@@ -12,12 +12,9 @@ from latebloom.storage.store import Store
 from latebloom.tracking.location import locate_tracker
 from support.checks import mlflow_runs
 from support.commands import Command, run, wait_for
+from support.pages import links_in, ranked_rows
 
 pytestmark = pytest.mark.slow
-
-
-def links_in(output):
-    return dict(re.findall(r"^  (\w+): +(http\S+)$", output, re.MULTILINE))
 
 
 def own_tuner(dir):
@@ -48,17 +45,9 @@ def server(hostile):
         yield command
 
 
-def ranked_rows(page, pattern):
-    links = page.locator(".ag-row a").filter(has_text=re.compile(pattern))
-    links.first.wait_for()
-    return [link.inner_text() for link in sorted(links.all(), key=lambda link: link.bounding_box()["y"])]
-
-
 def test_the_link_opens_on_ranked_trials_and_curves_and_leads_to_a_checkpoint(server, hostile, page):
     page.goto(server.links["curves"])
-    shown, values = ranked_rows(page, r"^t\d{4}"), {trial.name: trial.best_value for trial in hostile.result.trials}
-    assert sorted(shown) == sorted(values)
-    assert [values[name] for name in shown] == sorted(values.values(), key=lambda value: (value is None, value))
+    assert ranked_rows(page, r"^t\d{4}") == [trial.name for trial in hostile.result.trials]
     page.locator(".js-plotly-plot .scatterlayer path.js-line").first.wait_for(state="attached")
     page.locator(".ag-row a").filter(has_text=hostile.result.best.name).click()
     page.get_by_role("tab", name="Artifacts").click()
@@ -69,16 +58,28 @@ def test_the_link_opens_on_ranked_trials_and_curves_and_leads_to_a_checkpoint(se
     page.goto(server.links["verdict"])
     page.get_by_text(hostile.result.verdict).wait_for()
     assert page.locator('img[src="x"], a[href="x"]').count() == 0
+    command = page.locator("code", has_text="latebloom train").inner_text()
+    assert f"params.note={hostile.text}" in shlex.split(command)
+    metric = page.get_by_text(f"{hostile.result.best.best_value:.4f}"[:-1]).first.bounding_box()
+    assert metric["x"] + metric["width"] < page.viewport_size["width"]
     page.get_by_role("tab", name="Artifacts").click()
     page.get_by_text("report.html", exact=True).first.click()
     assert page.frame_locator("iframe").locator("#verdict").inner_text() == hostile.result.verdict
     assert page.evaluate("window.hacked") is None
 
 
+def test_the_report_is_served_only_for_a_sweep_and_only_under_this_machines_names(server, hostile, page):
+    page.goto(server.links["report"])
+    assert page.inner_text("h1") == hostile.name and page.inner_text("#verdict") == hostile.result.verdict
+    for name in ("other", "project", "%2e%2e", "mlflow.db"):
+        assert page.request.get(f"{server.address}/reports/{name}/report.html").status == 404
+    assert page.request.get(server.links["report"], headers={"Host": "other.example"}).status == 403
+
+
 def test_with_a_server_it_only_prints_the_link_even_to_an_experiment_with_no_record(server, hostile, page, tmp_path):
     own_tuner(hostile.dir)
     status, output = run("ui", "own", "--tracking-uri", server.address, cwd=tmp_path)
-    assert status == 0 and list(tmp_path.iterdir()) == []
+    assert status == 0 and list(tmp_path.iterdir()) == [] and "report" not in links_in(output)
     page.goto(links_in(output)["table"])
     assert ranked_rows(page, r"_\d$") == ["high_1", "mid_2", "low_0"]
 

@@ -61,7 +61,7 @@ def test_the_report_has_the_outcome_and_its_links_lead_to_each_sweeps(tmp_path):
     result = climb(tmp_path, bowl_ladder(name=name))
     report(name, str(tmp_path))
     page = BeautifulSoup((tmp_path / name / "report.html").read_text(), "html.parser")
-    assert (page.h1.text, page.find(id="verdict").text, page.b) == (name, result.verdict, None)
+    assert (page.h1.text, page.find(id="verdict").text, page.h1.b) == (name, result.verdict, None)
     drawn = {title.text for title in page.select("#forecast title")}
     assert f"target: {result.best.best_value:.4g}" in drawn and f"forecast: {result.forecast.value:.4g}" in drawn
     assert {f"step {n}: {step.best.best_value:.4g}" for n, step in enumerate(result.steps, 1)} <= drawn

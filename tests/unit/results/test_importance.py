@@ -1,15 +1,16 @@
 import math
 import random
+from collections import Counter
 
-import optuna
+import numpy as np
 import pytest
+from scipy import stats
 
 from latebloom.config.loop_settings import Goal
 from latebloom.config.space import Choice, Dimension, Range, Space
 from latebloom.results.importance import importances
 from latebloom.storage.events import Evaluated, TrialEnded
 from latebloom.storage.trial_state import TrialState
-from support.effort import lines_run
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -23,9 +24,9 @@ DIMENSIONS = (
 )
 
 
-def ranking(count, value, dimensions=DIMENSIONS, sign=1):
+def ranking(count, value, dimensions=DIMENSIONS, sign=1, seed=0):
     """Trials at random points, the best first. One whose `value(point)` is None has failed."""
-    draw = random.Random(0)
+    draw = random.Random(seed)
     trials = []
     for number in range(count):
         point = Space(dimensions).point(lambda dimension: dimension.distribution.at(draw.random()))
@@ -45,6 +46,10 @@ def bowl(point):
     return (math.log10(point["lr"]) + 2) ** 2
 
 
+def mattering(trials, dimensions=DIMENSIONS):
+    return [key for key, each in importances(trials, dimensions).items() if each.matters]
+
+
 @pytest.mark.parametrize(
     ("key", "value"),
     [
@@ -56,103 +61,99 @@ def bowl(point):
         ("dropout", lambda point: abs(point["dropout"] - 0.3)),
     ],
 )
-def test_the_one_value_that_matters_comes_first(key, value):
-    found = importances(ranking(200, value), DIMENSIONS)
-    assert found[key] > 0.8
-    assert list(found.values()) == sorted(found.values(), reverse=True)
-    assert sum(found.values()) == pytest.approx(1)
-    assert len(found) == len(DIMENSIONS)
+def test_the_one_value_that_matters_is_named_and_explains_nearly_all(key, value):
+    found = importances(ranking(100, value), DIMENSIONS)
+    assert next(iter(found)) == key and found[key].matters and 0.85 < found[key].share <= 1 + 1e-9
+    assert len(found) == len(DIMENSIONS) and all(each.share < 0.02 for other, each in found.items() if other != key)
 
 
-def test_a_deciding_choice_shows_in_a_small_search_wherever_it_is_listed():
+def test_where_nothing_matters_one_search_in_twenty_names_a_value_and_no_kind_of_value_is_favoured():
+    dimensions = (*DIMENSIONS[:3], Dimension("kind", Choice(tuple("abcdef"))))
+    noise = random.Random(0)
+    results = [importances(ranking(24, lambda _: noise.random(), dimensions, seed=n), dimensions) for n in range(200)]
+    assert sum(any(each.matters for each in found.values()) for found in results) <= 18
+    firsts = Counter(next(iter(found)) for found in results)
+    assert all(30 <= firsts[dimension.key] <= 70 for dimension in dimensions)
+
+
+def test_a_choices_chance_is_that_of_scipys_permutation_test():
+    dimensions = [Dimension("kind", Choice(("a", "b")))]
+    noise = random.Random(3)
+    trials = ranking(20, lambda point: noise.gauss(0.6 * (point["kind"] == "a"), 1), dimensions)
+    scores = stats.norm.ppf(np.arange(1, 21) / 21)
+    is_a = np.array([trial.point["kind"] == "a" for trial in trials])
+
+    def gap(a, b, axis):
+        return abs(a.mean(axis) - b.mean(axis))
+
+    expected = stats.permutation_test((scores[is_a], scores[~is_a]), gap, alternative="greater", rng=0).pvalue
+    assert 0.01 < expected < 0.9
+    assert importances(trials, dimensions)["kind"].chance == pytest.approx(expected, abs=0.04)
+
+
+def test_a_value_that_only_moves_with_one_that_matters_is_not_named():
+    """As when a sampler settles on both."""
+    noise = random.Random(0)
+    trials = ranking(80, lambda point: point["noise"] + noise.gauss(0, 0.05))
+    for trial in trials:
+        trial.point["lr"] = 10 ** (-4 * abs(trial.point["noise"] + noise.gauss(0, 0.15)))
+    assert mattering(trials) == ["noise"]
+    assert mattering(trials, DIMENSIONS[:1]) == ["lr"]
+
+
+def test_a_deciding_choice_shows_in_a_small_search():
     dimensions = (*DIMENSIONS, Dimension("kind", Choice(tuple("abcdef"))))
-    trials = ranking(24, lambda point: float(point["kind"] not in "af"), dimensions)
-    assert next(iter(importances(trials, dimensions))) == "kind"
+    assert mattering(ranking(24, lambda point: float(point["kind"] not in "af"), dimensions), dimensions) == ["kind"]
 
 
-def test_a_strong_effect_comes_before_a_weak_one_and_that_before_none():
-    found = importances(ranking(600, lambda point: bowl(point) + 1.5 * point["noise"]), DIMENSIONS)
-    assert list(found)[:2] == ["lr", "noise"]
-    assert found["lr"] + found["noise"] > 0.9
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_strong_effect_comes_before_a_weak_one_whichever_way_is_better(sign):
+    assert mattering(ranking(200, lambda point: bowl(point) + 1.5 * point["noise"], sign=sign))[:2] == ["lr", "noise"]
 
 
-@pytest.mark.parametrize(("sign", "key"), [(1, "lr"), (-1, "noise")])
-def test_only_the_best_quarter_counts_whichever_way_is_better(sign, key):
-    def lowest_by_lr_and_highest_by_noise(point):
-        if point["lr"] < 1.5e-3:
-            return -1
-        return point["noise"]
-
-    found = importances(ranking(300, lowest_by_lr_and_highest_by_noise, sign=sign), DIMENSIONS)
-    assert next(iter(found)) == key
-
-
-def test_too_little_to_compare_gives_nothing():
-    assert importances(ranking(8, bowl), DIMENSIONS)
-    assert importances(ranking(7, bowl), DIMENSIONS) == {}
-    assert importances(ranking(20, bowl), DIMENSIONS[:1]) == {}
-    assert importances(ranking(20, lambda _: 1.0), DIMENSIONS) == {}
-    assert importances(ranking(20, lambda _: None), DIMENSIONS) == {}
+def test_too_little_to_compare_is_not_tested():
+    assert importances(ranking(8, bowl), DIMENSIONS)["lr"].chance is not None
+    for trials in ([], ranking(7, bowl), ranking(20, lambda _: 1.0), ranking(20, lambda _: None)):
+        assert {each.chance for each in importances(trials, DIMENSIONS).values()} == {None}
 
 
 def test_the_order_of_tied_trials_is_no_effect():
     trials = ranking(200, lambda point: float(point["shape"] is None))
     trials.sort(key=lambda trial: (trial.best_value, trial.point["noise"]))
-    found = importances(trials, DIMENSIONS)
-    assert found["shape"] > 0.8 and found["noise"] < 0.05
+    assert mattering(trials) == ["shape"]
 
 
-@pytest.mark.parametrize("surviving", [0.1, 0.5])
-def test_failed_trials_are_not_in_the_top(surviving):
-    trials = ranking(200, lambda point: 1.0 if point["noise"] < surviving else None)
-    assert importances(trials, DIMENSIONS)["noise"] > 0.7
+def test_errors_are_traced_to_their_cause_and_hide_no_effect_on_the_metric():
+    found = importances(ranking(30, lambda point: bowl(point) if point["noise"] < 0.6 else None), DIMENSIONS)
+    assert [key for key, each in found.items() if each.matters] == ["lr"]
+    assert [key for key, each in found.items() if each.causes_errors] == ["noise"]
 
 
-def test_a_conditional_value_counts_as_far_as_the_best_trials_use_it():
+def test_a_conditional_value_is_judged_among_the_trials_that_have_it():
     dimensions = (
         Dimension("optimizer", Choice(("sgd", "adam"))),
         Dimension("momentum", Range(0, 1), when={"optimizer": ["sgd"]}),
         Dimension("beta", Range(0, 1), when={"optimizer": ["adam"]}),
-        Dimension("noise", Range(0, 1)),
     )
-    trials = ranking(200, lambda point: point["momentum"] if "momentum" in point else 2 + point["beta"], dimensions)
-    found = importances(trials, dimensions)
-    assert set(found) == {"optimizer", "momentum", "noise"}
-    assert min(found["optimizer"], found["momentum"]) > 0.2 and found["noise"] < 0.05
+    noise = random.Random(0)
+    trials = ranking(100, lambda point: point.get("momentum", 2 + noise.random()), dimensions)
+    assert mattering(trials, dimensions) == ["optimizer", "momentum"]
+    assert importances(trials, dimensions)["beta"].trials == sum("beta" in trial.point for trial in trials)
 
 
-def test_values_may_lie_on_or_beyond_an_edge_or_between_steps():
+def test_values_may_lie_on_or_beyond_an_edge_or_be_no_numbers():
     trials = ranking(40, bowl)
-    trials[0].point |= {"lr": 1e-4, "noise": 0, "layers": 1, "width": 8, "dropout": 0.55}
-    trials[1].point |= {"lr": 1, "noise": 1, "layers": 4, "width": 1024, "dropout": 0.123}
-    trials[2].point |= {"lr": 5, "noise": -1, "layers": 9, "width": 1, "dropout": 2}
-    assert sum(importances(trials, DIMENSIONS).values()) == pytest.approx(1)
+    trials[0].point |= {"noise": 0, "layers": 1, "width": 0, "dropout": None}
+    trials[1].point |= {"noise": -1e308, "layers": 9, "width": 10**30, "dropout": 0.123, "shape": "other"}
+    assert mattering(trials) == ["lr"]
 
 
-def test_values_that_cannot_vary_have_no_importance():
+def test_values_that_cannot_vary_are_not_tested():
     fixed = (Dimension("only", Choice((1,))), Dimension("narrow", Range(2, 2)))
     results = iter(range(20))
-    assert importances(ranking(20, lambda _: next(results), fixed), fixed) == {}
+    assert {each.chance for each in importances(ranking(20, lambda _: next(results), fixed), fixed).values()} == {None}
 
 
-def test_optuna_says_nothing_and_keeps_its_verbosity(caplog):
-    trials = ranking(8, bowl)
-    for trial in trials[1:]:
-        del trial.point["noise"]  # Optuna warns of a value that only one trial has.
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.enable_propagation()
-    try:
-        assert importances(trials, DIMENSIONS)
-    finally:
-        optuna.logging.disable_propagation()
-    assert caplog.records == []
-    assert optuna.logging.get_verbosity() == verbosity
-
-
-@pytest.mark.slow
-def test_work_levels_off_beyond_2000_trials():
-    many = ranking(2000, bowl, DIMENSIONS[:2])
-    more = ranking(8000, bowl, DIMENSIONS[:2])
-    assert importances(more, DIMENSIONS[:2])["lr"] > 0.9
-    work = [lines_run(lambda trials=trials: importances(trials, DIMENSIONS[:2])) for trials in (many, more)]
-    assert work[1] < 1.5 * work[0]
+def test_a_large_search_is_sampled_and_gives_the_same_answer():
+    found = importances(ranking(5000, bowl, DIMENSIONS[:2]), DIMENSIONS[:2])
+    assert found["lr"].share > 0.9 and found["lr"].trials == 5000

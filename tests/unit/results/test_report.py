@@ -12,101 +12,20 @@ from xml.etree import ElementTree
 
 import matplotlib
 import pytest
+from bs4 import BeautifulSoup
 
-import latebloom as lb
-from latebloom.results.importance import importances
 from latebloom.results.report.axis import Axis
 from latebloom.results.report.page import render, write_report
-from latebloom.results.warnings import searched_dimensions
 from latebloom.storage.events import (
     BaselinesScored,
-    Evaluated,
-    SweepOpened,
     TrialEnded,
-    TrialPaused,
     TrialSampled,
 )
-from latebloom.storage.state import SweepState
-from latebloom.storage.store import Store
 from support.commands import run, write_sweep
 from support.effort import lines_run
+from support.reports import PARAMS, add, bowl, charts, dots, in_turn, invented, lines, plot_area, texts
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
-
-PARAMS = {"lr": {"loguniform": [1e-4, 1]}, "noise": {"uniform": [0, 1]}, "shape": {"choice": [[1], [1, 2], None]}}
-
-
-def invented(folder, trials, epochs, value, params=PARAMS, metrics=("val/loss", "full_train/loss"), mode="min"):
-    """A sweep in memory in which a trial's metrics are `value(point, epoch)`. Each pauses at epoch 2."""
-    sweep = lb.Sweep(name="s", task="t.py:T", metric=metrics[0], mode=mode, params=params, loop={"epochs": epochs})
-    state = SweepState(Store(folder))
-    draw = random.Random(0)
-    add(state, SweepOpened, id="x", sweep=sweep.recorded(), task={}, environment={"versions": {}, "git": None})
-    for number in range(trials):
-        name = f"t{number:04d}"
-        point = sweep.space.point(lambda dimension: dimension.distribution.at(draw.random()))
-        add(state, TrialSampled, trial=name, point=point, origin="sampler", rerun_of=None, **sweep.configuration(point))
-        for epoch in range(1, epochs + 1):
-            values = dict.fromkeys(metrics, value(point, epoch))
-            add(state, Evaluated, trial=name, epoch=epoch, step=epoch, samples=epoch, seconds=0.1, metrics=values)
-            if epoch == 2:
-                add(state, TrialPaused, trial=name, detail="")
-        add(state, TrialEnded, trial=name, reason="max_epochs", detail="it reached the horizon.")
-    return state
-
-
-def add(state, kind, **fields):
-    state.apply(kind(time=state.updated + 1, **fields))
-
-
-def bowl(point, epoch):
-    return (math.log10(point["params.lr"]) + 2) ** 2 + 1 / epoch
-
-
-def in_turn(*values):
-    """A metric that takes these values, evaluation after evaluation."""
-    remaining = iter(values)
-    return lambda *_: next(remaining)
-
-
-def charts(page, section=None):
-    if section:
-        page = page.partition(f'<section id="{section}">')[2].partition("</section>")[0]
-    return [ElementTree.fromstring(svg) for svg in re.findall(r'<svg class="chart".*?</svg>', page, re.DOTALL)]
-
-
-def coordinates(path):
-    numbers = [float(number) for number in re.findall(r"-?[\d.]+", path.attrib["d"])]
-    return list(zip(numbers[::2], numbers[1::2], strict=True))
-
-
-def lines(chart, role):
-    """Each line's tooltip and points, in the order of drawing."""
-    marks = chart.findall(f".//g[@class='{role}']/g")
-    return [(mark.findtext("title"), coordinates(mark.find("path"))) for mark in marks]
-
-
-def dots(chart, role):
-    """Each dot's centre by its tooltip. Matplotlib either refers to a shared circle or writes one out."""
-    centres = {}
-    for mark in chart.findall(f".//g[@class='{role}']//g[title]"):
-        if (use := mark.find("use")) is not None:
-            centre = (float(use.attrib["x"]), float(use.attrib["y"]))
-        else:
-            xs, ys = zip(*coordinates(mark.find("path")), strict=True)
-            centre = ((min(xs) + max(xs)) / 2, (min(ys) + max(ys)) / 2)
-        centres[mark.findtext("title")] = centre
-    return centres
-
-
-def plot_area(chart):
-    """Its top and bottom, counted downwards."""
-    area = chart.find(".//clipPath/rect").attrib
-    return float(area["y"]), float(area["y"]) + float(area["height"])
-
-
-def texts(chart):
-    return [text.text for text in chart.iter("text")]
 
 
 def test_the_winners_curve_is_drawn_through_its_values_with_its_pause(tmp_path):
@@ -156,7 +75,7 @@ def test_a_baseline_is_a_level_line_at_its_value(tmp_path):
 @pytest.mark.parametrize(("mode", "sign"), [("min", 1), ("max", -1)])
 def test_outliers_and_failures_sit_at_the_worse_edge_and_flatten_nothing(tmp_path, mode, sign):
     values = [sign * value for value in (*range(10, 22), 1e9, 15)]
-    state = invented(tmp_path, 14, 1, in_turn(*values), mode=mode)
+    state = invented(tmp_path, 14, 1, in_turn(*values), {"lr": PARAMS["lr"]}, mode=mode)
     add(state, TrialEnded, trial="t0013", reason="error", detail="it raised.")
     chart = charts(render(state), "parameters")[0]
     top, bottom = plot_area(chart)
@@ -280,13 +199,11 @@ def test_another_process_renders_the_same_bytes_and_has_nothing_left_to_import(t
     script = """
 import pathlib, pickle, sys
 from latebloom.results.report import page
-assert "optuna" not in sys.modules
-import optuna.importance
 state = pickle.loads(pathlib.Path("state.pickle").read_bytes())
 loaded = set(sys.modules)
 assert page.write_report(state) is None
 assert set(sys.modules) == loaded, set(sys.modules) - loaded
-assert "matplotlib.pyplot" not in loaded
+assert not {"matplotlib.pyplot", "optuna"} & loaded
 """
     environment = os.environ | {"PYTHONHASHSEED": "7"}
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
@@ -298,7 +215,6 @@ assert "matplotlib.pyplot" not in loaded
 def test_a_report_on_2000_trials_takes_no_more_work_for_each(tmp_path):
     few = invented(tmp_path, 200, 20, bowl)
     many = invented(tmp_path, 2000, 20, bowl)
-    render(few)  # Importing Optuna is not part of the work.
     assert lines_run(lambda: render(many)) < 5 * lines_run(lambda: render(few))
 
 
@@ -327,25 +243,28 @@ def test_the_command_writes_it_again_and_names_a_wrong_sweep(hostile):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("width", [650, 1300])
+@pytest.mark.parametrize("width", [390, 1280])
 def test_a_browser_finds_the_answers_and_hostile_text_stays_text(hostile, page, width):
     page.set_viewport_size({"width": width, "height": 900})
     page.goto((hostile.dir / hostile.name / "report.html").as_uri())
     result = hostile.result
     assert page.inner_text("h1") == hostile.name and page.inner_text("#verdict") == result.verdict
     assert page.locator(".trials td:nth-child(2)").all_inner_texts() == [trial.name for trial in result.trials]
-    assert result.best.checkpoint in page.inner_text("dl")
+    assert result.best.checkpoint in page.inner_text("#winner")
     words = shlex.split(page.inner_text("#command"))
     assert f"params.note={hostile.text}" in words and f"params.lr={result.best.params['lr']}" in words
     assert page.locator("#ranking .interval").last.bounding_box()["width"] > 1
     assert "baseline <b>zero" in page.inner_text("#ranking")
     assert page.locator("#curves .chart").first.locator(".curve").last.bounding_box()["width"] > 200
     assert page.locator("#curves .pause").last.bounding_box()["width"] > 5
-    assert min(text.bounding_box()["height"] for text in page.locator(".chart text").all() if text.text_content()) > 10
-    assert page.locator("#importance tr").count() == page.locator("#parameters .chart").count() == 2
+    sizes = "texts => texts.map(text => parseFloat(getComputedStyle(text).fontSize) * text.getScreenCTM().a)"
+    assert min(page.locator(".chart text").evaluate_all(sizes)) >= 11
+    assert page.locator(".parameter").count() == page.locator("#parameters .chart").count() == 2
     assert page.locator("#compute .curve").is_visible()
-    assert f"ValueError: {hostile.text}" in page.inner_text("#endings")
-    assert page.locator("img, script, a, b, u, h1 i").count() == 0 and page.evaluate("window.hacked") is None
+    assert f"ValueError: {hostile.text}" in page.inner_text("#errors")
+    assert (
+        page.locator("img, script, a, :not(.key) > b, u, h1 i").count() == 0 and page.evaluate("window.hacked") is None
+    )
     assert page.evaluate("document.documentElement.scrollWidth") <= width and page.blocked == []
 
 
@@ -370,5 +289,53 @@ def test_values_without_bounds_fill_their_charts_and_are_ranked_by_importance(tm
         across = [x for x, _ in dots(chart, "trial").values()]
         assert max(across) - min(across) > 0.7 * float(chart.find(".//clipPath/rect").attrib["width"])
     assert len(drawn) == len(params)
-    ranking = sorted(state.trials.values(), key=lambda trial: trial.best_value)
-    assert next(iter(importances(ranking, searched_dimensions(state)))) == "params.lr"
+    assert re.findall(r'"parameter matters">\s*<h3>(\w+)', render(state)) == ["lr"]
+
+
+def test_every_value_of_a_choice_is_named_at_its_own_dots(tmp_path):
+    names = [f"organisation/a-rather-long-family-of-models-size-{size}-uncased-and-distilled-v2" for size in "abcdefg"]
+    params = {"model": {"choice": names}}
+    state = invented(tmp_path, 40, 1, lambda point, _: 1.0 + names.index(point["params.model"]), params)
+    (chart,) = charts(render(state), "parameters")
+    labels = {text.text: float(text.attrib["y"]) for text in chart.iter("text") if "size-" in (text.text or "")}
+    assert len(labels) == len(names)
+    for tooltip, (_, height) in dots(chart, "trial").items():
+        above = max((label for label in labels if labels[label] < height), key=labels.get)
+        assert re.search(r"size-\w", above)[0] in state.trials[tooltip[:5]].params["model"]
+
+
+def test_two_choices_with_long_names_are_drawn_against_each_other_with_a_key(tmp_path):
+    params = {key: {"choice": [f"{key} with a very long name, number {n}" for n in range(5)]} for key in ("a", "bb")}
+    state = invented(tmp_path, 60, 1, lambda point, _: 1.0 + sum(int(each[-1]) for each in point.values()), params)
+    page = render(state)
+    (chart,) = charts(page, "pair")
+    key = re.findall("<li>(.*?)</li>", page.partition('id="pair"')[2].partition("</section>")[0])
+    assert key == params["a"]["choice"] and set(params["bb"]["choice"]) <= set(texts(chart))
+    ticks = {text.text: float(text.attrib["x"]) for text in chart.iter("text") if (text.text or "").isdigit()}
+    for tooltip, (across, _) in dots(chart, "trial").items():
+        nearest = min(ticks, key=lambda tick: abs(ticks[tick] - across))
+        assert key[int(nearest) - 1] == state.trials[tooltip[:5]].params["a"]
+
+
+def test_an_accuracy_is_never_on_a_log_axis_and_a_loss_may_be(tmp_path):
+    def wide(point, epoch):
+        return point["params.lr"] ** 0.5 * epoch / 3
+
+    accuracy = charts(render(invented(tmp_path, 12, 3, wide, metrics=["val/accuracy"], mode="max")))
+    assert not [text for chart in accuracy for text in texts(chart) if re.search("accuracy.*log", text or "")]
+    loss = charts(render(invented(tmp_path, 12, 3, wide, metrics=["val/loss"])))
+    assert all(any(re.search("loss.*log", text or "") for text in texts(chart)) for chart in loss[1:3])
+
+
+def test_errors_that_differ_in_a_number_are_one_and_each_names_its_trials_reruns_too(tmp_path):
+    state = invented(tmp_path, 14, 1, bowl)
+    add(state, TrialSampled, trial="t0013-s1", point={}, params={}, loop={}, origin="confirm", rerun_of="t0013")
+    for number in range(11):
+        add(state, TrialEnded, trial=f"t{number:04d}", reason="error", detail=f"cannot allocate {number}.5 GiB")
+    traceback = 'Traceback\n  File "task.py", line 3\nKeyError: rare'
+    add(state, TrialEnded, trial="t0011", reason="error", detail="KeyError: rare", traceback=traceback)
+    add(state, TrialEnded, trial="t0013-s1", reason="error", detail="OSError: only on a fresh seed")
+    common, rare, rerun = (each.text for each in BeautifulSoup(render(state), "html.parser").select(".error"))
+    assert re.findall(r"t\d{4}", common.partition("'s ")[0])[:11] == [f"t{number:04d}" for number in range(11)]
+    assert "t0011's traceback" in rare and traceback in rare
+    assert "t0013-s1: OSError: only on a fresh seed" in rerun

@@ -57,8 +57,8 @@ def test_seconds_decide_nothing_for_a_fixed_number_of_trials(budget):
 def test_a_place_is_multiplied_by_the_time_of_an_epoch_and_status_says_so():
     scheduler = at_first_rung({"slow": (1.0, 2.5), "second": (2.0, 1.0), "third": (3.0, 1.0), "nan": (math.nan, 1e-6)})
     assert scheduler.choose(RemainingBudget(None, 1000, 1)) == Job("second", 2)
-    assert scheduler.why_paused("slow").startswith("ranked 2 of 4 at epoch 1 by value, weighed by the time")
-    assert scheduler.why_paused("nan").startswith("ranked 4 of 4")
+    assert scheduler.why_paused("slow").startswith("at epoch 1 it ranked 2 of 4 (counting its time per epoch)")
+    assert scheduler.why_paused("nan").startswith("at epoch 1 it ranked 4 of 4")
 
 
 @pytest.mark.parametrize(("seconds", "chosen"), [(1.0, NewTrial(1)), (100.0, Job("leader", 2))])

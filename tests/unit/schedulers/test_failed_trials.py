@@ -31,11 +31,11 @@ def crash(scheduler, *trials):
 
 def test_the_findings_never_call_a_failed_trial_the_best():
     scheduler = trained(8, {"a": [2.0, 1.0], "b": [3.0, 2.0], "c": [4.0, 3.0]})
-    assert "is a, which ranked 1 of 3" in scheduler.findings()
+    assert "a, which later had the best value, ranked 1 of 3" in scheduler.findings()
     crash(scheduler, "a")
-    assert "is b, which ranked 2 of 3" in scheduler.findings()
+    assert "b, which later had the best value, ranked 2 of 3" in scheduler.findings()
     crash(scheduler, "b", "c")
-    assert scheduler.findings() == "Rank at epoch 1 proved wrong by epoch 2 for 0 of 3 pairs of trials (0%)."
+    assert scheduler.findings().endswith("(0%), the one that was ahead at epoch 1 was behind at epoch 2.")
 
 
 @pytest.mark.parametrize("last", [0.5, math.nan])
@@ -61,7 +61,7 @@ def test_a_closing_place_goes_to_the_next_however_the_trial_fails(seen):
         scheduler.observe("a", epoch, value, None)
     crash(scheduler, "a")
     assert [scheduler.choose(CLOSING) for _ in range(2)] == [Job("c", 4), None]
-    assert scheduler.why_paused("d") == "ranked 3 of 4 at epoch 2 by value and trend; 2 went on"
+    assert scheduler.why_paused("d") == "at epoch 2 it ranked 3 of 4 (counting its trend), and 2 trained further"
 
 
 def test_a_replay_finishes_a_sound_trial_when_the_best_diverges_at_the_horizon():

@@ -79,8 +79,9 @@ def test_disagreement_with_training_is_reported():
     assert "Training and validation disagreed" in kept(memorising(), budget=8).findings()
     assert "Most trials got worse" in kept(memorising(with_train=False), budget=8).findings()
     assert re.fullmatch(
-        r"Rank at epoch 1 proved wrong by epoch \d+ for 0 of \d+ pairs of trials \(0%\)\. "
-        r"The best of the trials that reached epoch 2 is \d+, which ranked 1 of \d+ at epoch 1\.",
+        r"Early results: in 0 of \d+ pairs of trials \(0%\), the one that was ahead at epoch 1 "
+        r"was behind at epoch \d+\. "
+        r"\d+, which later had the best value, ranked 1 of \d+ at epoch 1\.",
         kept(steady(), budget=8).findings(),
     )
 
@@ -139,8 +140,8 @@ def paused_at_first_rung(values, horizon=2):
 def test_a_paused_trial_is_told_its_rank():
     scheduler = paused_at_first_rung({"a": 4.0, "b": 1.0, "c": float("nan"), "d": 2.0})
     assert [scheduler.choose(RemainingBudget(0, None, 1)) for _ in range(3)] == [Job("b", 2), Job("d", 2), None]
-    assert scheduler.why_paused("a") == "ranked 3 of 4 at epoch 1 by value; 2 went on"
-    assert "ranked 4 of 4 at epoch 1 by a value that is not finite" in scheduler.why_paused("c")
+    assert scheduler.why_paused("a") == "at epoch 1 it ranked 3 of 4, and 2 trained further"
+    assert "at epoch 1 it ranked 4 of 4 (its value was not finite)" in scheduler.why_paused("c")
 
 
 def test_the_place_of_a_trial_that_fails_goes_to_the_next():

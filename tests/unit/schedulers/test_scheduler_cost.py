@@ -49,7 +49,7 @@ def test_findings_count_the_pairs_that_a_look_at_each_would():
     scheduler, values = searched(80)
     finished = [curve for curve in values.values() if len(curve) == 2]
     pairs = [(a, b) for a, b in itertools.permutations(finished, 2) if a[0] < b[0]]
-    assert f"for {sum(a[1] > b[1] for a, b in pairs)} of {len(pairs)} pairs" in scheduler.findings()
+    assert f"in {sum(a[1] > b[1] for a, b in pairs)} of {len(pairs)} pairs" in scheduler.findings()
 
 
 def test_findings_take_memory_by_the_trial_and_not_by_the_pair():

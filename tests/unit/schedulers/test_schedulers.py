@@ -183,7 +183,7 @@ def test_asha_stops_the_trials_that_rays_scheduler_stops_when_it_sees_every_epoc
         results = ({"epoch": epoch, "value": driver.value(name, epoch)} for epoch in range(1, 51))
         stopped[name] = next(r["epoch"] for r in results if peer.on_trial_result(None, trial, r) == "STOP")
     assert driver.epoch == stopped
-    assert all(why.startswith("ranked ") for why in driver.pruned.values())
+    assert all(" it ranked " in why for why in driver.pruned.values())
 
 
 @pytest.mark.parametrize("name", ["asha", "median"])

@@ -121,7 +121,7 @@ def test_a_key_without_effect_is_pointed_out_and_close_means_tie(tmp_path):
     result = search_function(tmp_path, code, {"x": {"grid": [0, 1, 2]}}, search=search)
 
     assert result.verdict.startswith("A tie: t0001")
-    assert result.verdict.endswith("cannot be told from t0002.")
+    assert result.verdict.endswith("chance can explain its lead over t0002.")
     (warning,) = [text for text in result.warnings if "averaged" in text]
     assert warning.startswith("params.seed is averaged over") and "loop.seed" in warning
 

@@ -10,10 +10,9 @@ import pytest
 import latebloom as lb
 from latebloom.cli.check import check
 from latebloom.config.sweep_file import one_configuration, read_sweep
-from latebloom.results.importance import importances
-from latebloom.results.report.charts import effects
+from latebloom.results.parameters import findings
+from latebloom.results.report.parameter_charts import effects
 from latebloom.results.selection import reproduce_command, select_winner
-from latebloom.results.warnings import searched_dimensions
 from latebloom.search.advice import opening_notes
 from latebloom.search.points import PointSource
 from latebloom.search.resume import refuse_incomparable
@@ -149,9 +148,11 @@ def test_trials_outside_the_space_can_win_and_are_charted():
     selection = select_winner(run_on_paper(narrowed, state, loss))
     assert selection.winner.params["x"] == min((x for (x,) in used(state, "x")), key=abs)
     assert ["outside it now: params.x=" in warning for warning in selection.warnings] == [True]
-    dimensions = searched_dimensions(state)
-    assert next(iter(importances(selection.ranking, dimensions))) == "params.x"
-    assert [chart.count("t00") for chart in effects(state, selection, dimensions)] == [30, 10, 30]
+    found = findings(state, selection)
+    assert found[0].name == "x" and found[0].importance.matters
+    dots = {each.name: chart.count("t00") for each, chart in zip(found, effects(state, selection, found), strict=True)}
+    assert dots == {"x": 30, "y": 30, "loop.clip_norm": 10}
+    assert next(each.advice for each in found if each.name == "y") == "It is no longer searched."
 
 
 def write_sweep(folder, params, **keys):

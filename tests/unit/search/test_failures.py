@@ -214,7 +214,7 @@ def test_a_lasting_error_in_reruns_costs_no_win_and_the_next_run_mends_it(tmp_pa
     search_locally(tmp_path, sweep, intercept=failing_reruns(reruns, 100))
     result = lb.load("s", tmp_path)
     assert result.best.name == "t0001"
-    assert f"{', '.join(reruns)} failed with an error" in result.verdict and "OSError: stale" in result.verdict
+    assert f"{reruns[-1]} failed with an error" in result.verdict and "OSError: stale" in result.verdict
     search_locally(tmp_path, sweep)
     assert None not in lb.load("s", tmp_path).finalists[0].values
 

@@ -99,9 +99,9 @@ def test_older_checkpoints_go_first_and_then_the_trials_least_likely_to_go_on(tm
     emptied = [trial for trial in state.trials.values() if not trial.checkpoints]
     assert emptied and all(trial.status.value == "paused" for trial in emptied)
     for trial in emptied:
-        place = int(trial.detail.split()[1])
+        place = int(trial.detail.split()[5])
         rivals = [other for other in state.trials.values() if other.epochs == trial.epochs and other.checkpoints]
-        assert all(int(other.detail.split()[1]) < place for other in rivals)
+        assert all(int(other.detail.split()[5]) < place for other in rivals)
 
 
 def validation_loss(model):

@@ -1,0 +1,180 @@
+"""What the report says of each parameter, and the pictures of folds, changed spaces and comparisons."""
+
+import math
+import random
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+from bs4 import BeautifulSoup
+
+import latebloom as lb
+from latebloom.cli.compare import compare
+from latebloom.config.sweep_file import read_sweep
+from latebloom.results.labels import distinct_labels
+from latebloom.results.parameters import findings, summary
+from latebloom.results.report.page import render
+from latebloom.results.selection import select_winner
+from support.reports import bowl, charts, coordinates, dots, invented, lines
+from support.searches import search_locally
+
+
+def found_in(state):
+    return {each.name: each for each in findings(state, select_winner(state))}
+
+
+def test_the_range_that_did_well_is_that_of_the_best_quarter_and_is_shaded(tmp_path):
+    state = invented(tmp_path, 40, 1, bowl)
+    best = sorted(state.trials.values(), key=lambda trial: trial.best_value)[:10]
+    rates = sorted(trial.params["lr"] for trial in best)
+    found = found_in(state)
+    assert found["lr"].did_well == [f"{rates[0]:.4g} to {rates[-1]:.4g} (median {rates[4]:.4g})"]
+    assert found["lr"].mattered.startswith("Yes") and found["lr"].advice.startswith("Keep the range")
+    assert found["noise"].mattered.startswith("No clear effect") and found["noise"].widening is None
+    assert summary(state, select_winner(state)) == [
+        f"lr mattered beyond chance. In the best 10 trials it is {found['lr'].did_well[0]}."
+    ]
+
+    chart = charts(render(state), "parameters")[0]
+    edges = [x for x, _ in coordinates(chart.find(".//g[@class='band']/path"))]
+    across = [x for tooltip, (x, _) in dots(chart, "trial").items() if state.trials[tooltip[:5]] in best]
+    assert (min(edges), max(edges)) == pytest.approx((min(across), max(across)), abs=0.3)
+
+
+def test_a_choice_lists_its_good_values_with_their_counts(tmp_path):
+    params = {"kind": {"choice": ["a", "b", "c", "d"]}, "noise": {"uniform": [0, 1]}}
+    state = invented(
+        tmp_path, 40, 1, lambda point, _: 9 * (point["params.kind"] != "c") + point["params.noise"], params
+    )
+    tried = sum(trial.params["kind"] == "c" for trial in state.trials.values())
+    assert found_in(state)["kind"].did_well[0] == f"c ({min(tried, 10)} of its {tried} trials)"
+
+
+@pytest.mark.parametrize(("optimum", "edge"), [(1e3, "upper"), (1e-7, "lower")])
+def test_a_range_that_ends_too_soon_gets_the_command_that_widens_it(tmp_path, optimum, edge):
+    noise = random.Random(5)
+    params = {"lr": {"loguniform": [1e-4, 1]}}
+    state = invented(
+        tmp_path, 60, 1, lambda point, _: abs(math.log(point["params.lr"] / optimum)) + noise.random(), params
+    )
+    assert found_in(state)["lr"].advice.startswith("Widen it") and edge in found_in(state)["lr"].advice
+    command = BeautifulSoup(render(state), "html.parser").select_one(".parameter .command").text
+    words = shlex.split(command)
+    assert words[:3] == ["latebloom", "run", "sweep.yaml"]
+    before = lb.Sweep(name="s", task="t.py:T", params=params, loop={"epochs": 1})
+    wider = read_sweep(before, words[3 : words.index("--dir")])
+    (dimension,) = wider.space.dimensions
+    assert (dimension.distribution.low, dimension.distribution.high) == ((1e-4, 10) if edge == "upper" else (1e-5, 1))
+    assert wider.search.trials > 60
+
+
+def test_the_best_trials_crowding_an_edge_is_enough_though_the_winner_is_not_at_it(tmp_path):
+    results = iter([-9.0])
+    params = {"x": {"uniform": [0, 1]}}
+    state = invented(tmp_path, 80, 1, lambda point, _: next(results, -point["params.x"]), params)
+    assert select_winner(state).winner.params["x"] < 0.9 and select_winner(state).warnings == []
+    assert found_in(state)["x"].advice == "Widen it: the best trials crowd its upper edge."
+
+
+def test_the_two_that_matter_are_drawn_against_each_other_if_trials_have_both(tmp_path):
+    params = {
+        "kind": {"choice": ["p", "q"]},
+        "first": {"uniform": [0, 1], "when": {"kind": "p"}},
+        "second": {"uniform": [0, 1], "when": {"kind": "q"}},
+        "third": {"uniform": [0, 1]},
+    }
+
+    def loss(point, _):
+        return point.get("params.first", point.get("params.second")) + 0.4 * point["params.third"]
+
+    state = invented(tmp_path, 120, 1, loss, params)
+    assert set(list(found_in(state))[:2]) == {"first", "second"}
+    (chart,) = charts(render(state), "pair")
+    strongest = next(iter(found_in(state)))
+    assert chart.attrib["aria-label"] == f"third {strongest}"
+    drawn = {tooltip[:5]: place for tooltip, place in dots(chart, "trial").items()}
+    having = [trial for trial in state.trials.values() if strongest in trial.params]
+    assert sorted(drawn, key=lambda name: drawn[name][0])[-1] == max(having, key=lambda t: t.params[strongest]).name
+    assert sorted(drawn, key=lambda name: drawn[name][1])[0] == max(having, key=lambda t: t.params["third"]).name
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_different_values_never_share_a_label(seed):
+    draw = random.Random(seed)
+    stem = "".join(draw.choices("ab-/", k=draw.randint(0, 120)))
+    texts = {stem[:place] + draw.choice("xyz") + stem[place:] for place in draw.choices(range(len(stem) + 1), k=8)}
+    values = [*sorted(texts), 1, "1", 1.0, True, None, "null", 0.99991, 0.99992, [1], "[1]"]
+    labels = distinct_labels(values, 24)
+    assert len(set(labels)) == len(values) and max(map(len, labels)) <= 24 + len(" #18")
+    assert {"0.99991", "0.99992", "True"} <= set(labels)
+
+
+def bent(trial):
+    return 1 + (trial.params["x"] - 1.2) ** 2 + 0.1 * trial.params.get("fold", 0) + trial.seed % 7 / 100
+
+
+def searched(folder, name="s", high=1, **search):
+    sweep = lb.Sweep(name=name, task=bent, params={"x": {"uniform": [0, high]}}, search={"trials": 6, **search})
+    return search_locally(folder, sweep).state
+
+
+def test_each_leader_has_a_line_through_its_folds(tmp_path):
+    state = searched(tmp_path, average_over={"fold": [0, 1, 2]})
+    (chart,) = charts(render(state), "folds")
+    winner = select_winner(state).winner
+    assert {f"{run.name}: {run.best_value:.4g}" for run in winner.members} <= dots(chart, "run").keys()
+    name, points = lines(chart, "curve")[-1]
+    assert name == winner.name and len(points) == 3 and points[0][1] > points[1][1] > points[2][1]
+
+
+def test_a_changed_space_is_told_and_each_trial_lies_in_the_range_of_its_time(tmp_path):
+    assert 'id="changes"' not in render(searched(tmp_path))
+    searched(tmp_path, trials=8)
+    page = render(searched(tmp_path, high=3, trials=20))
+    assert "After trial 8: x was {uniform: [0, 1]} and is now {uniform: [0, 3]}." in page
+    (chart,) = charts(page, "changes")
+    boxes = [list(zip(*coordinates(path), strict=True)) for path in chart.findall(".//g[@class='band']/path")]
+    assert max(boxes[1][1]) - min(boxes[1][1]) == pytest.approx(3 * (max(boxes[0][1]) - min(boxes[0][1])), rel=0.01)
+    for tooltip, (x, y) in dots(chart, "trial").items():
+        across, up = boxes[int(tooltip[1:5]) > 8]
+        assert min(across) < x < max(across) and min(up) <= y <= max(up)
+
+
+def test_compare_writes_a_page_with_its_verdict_both_curves_and_the_paired_seeds(tmp_path, capsys):
+    confirm = {"top": 1, "seeds": 4}
+    states = searched(tmp_path, "<b>a", confirm=confirm), searched(tmp_path, "b", high=0.3, confirm=confirm)
+    compare("<b>a", "b", str(tmp_path), by="epochs")
+    *printed, last = capsys.readouterr().out.splitlines()
+    assert last == f"Charts: {tmp_path}/<b>a/against-b.html"
+    text = (tmp_path / "<b>a/against-b.html").read_text()
+    page = BeautifulSoup(text, "html.parser")
+    assert page.find(id="verdict").text in printed and page.h1.text == "<b>a against b"
+    assert [name for name, _ in lines(charts(text, "race")[0], "curve")] == ["<b>a", "b"]
+    (repeats,) = charts(text, "repeats")
+    assert len(lines(repeats, "paired")) == 4
+    means = {f"mean: {select_winner(state).finalists[0].interval.mean:.4g}" for state in states}
+    assert dots(repeats, "value").keys() == means
+
+
+def lucky(trial):
+    """A larger x is better on the search's seed, and worse on every other."""
+    x = trial.params["x"]
+    for _ in trial.epochs(model=torch.nn.Linear(1, 1)):
+        trial.report({"val/loss": 10 - x if trial.name.count("-") == 0 else x + trial.seed % 7 / 100})
+
+
+def test_a_former_finalist_stays_in_the_table_and_wins_if_its_reruns_are_the_best(tmp_path):
+    def search(values, epochs=1, seeds=3):
+        keys = {"search": {"confirm": {"top": 2, "seeds": seeds}, "scheduler": "none"}, "keep": {"trials": 1}}
+        sweep = lb.Sweep(name="s", task=lucky, params={"x": {"grid": values}}, loop={"epochs": epochs}, **keys)
+        search_locally(tmp_path, sweep)
+        result = lb.load("s", tmp_path)
+        by_name = {trial.name: trial.params["x"] for trial in result.trials}
+        return result, [by_name[finalist.trial] for finalist in result.finalists]
+
+    assert search([1, 2])[1] == [1, 2]
+    result, finalists = search([1, 2, 3, 4])
+    assert finalists == [1, 2, 3, 4] and result.best.params["x"] == 1 and Path(result.best.checkpoint).is_dir()
+    assert found_in(result._state)["x"].did_well[0].startswith("4 ")  # by the search's own values
+    assert search([1, 2, 3, 4], seeds=4)[1] == [3, 4]  # Only the finalists of today get the fourth seed.
