@@ -20,7 +20,7 @@ def time_left(progress: Progress | None) -> str | None:
     if progress is None or progress.seconds_left is None:
         return None
     seconds = progress.seconds_left - max(time.time() - progress.time, 0)
-    return "Nearly done." if seconds < 3 else f"About {format_duration(seconds)} left."
+    return "A few seconds left." if seconds < 5 else f"About {format_duration(seconds)} left."
 
 
 def spending(state: SweepState, progress: Progress | None) -> list[Spending]:

@@ -68,7 +68,8 @@ class TimeLeft:
             counts.popleft()
         if len(counts) < 2:
             return None
-        (then, before), (latest, _) = counts[0], counts[-1]
+        then, before = counts[0]
+        latest = max(counts[-1][0], now - self._epoch_seconds())  # An epoch that is overdue slows the pace.
         # Long epochs of several workers end at about the same time, which would look like a burst of speed.
         return max((latest - then) / (count - before), self._epoch_seconds() / workers)
 

@@ -6,14 +6,14 @@ import shutil
 from contextlib import suppress
 
 from latebloom.errors import InputError
-from latebloom.storage import ladder, lease, record_files, requests
+from latebloom.storage import ladder, lease, progress, record_files, requests
 from latebloom.storage.frozen_files import FROZEN
 from latebloom.storage.state import MODEL
 from latebloom.storage.store import Store
 
 _MARK = ".deleting"  # empty, so that a full disk takes it
-_OURS = ("trials", FROZEN, MODEL, requests.FOLDER, "report.html", "trials.parquet", "metrics.parquet")
-_DRAFT = re.compile(r"\.[0-9a-f]{32}\.part|\.probe-[0-9a-f]{32}")
+_OURS = ("trials", FROZEN, MODEL, requests.FOLDER, progress.FILE, "report.html", "trials.parquet", "metrics.parquet")
+_DRAFT_OR_COMPARISON = re.compile(r"\.[0-9a-f]{32}\.part|\.probe-[0-9a-f]{32}|against-.+\.html")
 _RECORD_FILE = re.compile(r"\d{8,}\.jsonl")
 
 
@@ -34,7 +34,7 @@ def refuse_half_deleted(folder: Store) -> None:
 def remove_files(folder: Store) -> None:
     """Hold the lease. A link is removed, and what it points to stays. Raises OSError."""
     folder.write(_MARK, b"", durable=True)
-    for name in [*_OURS, *filter(_DRAFT.fullmatch, folder.names()), record_files.FOLDER, ladder.FILE]:
+    for name in [*_OURS, *filter(_DRAFT_OR_COMPARISON.fullmatch, folder.names()), record_files.FOLDER, ladder.FILE]:
         if folder.path is None:
             folder.remove(name)
         elif (folder.path / name).is_dir() and not (folder.path / name).is_symlink():

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from latebloom.storage.outages import without_waiting
 from latebloom.storage.state import SweepState
 
-_FILE = ".progress"
+FILE = ".progress"
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,12 @@ class Progress:
 
 def write_progress(state: SweepState, progress: Progress) -> None:
     with suppress(OSError), without_waiting():  # If storage is failing, the journal says so.
-        state.folder.write(_FILE, json.dumps(asdict(progress)).encode())
+        state.folder.write(FILE, json.dumps(asdict(progress)).encode())
 
 
 def remove_progress(state: SweepState) -> None:
     with suppress(OSError), without_waiting():
-        state.folder.remove(_FILE)
+        state.folder.remove(FILE)
 
 
 def read_progress(state: SweepState) -> Progress | None:
@@ -34,7 +34,7 @@ def read_progress(state: SweepState) -> Progress | None:
         return None
     try:
         with without_waiting():
-            progress = Progress(**json.loads(state.folder.read(_FILE)))
+            progress = Progress(**json.loads(state.folder.read(FILE)))
     except (OSError, ValueError, TypeError):
         return None
     return progress if progress.time >= state.opened else None

@@ -5,11 +5,17 @@ import signal
 import socket
 import warnings
 from collections.abc import Callable
+from importlib.resources import files
+from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from latebloom.errors import InputError, encodable
 from latebloom.results.report import FILE as REPORT
 from latebloom.tracking.location import QUIET, Tracker
+
+if TYPE_CHECKING:
+    from starlette.routing import Route
 
 _HOST = "127.0.0.1"
 _USUAL_PORT = 5000
@@ -51,21 +57,32 @@ def serve(
     with warnings.catch_warnings(action="ignore"):  # of MLflow's use of Starlette
         from mlflow.server.fastapi_app import app
 
+    app.router.routes[:0] = _own_routes(
+        report
+    )  # before MLflow's route for every path, and behind its check of the host
+    server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=2))
+    for number in (signal.SIGINT, signal.SIGTERM):  # Uvicorn raises the signal again once it has shut down.
+        signal.signal(number, server.handle_exit)
+    ready(f"http://{_HOST}:{listener.getsockname()[1]}")
+    server.run([listener])
+
+
+def _own_routes(report: Callable[[str], str]) -> "list[Route]":
+    from mlflow.server import app as flask_app
     from starlette.requests import Request
     from starlette.responses import HTMLResponse, PlainTextResponse, Response
     from starlette.routing import Route
 
-    def answer(request: Request) -> Response:
+    def report_page(request: Request) -> Response:
         try:
             page = report(request.path_params["name"])
         except InputError as error:
             return PlainTextResponse(encodable(str(error)), status_code=404)
         return HTMLResponse(encodable(page), headers={"Cache-Control": "no-store"})
 
-    # Before MLflow's own route for every path, and behind its check of the Host header.
-    app.router.routes.insert(0, Route(f"/{_REPORTS}/{{name}}/{REPORT}", answer))
-    server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=2))
-    for number in (signal.SIGINT, signal.SIGTERM):  # Uvicorn raises the signal again once it has shut down.
-        signal.signal(number, server.handle_exit)
-    ready(f"http://{_HOST}:{listener.getsockname()[1]}")
-    server.run([listener])
+    def mlflow_page(_: Request) -> Response:
+        page = Path(str(flask_app.static_folder), "index.html").read_text(encoding="utf-8")
+        script = (files(__package__) / "keep_view.js.txt").read_text(encoding="utf-8")
+        return HTMLResponse(page.replace("</head>", f"<script>{script}</script></head>"))
+
+    return [Route(f"/{_REPORTS}/{{name}}/{REPORT}", report_page), Route("/", mlflow_page)]

@@ -18,6 +18,7 @@ from latebloom.tracking.names import ORDER, SOURCE, STATE, SWEEP, safe_key
 
 _PREFIX = "mlflow.sharedViewState."
 _NAME_COLUMN = "attributes.`Run Name`"
+_COLUMN_WIDTH = 200  # In a narrower one, 1.38e-05 with all its digits is cut to 1.38.
 _COLUMNS = 12
 _CHARTS = 4
 
@@ -48,7 +49,7 @@ def saved_view(state: SweepState, tracked_as: str) -> tuple[str, str]:
         "orderByAsc": True,
         "selectedColumns": columns,
         "columnOrder": [_NAME_COLUMN, *columns],
-        "columnWidths": {_NAME_COLUMN: 130, columns[0]: 180, columns[1]: 150, "tags.`epochs`": 90},
+        "columnWidths": dict.fromkeys(columns, _COLUMN_WIDTH) | {_NAME_COLUMN: 130, "tags.`epochs`": 90},
         "compareRunSections": [{"uuid": "sweep", "name": "Sweep", "display": True, "isReordered": True, "columns": 1}],
         "compareRunCharts": [{"uuid": f"chart{place}", **shared, **chart} for place, chart in enumerate(charts)],
         "isAccordionReordered": True,

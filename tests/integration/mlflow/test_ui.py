@@ -60,7 +60,7 @@ def test_the_link_opens_on_ranked_trials_and_curves_and_leads_to_a_checkpoint(se
     assert page.locator('img[src="x"], a[href="x"]').count() == 0
     command = page.locator("code", has_text="latebloom train").inner_text()
     assert f"params.note={hostile.text}" in shlex.split(command)
-    metric = page.get_by_text(f"{hostile.result.best.best_value:.4f}"[:-1]).first.bounding_box()
+    metric = page.get_by_text(str(hostile.result.best.best_value)).first.bounding_box()
     assert metric["x"] + metric["width"] < page.viewport_size["width"]
     page.get_by_role("tab", name="Artifacts").click()
     page.get_by_text("report.html", exact=True).first.click()

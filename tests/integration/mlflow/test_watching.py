@@ -97,8 +97,9 @@ def test_the_links_that_are_printed_before_any_result_hold_during_and_after_the_
             report.set_default_timeout(200_000)
             report.goto(links["report"])
             assert report.inner_text("#verdict") == "No trial has a usable val/accuracy yet."
-            page.goto(links["table"])
-            page.get_by_text("Ranked trials").first.wait_for()
+            early = page.context.new_page()
+            early.goto(links["table"])
+            early.get_by_text("Ranked trials").first.wait_for()
 
             (project / "start").unlink()
             report.locator("#training", has_text="t0017").wait_for()
@@ -126,8 +127,16 @@ def test_the_links_that_are_printed_before_any_result_hold_during_and_after_the_
                 assert report.evaluate("document.documentElement.scrollWidth") <= width
             assert_mlflow_shows(page, links["table"], trials, "winner")
 
+            assert ranked_rows(early)  # MLflow has fetched them by itself.
+            early.reload()
+            assert mlflow_column(early, STATE)[0] == "★ winner, completed"
+            early.locator(".ag-row a").filter(has_text=trials[0].name).click()
+            early.get_by_role("tab", name="Artifacts").wait_for()
+            early.go_back()
+            assert mlflow_column(early, STATE)[0] == "★ winner, completed"
+
             page.goto(links["curves"])
-            page.locator(".js-plotly-plot .legendtext", has_text=trials[0].name).first.wait_for(state="attached")
+            page.get_by_text(f"{trials[0].name} (val/accuracy)").first.wait_for()
             assert ranked_rows(page)[:10] == [trial.name for trial in trials[:10]]
             page.goto(links["verdict"])
             page.get_by_text(lb.load("watched", dir).verdict).wait_for()

@@ -11,6 +11,7 @@ from bs4 import BeautifulSoup
 
 import latebloom as lb
 from latebloom.cli.compare import compare
+from latebloom.cli.housekeeping import delete
 from latebloom.config.sweep_file import read_sweep
 from latebloom.results.labels import distinct_labels
 from latebloom.results.parameters import findings, summary
@@ -155,6 +156,9 @@ def test_compare_writes_a_page_with_its_verdict_both_curves_and_the_paired_seeds
     assert len(lines(repeats, "paired")) == 4
     means = {f"mean: {select_winner(state).finalists[0].interval.mean:.4g}" for state in states}
     assert dots(repeats, "value").keys() == means
+    (tmp_path / "<b>a/.progress").touch()  # as a killed search leaves it
+    delete("<b>a", str(tmp_path), yes=True, keep_mlflow=True)
+    assert [folder.name for folder in tmp_path.iterdir()] == ["b"]
 
 
 def lucky(trial):
