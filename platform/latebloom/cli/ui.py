@@ -79,6 +79,7 @@ def ui(
         for each in ladders[:_LISTED]:
             print(f"{each}\n  report:  {report_link(address, each)}")
         _print_links(listings, address, serves_reports=True)
+        print("If MLflow opens its Assistant panel, close it to make room for the trials.")
         print("Serving the report and MLflow. Ctrl-C stops it.", flush=True)
 
     serve(tracker, listener, ready, ServedReports(dir).render)

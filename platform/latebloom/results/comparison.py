@@ -172,15 +172,15 @@ def _notes_on_cut(a: Side, b: Side, unit: Unit, at_equal: dict[Unit, Matchup], a
     for side, then, now in zip((a, b), at_equal[unit].contenders, at_end.contenders, strict=True):
         assert now is not None
         if then and then.trial != now.trial:
-            yield f"{side.label} had not yet settled on {now.trial} at equal compute, where {then.trial} stands for it."
+            yield f"At equal compute the best of {side.label} was {then.trial}. In the end it was {now.trial}."
         if now.reruns and now.reruns.failed:
             yield f"{side.label}'s {now.trial} gave no usable value on {count_of(now.reruns.failed, 'fresh seed')}."
     by_seconds, by_epochs = at_equal["seconds"].ahead, at_equal["epochs"].ahead
     if by_seconds and by_epochs and by_seconds != by_epochs:
         yield f"The unit matters: {by_seconds} is ahead at equal seconds, and {by_epochs} at equal epochs."
     if at_end.gap and not at_equal[unit].gap:
-        shorter = min((a, b), key=lambda side: spent(side.state, unit))
-        yield f"For an interval at equal compute, extend {shorter.label} until it has spent as much."
+        shorter, longer = sorted((a, b), key=lambda side: spent(side.state, unit))
+        yield f"For an interval at equal compute, extend {shorter.label} until it has spent as much as {longer.label}."
     without = [side.label for side in (a, b) if not side.state.sweep["search"]["confirm"]]
     if without and at_end.outcome == "uncertain":
         yield f"For an interval, run {' and '.join(without)} again with search.confirm.seeds=5, which adds reruns."

@@ -1,6 +1,5 @@
 """Whether good values lie at the edge of a range, so that better ones may lie beyond it."""
 
-import statistics
 from collections.abc import Collection
 from typing import Any, Literal
 
@@ -12,7 +11,7 @@ from latebloom.storage.trial_state import TrialState
 Edge = Literal["lower", "upper"]
 
 _AT_EDGE = 0.05  # of a range, on its own scale
-_NEAR_EDGE = 0.15  # Where the metric improves all the way to an edge, the best quarter has its median at 0.125.
+_NEAR_EDGE = 0.15  # for the value at which the trend is best, as the last trials of a small search stop short
 
 
 def winners_edges(state: SweepState, winner: TrialState, but: Collection[str]) -> list[tuple[Dimension, Edge]]:
@@ -28,14 +27,14 @@ def winners_edges(state: SweepState, winner: TrialState, but: Collection[str]) -
     return edges
 
 
-def crowded_edge(state: SweepState, dimension: Dimension, best_values: list[Any]) -> Edge | None:
-    """The one that most of the best trials lie near."""
-    numbers = list(filter(is_number, best_values))
-    if len(numbers) < 3:
+def promising_edge(state: SweepState, dimension: Dimension, best_value: Any) -> Edge | None:
+    """Where results still improve at the last value tried. `best_value` is where a parameter's trend is best."""
+    edge = _edge(dimension, best_value, _NEAR_EDGE)
+    if edge is None or _was_passed(state, dimension, edge):
         return None
-    edge = _edge(dimension, statistics.median_low(numbers), _NEAR_EDGE)
-    is_most = edge == _edge(dimension, statistics.median_high(numbers), _NEAR_EDGE)
-    return edge if edge and is_most and not _was_passed(state, dimension, edge) else None
+    tried = [trial.point.get(dimension.key) for trial in state.searched_trials if trial.usable]
+    numbers = [best_value, *filter(is_number, tried)]
+    return edge if best_value == (max(numbers) if edge == "upper" else min(numbers)) else None
 
 
 def _was_passed(state: SweepState, dimension: Dimension, edge: Edge) -> bool:

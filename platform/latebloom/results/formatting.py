@@ -65,8 +65,10 @@ def describe_status(state: SweepState) -> str:
     return f"{state.status.capitalize()}. {count_trials(state)}."
 
 
-def paused_note(state: SweepState) -> str | None:
+def status_note(state: SweepState) -> str | None:
     """A first search leaves most trials paused, which looks as if it were not done."""
+    if state.status == "interrupted":
+        return "The command that ran it resumes it, with every result kept."
     if not any(trial.status is TrialStatus.PAUSED for trial in state.searched_trials):
         return None
     if state.status != "finished":

@@ -1,8 +1,10 @@
 """Which searched values bear on a trial's rank by more than chance would, by permutation tests.
 
-Only ranks are used, so a huge loss or a divergence counts as a last place and no more. Errors are tested apart, as a
-few with another cause would hide any effect on the metric. Each parameter is tested on what the others that matter
-leave unexplained. Without that, one that a sampler merely settles on would seem to matter.
+Only ranks are used, so a huge loss or a divergence counts as a last place and no more. Errors are left out of that, as
+a few with another cause would hide any effect on the metric. Failures get a test of their own.
+
+Each parameter is tested on what the others that matter leave unexplained. Without that, one that a sampler merely
+settles on would seem to matter.
 """
 
 import math
@@ -22,7 +24,7 @@ from latebloom.storage.trial_state import TrialState
 
 FEWEST_TRIALS = 8
 _FALSE_ALARMS = 0.05  # the chance of naming any parameter where none matters
-_FOR_ERRORS = 0.01  # the part of that which goes to the test of errors, if there are any
+_FOR_FAILURES = 0.01  # the part of that which goes to the test of failures, if there are any
 _MOST_TRIALS = 1000  # A larger search is sampled evenly along its ranking.
 _SHUFFLES = 1000  # or more, where many parameters share the false alarms
 _MOST_SHUFFLES = 5000
@@ -35,8 +37,9 @@ class Importance:
     trials: int  # that have the parameter and a result
     chance: float | None  # of so strong a link without any effect; None where it cannot be tested
     matters: bool = False
-    share: float = 0.0  # of the variation in rank that it explains, if it matters
-    causes_errors: bool = False  # whether errors and skips depend on it
+    share: float = 0.0  # of the variation in rank that only it explains, if it matters
+    best_value: Any = None  # if it matters: of those tried, the one that does best once the others are allowed for
+    causes_failures: bool = False  # whether errors, divergence and skips depend on it
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class _Column:
     rows: np.ndarray  # of the trials that have the parameter
     shapes: np.ndarray  # (trials, forms that its effect may take); 0 in the other rows
     weights: np.ndarray  # of those forms in its own test, as a trend or one peak is likelier than many
+    smooth: np.ndarray  # (rows, forms): fewer forms, for finding where it does best
 
 
 def compared_trials(ranking: Sequence[TrialState]) -> list[TrialState]:
@@ -56,27 +60,28 @@ def importances(ranking: Sequence[TrialState], dimensions: Sequence[Dimension]) 
     trials = compared_trials(ranking)
     ran = [trial for trial in trials if not _is_error(trial)]
     sample = _sample(trials)
-    errors = np.array([_is_error(trial) for trial in sample], dtype=float)
-    causing_errors = _Tests(errors, sample, dimensions, _FOR_ERRORS).select()
+    failed = np.array([trial.status.is_failed for trial in sample], dtype=float)
+    causing_failures = _Tests(failed, sample, dimensions, _FOR_FAILURES).select()
     sample = _sample(ran)
-    tests = _Tests(_scores(sample), sample, dimensions, _FALSE_ALARMS - (_FOR_ERRORS if errors.any() else 0))
+    tests = _Tests(_scores(sample), sample, dimensions, _FALSE_ALARMS - (_FOR_FAILURES if failed.any() else 0))
     mattering = tests.select()
+    shares = tests.shares(mattering)
 
     found = {}
     for key in (dimension.key for dimension in dimensions):
         others = [other for other in mattering if other != key]
-        share = tests.explained([*others, key]) - tests.explained(others) if key in mattering else 0.0
         found[key] = Importance(
             trials=sum(key in trial.point for trial in ran),
             chance=tests.chance(key, others) if key in tests.columns else None,
             matters=key in mattering,
-            share=max(share, 0.0),
-            causes_errors=key in causing_errors,
+            share=shares.get(key, 0.0),
+            best_value=sample[tests.best_row(key, others)].point[key] if key in mattering else None,
+            causes_failures=key in causing_failures,
         )
 
     def order(key: str) -> tuple[bool, float, bool, float]:
         each = found[key]
-        return not each.matters, -each.share, not each.causes_errors, each.chance or math.inf
+        return not each.matters, -each.share, not each.causes_failures, each.chance or math.inf
 
     return {key: found[key] for key in sorted(found, key=order)}
 
@@ -115,27 +120,30 @@ def _column(dimension: Dimension, trials: Sequence[TrialState], scores: np.ndarr
     rows = np.array(list(numbers), dtype=int)
     if len(rows) < FEWEST_TRIALS or len(set(numbers.values())) < 2 or not np.ptp(scores[rows]):
         return None
-    own, weights = describe(np.array(list(numbers.values()), dtype=float))
+    own, weights, smooth = describe(np.array(list(numbers.values()), dtype=float))
     shapes = np.zeros((len(trials), own.shape[1]))
     shapes[rows] = own - own.mean(axis=0)
-    return _Column(rows, shapes, weights)
+    return _Column(rows, shapes, weights, smooth)
 
 
-def _choices(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _choices(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A form for each of the commonest."""
     distinct, counts = np.unique(positions, return_counts=True)
     commonest = distinct[np.argsort(-counts, kind="stable")[:_MOST_CHOICES]]
-    return (positions[:, None] == commonest).astype(float), np.ones(len(commonest))
+    shapes = (positions[:, None] == commonest).astype(float)
+    return shapes, np.ones(len(commonest)), shapes
 
 
-def _waves(numbers: np.ndarray, log: bool) -> tuple[np.ndarray, np.ndarray]:
+def _waves(numbers: np.ndarray, log: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Cosines over a blend of the values' ranks and their own scale, which suits crowded and sparse stretches."""
     distinct, inverse, counts = np.unique(numbers, return_inverse=True, return_counts=True)
     ranks = (np.cumsum(counts) - counts / 2) / len(numbers)
     scaled = np.log(distinct) if log and distinct[0] > 0 else distinct
     places = (ranks + np.interp(scaled, scaled[[0, -1]], ranks[[0, -1]]))[inverse] / 2
     orders = 1 + np.arange(min(len(distinct) - 1, max(len(numbers) // 6, 2), _MOST_WAVES))
-    return np.cos(np.pi * places[:, None] * orders), np.minimum(2 / orders, 1) ** 1.5
+    # Cosines are level at both ends, so only a polynomial shows a trend that goes on beyond the range.
+    smooth = np.vander(places - 0.5, min(len(orders), 3) + 1)
+    return np.cos(np.pi * places[:, None] * orders), np.minimum(2 / orders, 1) ** 1.5, smooth
 
 
 class _Tests:
@@ -157,7 +165,7 @@ class _Tests:
             clear = [key for key in rest if self.chance(key, chosen) <= self._level]
             if not clear:
                 break
-            chosen.append(max(clear, key=lambda key: self.explained([*chosen, key])))
+            chosen.append(min(clear, key=lambda key: np.divide(*self._unexplained([*chosen, key]))))
         for key in chosen[:-1]:
             if self.chance(key, [other for other in chosen if other != key]) > self._level:
                 chosen.remove(key)
@@ -169,12 +177,29 @@ class _Tests:
             self._chances[asked] = self._test(self.columns[key], given)
         return self._chances[asked]
 
-    def explained(self, keys: list[str]) -> float:
-        """The share of the scores' variance, less what so many forms would explain by chance."""
+    def shares(self, keys: list[str]) -> dict[str, float]:
+        """Of the scores' variance: what is lost without each, less what its forms would explain by chance."""
+        if not keys:
+            return {}
+        left, freedom = self._unexplained(keys)
+        shares = {}
+        for key in keys:
+            without, more_freedom = self._unexplained([other for other in keys if other != key])
+            shares[key] = max(without - left * more_freedom / freedom, 0.0)
+        # Parameters that move together can each mask the other, and then their shares overlap.
+        return {key: share / max(sum(shares.values()), 1.0) for key, share in shares.items()}
+
+    def best_row(self, key: str, given: list[str]) -> int:
+        column = self.columns[key]
+        forms = np.column_stack([column.smooth, self._span(given, column.rows)])
+        coefficients = np.linalg.lstsq(forms, self._scores[column.rows])[0]
+        return int(column.rows[np.argmin(column.smooth @ coefficients[: column.smooth.shape[1]])])
+
+    def _unexplained(self, keys: list[str]) -> tuple[float, int]:
+        """The share of the scores' variance, and its degrees of freedom."""
         span = self._span(keys, np.arange(len(self._scores)))
         left = self._scores - span @ (span.T @ self._scores)
-        freedom = max(len(left) - span.shape[1], 1)
-        return float(1 - left @ left / freedom / self._scores.var(ddof=1))
+        return float(left.var() / self._scores.var()), max(len(left) - span.shape[1], 1)
 
     def _test(self, column: _Column, given: list[str]) -> float:
         span = self._span(given, column.rows)

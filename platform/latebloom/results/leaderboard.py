@@ -11,7 +11,7 @@ from rich.text import Text
 from latebloom.config.direction import known_mode
 from latebloom.config.objectives import PARAMETERS
 from latebloom.results.confirmation import Finalist, Interval
-from latebloom.results.formatting import count_of, count_trials, make_table, paused_note
+from latebloom.results.formatting import count_of, count_trials, make_table, status_note
 from latebloom.results.front import values_at_best
 from latebloom.results.labels import point_cells
 from latebloom.results.members import describe_model, member_interval
@@ -38,7 +38,7 @@ def print_leaderboard(
         console.print(_trials_table(state, listed), soft_wrap=False)
     if len(selection.ranking) > top:
         console.print(f"and {len(selection.ranking) - top} more; `latebloom status --all` lists them.")
-    if note := paused_note(state):
+    if note := status_note(state):
         console.print(note)
     if explain:
         for trial in listed:
@@ -56,7 +56,8 @@ def print_leaderboard(
     if selection.finalists:
         console.print()
         seeds = count_of(len(selection.finalists[0].values), "fresh seed")
-        console.print(f"The best trials were trained again on {seeds}, and the best mean wins:")
+        which = "Trials along the front" if selection.front else "The best trials"
+        console.print(f"{which} were trained again on {seeds}. Their means put them in order, above too:")
         console.print(_finalists_table(state, selection.finalists), soft_wrap=False)
     console.print()
     console.print(selection.verdict, style="bold")
@@ -167,7 +168,7 @@ def _own_code_facts(state: SweepState, winner: TrialState) -> list[str]:
     if state.sweep.get("command") and (line := winner.model_run.command_line):
         lines.append(f"{winner.model_run.name if winner.members else 'It'} ran as: {line:.2000}")
     if command := reproduce_command(state, winner):
-        lines.append(f"To repeat it: {command}")
+        lines.append(f"To train it alone: {command}")
     if state.has_raised_horizon(winner):
         lines.append(
             f"{winner.name} began under loop.epochs={winner.loop['epochs']}. If its schedule follows the horizon, "

@@ -9,13 +9,13 @@ from typing import Any
 
 from latebloom.config.space import Choice, Dimension
 from latebloom.config.space_changes import is_number, space_of
-from latebloom.results.edges import Edge, crowded_edge, winners_edges
+from latebloom.results.edges import Edge, promising_edge, winners_edges
 from latebloom.results.formatting import count_of, short_key
 from latebloom.results.importance import FEWEST_TRIALS, Importance, compared_trials, importances
 from latebloom.results.labels import distinct_labels
 from latebloom.results.selection import Selection
 from latebloom.results.warnings import remedy_for, searched_dimensions, standing_warnings, useless_keys
-from latebloom.results.widening import widening_advice
+from latebloom.results.widening import can_widen, widening_advice
 from latebloom.storage.state import SweepState
 from latebloom.storage.trial_state import TrialState
 
@@ -33,7 +33,7 @@ class Finding:
     did_well: list[str]  # a range, or each value that did
     mattered: str
     advice: str
-    widening: str | None = None  # a sentence that ends in the command
+    widen: tuple[Dimension, Edge] | None = None  # as it is searched now
 
     @property
     def name(self) -> str:
@@ -58,6 +58,7 @@ def findings(state: SweepState, selection: Selection) -> list[Finding]:
     useless = useless_keys(standing_warnings(state))
     edges = {dimension.key: edge for dimension, edge in winners_edges(state, winner, useless)}
     best = best_trials(selection.by_value)
+    tried = compared_trials(selection.by_value)
 
     found = []
     for key, importance in importances(selection.by_value, list(dimensions.values())).items():
@@ -68,19 +69,29 @@ def findings(state: SweepState, selection: Selection) -> list[Finding]:
         numbers = [] if isinstance(dimension.distribution, Choice) else list(filter(is_number, values))
         edge = edges.get(key)
         if edge is None and importance.matters and key in searched:
-            edge = crowded_edge(state, searched[key], values)
-        widening = widening_advice(state, [(searched[key], edge)]) if edge else None
+            edge = promising_edge(state, searched[key], importance.best_value)
+        widen = (searched[key], edge) if edge and can_widen(state, searched[key], edge) else None
         if key in useless:
             mattered, advice = "No, as the warning above says.", remedy_for(key, is_task=not state.pausing)
         elif key not in searched:
             mattered, advice = _mattered(importance), "It is no longer searched."
         else:
             mattered = _mattered(importance)
-            advice = _advice(searched[key], importance, edge, by_winner=key in edges, can_widen=widening is not None)
+            sentences = [
+                _on_failures(searched[key], tried) if importance.causes_failures else None,
+                _on_widening(importance, edge, by_winner=key in edges, can_widen=widen is not None) if edge else None,
+                _on_choosing(searched[key], importance, tried),
+            ]
+            advice = " ".join(filter(None, sentences)) or "Nothing shows that the searched range needs widening."
         good_range = (min(numbers), max(numbers)) if numbers else None
         did_well = _did_well(dimension, selection.by_value, best)
-        found.append(Finding(dimension, importance, good_range, did_well, mattered, advice, widening))
+        found.append(Finding(dimension, importance, good_range, did_well, mattered, advice, widen))
     return sorted(found, key=lambda each: each.dimension.key in useless)
+
+
+def widening(state: SweepState, found: Sequence[Finding]) -> str | None:
+    """A sentence that ends in one command for all, as a second would undo the first."""
+    return widening_advice(state, [each.widen for each in found if each.widen])
 
 
 def summary(state: SweepState, selection: Selection) -> list[str]:
@@ -89,11 +100,13 @@ def summary(state: SweepState, selection: Selection) -> list[str]:
     best = count_of(len(best_trials(selection.by_value)), "trial")
     best += f" by {state.metric}" if selection.front else ""
     lines = [
-        f"{each.name} mattered beyond chance. In the best {best} it is {', '.join(each.did_well)}."
+        f"{each.name} mattered beyond chance. Among the best {best}: {'; '.join(each.did_well)}."
         for each in found[:_MOST_NAMED]
         if each.importance.matters
     ]
-    if causes := [each.name for each in found if each.importance.causes_errors]:
+    if rising := [each.name for each in found if each.widen and each.importance.matters]:
+        lines.append(f"A wider range of {' and '.join(rising)} may do better. The report has the command.")
+    if causes := [each.name for each in found if each.importance.causes_failures]:
         lines.append(f"Which trials failed depends on {' and '.join(causes)}.")
     if not lines and any(each.importance.chance for each in found):
         lines.append("No parameter has been shown to matter beyond chance. More trials would show smaller effects.")
@@ -112,7 +125,7 @@ def _did_well(dimension: Dimension, ranking: Sequence[TrialState], best: Sequenc
     tried = Counter(choice.position(trial.point[key]) for trial in compared_trials(ranking) if key in trial.point)
     among_best = Counter(map(choice.position, values))  # in the order of each value's best trial
     named = [
-        f"{labels[place]} ({count} of its {count_of(tried[place], 'trial')})"
+        f"{count} with {labels[place]} (of {tried[place]} tried)"
         for place, count in among_best.items()
         if place is not None
     ]
@@ -134,10 +147,10 @@ def _span(values: list[Any]) -> str:
 
 def _mattered(importance: Importance) -> str:
     if importance.matters:
-        errors = " Which trials failed depends on it too." if importance.causes_errors else ""
-        return f"Yes. It explains about {max(importance.share, 0.01):.0%} of the differences in rank.{errors}"
-    if importance.causes_errors:
-        return "Yes, for which trials failed. It shows no effect on the others."
+        failures = " Which trials failed depends on it too." if importance.causes_failures else ""
+        return f"Yes. It alone explains about {max(importance.share, 0.01):.0%} of the differences in rank.{failures}"
+    if importance.causes_failures:
+        return "Yes, for which trials failed. Among the trials that did not, it shows no clear effect."
     if importance.trials < FEWEST_TRIALS:
         return f"Too few trials to tell: that takes {FEWEST_TRIALS} with a result, and it has {importance.trials}."
     if importance.chance is None:
@@ -145,18 +158,47 @@ def _mattered(importance: Importance) -> str:
     return f"No clear effect. With {importance.trials:,} trials, chance can explain what differences there are."
 
 
-def _advice(dimension: Dimension, importance: Importance, edge: Edge | None, by_winner: bool, can_widen: bool) -> str:
-    if edge:
-        where = f"{'the leading trial is at' if by_winner else 'the best trials crowd'} its {edge} edge"
-        if not can_widen:
-            return f"Widen it by hand if your code allows: {where}."
-        if importance.matters:
-            return f"Widen it: {where}."
-        return f"Widening may help: {where}, though that may be chance."
-    if importance.causes_errors:
-        return "Narrow it to the values that do not fail, or mend the error."
+def _on_widening(importance: Importance, edge: Edge, by_winner: bool, can_widen: bool) -> str:
+    why = f"the best trial is at its {edge} edge" if by_winner else f"results improve towards its {edge} edge"
     if not importance.matters:
-        return "No sign that it needs widening."
-    if isinstance(dimension.distribution, Choice):
-        return "Prefer the values that did well."
-    return "Keep the range: there is no sign of better values beyond it."
+        return f"Widening may help: {why}, though that may be chance."
+    return f"Widen it{'' if can_widen else ' by hand, if your code allows'}: {why}."
+
+
+def _on_choosing(dimension: Dimension, importance: Importance, tried: Sequence[TrialState]) -> str | None:
+    choice = dimension.distribution
+    if not isinstance(choice, Choice):
+        return None
+    labels = distinct_labels(choice.values, _LONGEST_NAME)
+    used = {choice.position(trial.point[dimension.key]) for trial in tried if dimension.key in trial.point}
+    untried = [label for place, label in enumerate(labels) if place not in used]
+    best = choice.position(importance.best_value) if importance.matters else None
+    sentences = [] if best is None else [f"On average, {labels[best]} did best."]
+    if untried:
+        sentences.append(f"Not yet tried: {_first_few(untried)}.")
+    return " ".join(sentences) or (None if importance.causes_failures else "No value stands out.")
+
+
+def _on_failures(dimension: Dimension, tried: Sequence[TrialState]) -> str:
+    having = [trial for trial in tried if dimension.key in trial.point]
+    failed = [trial.point[dimension.key] for trial in having if trial.status.is_failed]
+    sound = [trial.point[dimension.key] for trial in having if not trial.status.is_failed]
+    choice = dimension.distribution
+    if isinstance(choice, Choice):
+        labels = distinct_labels(choice.values, _LONGEST_NAME)
+        places = set(map(choice.position, failed)) - set(map(choice.position, sound))
+        always = [label for place, label in enumerate(labels) if place in places]
+        where = [f"with {_first_few(always)}"] if always else []
+    else:
+        limits = sorted(filter(is_number, sound)) or [math.nan]
+        numbers = list(filter(is_number, failed))
+        where = [f"below {limits[0]:.4g}"] if sum(value < limits[0] for value in numbers) > 1 else []
+        where += [f"above {limits[-1]:.4g}"] if sum(value > limits[-1] for value in numbers) > 1 else []
+    if not where:
+        return "Avoid the values that fail, which the chart shows, or mend the cause."
+    return f"Every trial {' or '.join(where)} failed: leave that out, or mend the cause."
+
+
+def _first_few(labels: list[str]) -> str:
+    more = f" and {len(labels) - _MOST_NAMED} more" if labels[_MOST_NAMED:] else ""
+    return ", ".join(labels[:_MOST_NAMED]) + more

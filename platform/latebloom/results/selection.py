@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from latebloom.config.averaging import describe_members
 from latebloom.config.overrides import overrides_for_trial
-from latebloom.results.confirmation import Finalist, confirmed
+from latebloom.results.confirmation import Finalist, compare_reruns, confirmed
 from latebloom.results.front import values_at_best
 from latebloom.results.members import averaging_warnings, member_interval, model_warning, tied_with_winner
-from latebloom.results.ranking import ranked
+from latebloom.results.ranking import has_every_rerun, ranked
 from latebloom.results.trade_offs import OnFront, describe_front, front_verdict, front_warnings
 from latebloom.results.warnings import verdict_warnings
 from latebloom.storage.state import SweepState
@@ -32,17 +32,34 @@ def select_winner(state: SweepState) -> Selection:
     places = {finalist.trial: place for place, finalist in enumerate(finalists)}
     by_value = ranked(state)
     ranking = sorted(by_value, key=lambda trial: places.get(trial.name, len(places)))
+    rerun_so_far = [] if finalists else _rerun_so_far(state, by_value)
+    if rerun_so_far:  # These swap places among themselves, so that none leads which has lost on fresh seeds.
+        names = [finalist.trial for finalist in rerun_so_far]
+        best_first = iter(names)
+        ranking = [state.whole(next(best_first)) if trial.name in names else trial for trial in by_value]
     if not ranking or not ranking[0].usable:
         nothing = f"No trial has a usable {state.metric}{' yet' if state.status == 'running' else ''}."
         return Selection(ranking, by_value, None, [], why_infeasible(state) or nothing, [])
     winner = ranking[0]
     verdict = " ".join([_verdict(state, ranking, finalists), *_failed_reruns(state, finalists)])
+    if rerun_so_far and (interval := rerun_so_far[0].interval):
+        verdict += (
+            f" Of the {len(rerun_so_far)} trials that have all their reruns so far, {rerun_so_far[0].trial} has the "
+            f"best mean on fresh seeds, {interval.mean:.5g}."
+        )
     front = describe_front(state, has_reruns=bool(finalists))
     if front:
         verdict = f"{front_verdict(state, front)} By {state.metric} alone: {verdict}"
     warnings = [*verdict_warnings(state, winner), *front_warnings(state, front), *averaging_warnings(state)]
     warnings += model_warning(state, winner)
     return Selection(ranking, by_value, winner, finalists, verdict, warnings, front)
+
+
+def _rerun_so_far(state: SweepState, by_value: list[TrialState]) -> list[Finalist]:
+    """While an extended search has new finalists to confirm: those from before, if there are several."""
+    names = {rerun.rerun_of for rerun in state.reruns}
+    trials = [trial for trial in by_value if trial.name in names and trial.usable and has_every_rerun(state, trial)]
+    return compare_reruns(state, trials) if len(trials) > 1 else []
 
 
 def why_infeasible(state: SweepState) -> str | None:
@@ -65,7 +82,8 @@ def _verdict(state: SweepState, ranking: list[TrialState], finalists: list[Final
     if not finalists:
         equal = [trial.name for trial in others if trial.usable and trial.best_value == winner.best_value]
         if equal:
-            return f"{on_one_seed}, on one seed. {_listed(equal)} reached the same value, no sooner."
+            later = "" if state.sweep.get("one_result") else ", but not in fewer epochs"
+            return f"{on_one_seed}, on one seed. {_listed(equal)} reached the same value{later}."
         return f"{on_one_seed}, on one seed."
 
     interval = finalists[0].interval
@@ -77,6 +95,8 @@ def _verdict(state: SweepState, ranking: list[TrialState], finalists: list[Final
         f"over {seeds} fresh seeds"
     )
     if tied := [finalist.trial for finalist in finalists if finalist.tied]:
+        if all(finalist.values == finalists[0].values for finalist in finalists if finalist.tied):
+            return f"A tie: {_listed([winner.name, *tied])} have the same {score}."
         return f"A tie: {winner.name} has the best mean, {score}, but chance can explain its lead over {_listed(tied)}."
     rivals = finalists[1:]
     if unknown := [rival.trial for rival in rivals if rival.behind is None and rival.failures <= finalists[0].failures]:
@@ -128,4 +148,6 @@ def reproduce_command(state: SweepState, trial: TrialState) -> str | None:
     if not given:
         return None
     values = overrides_for_trial(state.sweep, state.whole(trial.name))
+    replaced = {value.partition("=")[0] for value in values}
+    given[1:] = [override for override in given[1:] if override.partition("=")[0] not in replaced]
     return shlex.join(["latebloom", "train", *given, *values, f"name={state.name}-{trial.name}"])

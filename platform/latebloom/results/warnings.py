@@ -153,10 +153,10 @@ def _errors(state: SweepState) -> str | None:
     detail = first.detail.strip()
     shown = detail.rstrip(".") if len(detail) <= 400 else f"{detail[:400]}.."
     has_budget = any(state.sweep["search"].get("budget", {}).values())
-    budget = ", and raise the budget if it is spent" if has_budget else ""
+    budget = ", if the budget is not spent" if has_budget else ""
     return (
         f"{len(failed)} of {len(trials)} trials ended in an error and could not win, such as {first.name}: "
-        f"{shown}. To train them again, run with --accept-edits{budget}."
+        f"{shown}. Once the cause is mended, --accept-edits makes the same command train them again{budget}."
     )
 
 
@@ -201,14 +201,17 @@ def _without_effect(state: SweepState) -> list[str]:
     for trial in state.searched_trials:
         if trial.status is TrialStatus.COMPLETED and trial.evaluations:
             by_curve.setdefault(_outcome(state, trial, len(trial.evaluations) - 1), []).append(trial)
-    suspects: set[str] = set()
+    differences: set[frozenset[str]] = set()
     for first, *others in by_curve.values():
         if state.pausing and not _is_beyond_chance(state, first, is_common_to_all=len(by_curve) == 1 < len(others)):
             continue
         for other in others:
             shared = first.point.keys() & other.point.keys()
-            suspects.update(key for key in shared if first.point[key] != other.point[key])
-    return [key for key in sorted(suspects) if not _is_seen_to_matter(state, key)]
+            differences.add(frozenset(key for key in shared if first.point[key] != other.point[key]))
+    suspects = {key for key in frozenset().union(*differences) if not _is_seen_to_matter(state, {key})}
+    if len(suspects) > 1 and _is_seen_to_matter(state, suspects):  # Some of them matter, and a metric has saturated.
+        suspects = {key for key in suspects if frozenset({key}) in differences}
+    return sorted(suspects)
 
 
 def _is_beyond_chance(state: SweepState, trial: TrialState, is_common_to_all: bool) -> bool:
@@ -216,12 +219,13 @@ def _is_beyond_chance(state: SweepState, trial: TrialState, is_common_to_all: bo
     return is_common_to_all or len({evaluation.metrics[state.metric] for evaluation in trial.evaluations}) > 2
 
 
-def _is_seen_to_matter(state: SweepState, key: str) -> bool:
+def _is_seen_to_matter(state: SweepState, keys: set[str]) -> bool:
+    """Whether two trials that differ in nothing else have different curves."""
     outcomes: dict[tuple[str, int], str] = {}
     for trial in state.searched_trials:
-        if key not in trial.point or not trial.evaluations:
+        if keys.isdisjoint(trial.point) or not trial.evaluations:
             continue
-        rest = repr(sorted(item for item in trial.point.items() if item[0] != key))
+        rest = repr(sorted(item for item in trial.point.items() if item[0] not in keys))
         for index in {0, len(trial.evaluations) - 1}:
             outcome = _outcome(state, trial, index)
             if outcomes.setdefault((rest, trial.evaluations[index].epoch), outcome) != outcome:

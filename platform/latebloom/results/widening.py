@@ -16,6 +16,7 @@ from latebloom.config.sweep import MAX_TRIALS
 from latebloom.config.validation import check
 from latebloom.errors import InputError
 from latebloom.results.edges import Edge
+from latebloom.results.formatting import short_key
 from latebloom.storage.state import SweepState
 
 _FEWEST_NEW_TRIALS = 8
@@ -29,7 +30,8 @@ def widening_advice(state: SweepState, edges: list[tuple[Dimension, Edge]]) -> s
         return None
     overrides = [*wider, *_more_compute(state, wider)]
     when = " once this search has ended" if state.status == "running" else ""
-    return how_to_resume(state, overrides, f"To search further{when}, keeping every trial")
+    names = " and ".join(short_key(override.partition("=")[0]) for override in wider)
+    return how_to_resume(state, overrides, f"To search further in {names}{when}, keeping every trial")
 
 
 def how_to_resume(state: SweepState, overrides: list[str], purpose: str) -> str:
@@ -42,6 +44,10 @@ def how_to_resume(state: SweepState, overrides: list[str], purpose: str) -> str:
     options = ["--dir", str(state.folder.parent), *state.environment.options]
     words = ["latebloom", "run", source, *kept, *overrides, *options]
     return f"{purpose}:\n{shlex.join(words)}"
+
+
+def can_widen(state: SweepState, dimension: Dimension, edge: Edge) -> bool:
+    return _wider(state.sweep, dimension, edge) is not None
 
 
 def _wider(sweep: Mapping[str, Any], dimension: Dimension, edge: Edge) -> str | None:

@@ -13,13 +13,15 @@ def why_waiting(rung: Rung, number: int, order: Order, is_first: bool, is_catchi
     continued = len(rung.promoted)
     if is_catching_up:
         return f"{ranked}; it is catching up with the leader, and would train further given more time"
+    if len(rung) == 1:
+        return f"at epoch {rung.epoch} it waits for other trials to compare it with"
     if not continued:
         return f"{ranked}, and no trial had trained further yet"
     further = f"{ranked}, and {continued} trained further"
     if place > continued:
         return further
     if is_first:
-        return f"{further}; the ranking changed after they were chosen"
+        return f"{further}; some were chosen before it ranked this high"
     return f"{further}; they ranked higher when they were chosen, or were improving faster"
 
 
@@ -42,7 +44,12 @@ def rank_findings(rungs: list[Rung], leader: tuple[str, int] | None, trusts: lis
     if deep is None or not any(math.isfinite(value) for value in rungs[1].values.values()):
         return None
     pairs, wrong = _pairs_and_reversals([(first.values[number], value) for number, value in deep.values.items()])
-    if pairs:
+    if pairs and not wrong:
+        sentences = [
+            f"Early results: the order at epoch {first.epoch} held to epoch {deep.epoch} "
+            f"({pairs} of {pairs} pairs of trials)."
+        ]
+    elif pairs:
         sentences = [
             f"Early results: in {wrong} of {pairs} pairs of trials ({wrong / pairs:.0%}), the one that was ahead at "
             f"epoch {first.epoch} was behind at epoch {deep.epoch}."

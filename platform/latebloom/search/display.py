@@ -104,28 +104,27 @@ class Display:
             self._live.update(self._live_view(running, summary), refresh=True)
             self._next_refresh = now + _LIVE_SECONDS
         else:
-            self.say(
-                summary + "".join(f" {trial.name} has done {self._epochs_done(trial)} epochs." for trial in running[:3])
-            )
+            epochs = [f"{trial.name} has done {self._epochs_done(trial)} epochs." for trial in running[:3]]
+            self.say(" ".join(filter(None, [*summary, *epochs])))
             self._next_refresh = now + max(_LOG_SECONDS, elapsed / 50)
 
-    def _summary(self, elapsed: float, ready_workers: int) -> str:
-        text = f"[{format_duration(elapsed)}] {count_trials(self._state)}."
-        leader = next((trial for trial in ranked(self._state) if trial.usable), None)
-        if leader:
-            text += f" Best {self._state.metric} {format_value(leader.best_value)} ({leader.name})."
-        if not ready_workers:
-            text += " Waiting for a worker."
+    def _summary(self, elapsed: float, ready_workers: int) -> list[str]:
+        """Two lines, as a terminal cuts off a long one."""
+        facts = []
         if left := time_left(self.progress):
-            text += f" {left[:-1]} in this step of the ladder." if self._in_ladder else f" {left}"
-        return text
+            facts.append(f"{left[:-1]} in this step of the ladder." if self._in_ladder else left)
+        if leader := next((trial for trial in ranked(self._state) if trial.usable), None):
+            facts.append(f"Best {self._state.metric} {format_value(leader.best_value)} ({leader.name}).")
+        if not ready_workers:
+            facts.append("Waiting for a worker.")
+        return [f"[{format_duration(elapsed)}] {count_trials(self._state)}.", " ".join(facts)]
 
-    def _live_view(self, running: list[TrialState], summary: str) -> RenderableType:
-        summary_line = Text(summary, style="bold")
+    def _live_view(self, running: list[TrialState], summary: list[str]) -> RenderableType:
+        lines = [Text(line, style="bold") for line in summary if line]
         if not running:
-            return summary_line
+            return Group(*lines)
         headings = ["training", "epochs", self._state.metric, "train/loss"]
-        return Group(make_table(headings, [self._row(trial) for trial in running[:_ROWS]]), summary_line)
+        return Group(make_table(headings, [self._row(trial) for trial in running[:_ROWS]]), *lines)
 
     def _row(self, trial: TrialState) -> list[Any]:
         latest = trial.evaluations[-1].metrics if trial.evaluations else {}

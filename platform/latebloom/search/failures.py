@@ -64,7 +64,7 @@ def nothing_usable(state: SweepState, lead: str = "no trial has a usable result"
         return InputError(failed[0].detail)
     if failed:
         log = f"{state.trial_folder(failed[0].name)}/log.txt"
-        return SearchError(f"{lead}. The error is in {log}. Correct it and run the same command again.")
+        return SearchError(f"{lead}. The first error is in {log}. Correct it and run the same command again.")
     skipped = [trial for trial in state.searched_trials if trial.is_skipped]
     if skipped and len(skipped) == len(state.searched_trials):
         why = skipped[0].detail.rstrip(".")

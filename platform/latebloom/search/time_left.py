@@ -13,6 +13,8 @@ from latebloom.storage.progress import Progress
 from latebloom.storage.state import SweepState
 from latebloom.storage.status import TrialStatus
 
+_MOST_SLOWING = 1.5  # of the later half of the run, against all of it
+
 
 class TimeLeft:
     def __init__(self, sweep: Sweep, state: SweepState, planner: Planner) -> None:
@@ -20,8 +22,10 @@ class TimeLeft:
         self._state = state
         self._planner = planner
         self._runs_each = max(len(sweep.members), 1)
-        self._counts: deque[tuple[float, int]] = deque()  # when the epochs trained had changed, and to how many
-        self._begun = 0.0
+        self._counts: deque[tuple[float, int]] = deque()  # the clock when the epochs trained changed, and to what
+        self._first: tuple[float, int] | None = None
+        self._clock = 0.0  # It runs only while a trial does, as starting Ray or a worker is no part of the pace.
+        self._last_look: float | None = None  # when a trial was last seen running
 
     def progress(self, workers: int, stack: int) -> Progress:
         """Call it every few seconds. `stack` is how many trials each of the workers trains at once."""
@@ -56,22 +60,20 @@ class TimeLeft:
         """Seconds of wall time for each epoch, with whatever starting and pausing trials takes."""
         runs = self._state.trials.values()
         count = self._state.epochs_trained + sum(run.epochs for run in runs if run.rerun_of)
+        self._clock += 0 if self._last_look is None else now - self._last_look
+        self._last_look = now if any(run.status is TrialStatus.RUNNING for run in runs) else None
         counts = self._counts
         if not counts or counts[-1][1] != count:
-            counts.append((now, count))
-        if not self._begun:
-            if not any(run.status is TrialStatus.RUNNING for run in runs):
-                counts.clear()  # Starting Ray is no part of the pace.
-                return None
-            self._begun = now
-        while len(counts) > 2 and counts[1][0] < (self._begun + counts[-1][0]) / 2:
+            counts.append((self._clock, count))
+        self._first = self._first or counts[0]
+        while len(counts) > 2 and counts[1][0] < counts[-1][0] / 2:
             counts.popleft()
         if len(counts) < 2:
             return None
-        then, before = counts[0]
-        latest = max(counts[-1][0], now - self._epoch_seconds())  # An epoch that is overdue slows the pace.
-        # Long epochs of several workers end at about the same time, which would look like a burst of speed.
-        return max((latest - then) / (count - before), self._epoch_seconds() / workers)
+        latest = max(counts[-1][0], self._clock - self._epoch_seconds())  # An epoch that is overdue slows the pace.
+        lately, overall = ((latest - then) / (count - before) for then, before in (counts[0], self._first))
+        # A passing stall would look like a lasting one, and epochs that end together like a burst of speed.
+        return max(min(lately, _MOST_SLOWING * overall), self._epoch_seconds() / workers)
 
     def _search_epochs(self, workers: int, stack: int) -> float:
         epochs = self._planner.epochs_to_finish(workers, stack)

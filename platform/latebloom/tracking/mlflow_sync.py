@@ -236,7 +236,7 @@ class MlflowSync:
         if "seed" in state.sweep["search"]:
             tags["seed"] = state.sweep["search"]["seed"]
         params: dict[str, Any] = {key: state.sweep[key] for key in ("task", "metric", "mode") if key in state.sweep}
-        metrics = run_data.sweep_metrics(state, winner, run.metrics)
+        metrics = run_data.sweep_metrics(state, selection, run.metrics)
         run.set_status(self._writer, status, state.updated)
         run.write(self._writer, metrics, params, {**tags, DIGEST: mark})
         run.metrics |= {metric.key: metric.value for metric in metrics}

@@ -18,6 +18,7 @@ FILES = "latebloom.files"
 SOURCE = "latebloom.source"
 ORDER = "latebloom.order"
 STATE = "trial state"  # in words for people, which may change between releases
+RERUNS = "fresh seeds"  # likewise: a finalist's mean, and how it stands
 COLOUR = "mlflow.runColor"
 PARENT_RUN = "mlflow.parentRunId"
 

@@ -2,7 +2,7 @@
 
 import re
 
-from latebloom.results.formatting import describe_status, paused_note, winner_word
+from latebloom.results.formatting import describe_status, status_note, winner_word
 from latebloom.results.ladder import ladder_with_target
 from latebloom.results.ladder_summary import target_settings
 from latebloom.results.report import FILE as REPORT
@@ -24,7 +24,7 @@ def note(state: SweepState, selection: Selection, model: str, has_report: bool) 
     said = [selection.verdict, *selection.warnings, state.detail[:500]]
     if ladder := ladder_with_target(state):
         said[:1] = [ladder.verdict, *target_settings(ladder), *(ladder.target.stage.warnings if ladder.target else ())]
-    said += [describe_status(state), paused_note(state) or "", state.findings or ""]
+    said += [describe_status(state), status_note(state) or "", state.findings or ""]
     if has_report:
         said.append(f"{REPORT}, under Artifacts, shows which values did well and what to try next.")
     command = reproduce_command(state, selection.winner) if selection.winner else None

@@ -12,10 +12,13 @@ from latebloom.storage.state import SweepState
 
 def order_tags(state: SweepState, selection: Selection) -> dict[str, str]:
     """By trial. They are hexadecimal digits of one length, which every database's collation sorts alike."""
+    numbers = {trial.name: number for number, trial in enumerate(state.searched_trials)}
     places = {finalist.trial: place for place, finalist in enumerate(selection.finalists)}
+    # Before confirmation is complete, earlier finalists may have swapped places, and take each other's keys.
+    owners = selection.ranking if places else selection.by_value
     tags = {}
-    for number, trial in enumerate(state.searched_trials):
-        key = (places.get(trial.name, float("inf")), *merit(state, trial), number)
+    for trial, owner in zip(selection.ranking, owners, strict=True):
+        key = (places.get(trial.name, float("inf")), *merit(state, owner), numbers[owner.name])
         tags[trial.name] = "".join(map(_sortable, key))
     return tags
 

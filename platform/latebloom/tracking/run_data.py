@@ -9,11 +9,12 @@ from mlflow.entities import Metric
 from latebloom.config.differences import flattened
 from latebloom.config.loop_settings import CHANGEABLE
 from latebloom.results.formatting import winner_word
+from latebloom.results.leaderboard import finalist_standing
 from latebloom.results.selection import Selection
 from latebloom.storage.state import SweepState
 from latebloom.storage.status import TrialStatus
 from latebloom.storage.trial_state import TrialState
-from latebloom.tracking.names import STATE, safe_key
+from latebloom.tracking.names import RERUNS, STATE, safe_key
 
 
 def run_status(trial: TrialState, live: bool) -> str:
@@ -46,11 +47,21 @@ def standing_tags(
     if is_first:
         label = f"★ {winner_word(state)}, {label}"
     tags = {"winner": is_first and not live, STATE: label}
+    if state.sweep["search"]["confirm"] and role(trial) == "trial":
+        tags[RERUNS] = _on_fresh_seeds(trial, selection)
     if state.goal.others:
         tags["front"] = is_on_front
     if state.goal.constraints:
         tags["feasible"] = trial.best is not None
     return tags
+
+
+def _on_fresh_seeds(trial: TrialState, selection: Selection) -> str:
+    for finalist in selection.finalists:
+        if finalist.trial == trial.name:
+            mean = f"mean {finalist.interval.mean:.5g}" if finalist.interval else ""
+            return ", ".join(filter(None, [mean, finalist_standing(finalist, finalist is selection.finalists[0])]))
+    return ""
 
 
 def trial_tags(trial: TrialState) -> dict[str, Any]:
@@ -92,12 +103,15 @@ def trial_metrics(state: SweepState, trial: TrialState, after_epoch: int) -> Ite
             yield Metric(safe_key(name), value, int(trial.test.time * 1000), tested.epoch)
 
 
-def sweep_metrics(state: SweepState, winner: TrialState | None, shown: Mapping[str, float]) -> list[Metric]:
+def sweep_metrics(state: SweepState, selection: Selection, shown: Mapping[str, float]) -> list[Metric]:
     """Those that differ from what the parent run shows. MLflow takes none back, so a former winner's become NaN."""
     values = dict(state.baselines or {})
+    winner = selection.winner
+    if selection.finalists and (interval := selection.finalists[0].interval):
+        values[f"fresh_seeds/{state.metric}"] = interval.mean
     if winner and winner.best_value is not None:
         values |= {f"best/{state.metric}": winner.best_value, **winner.test_metrics}
-    outdated = dict.fromkeys((key for key in shown if key.startswith(("best/", "test/"))), math.nan)
+    outdated = dict.fromkeys((key for key in shown if key.startswith(("best/", "fresh_seeds/", "test/"))), math.nan)
     wanted = outdated | {safe_key(name): value for name, value in values.items()}
     # MLflow shows the value with the highest step, and of those the latest.
     step = sum(len(trial.evaluations) for trial in state.trials.values())

@@ -95,6 +95,8 @@ def _keep_syncing(lines: queue.SimpleQueue[str], tell: Callable[..., None]) -> d
             problem = None
             try:
                 fold(reader, state)
+                if finish == _DRIVER_GONE and state.status == "running":
+                    state.mark_driver_dead()
                 watch.begin()
                 sync.update(state, live=finish in (None, FINISH_LIVE))
             except Exception as error:

@@ -10,11 +10,11 @@ from mlflow.entities import Metric
 from latebloom.storage.events import LoggedMetric, TrialEnded, TrialPaused, TrialStarted
 from latebloom.storage.state import SweepState
 from latebloom.storage.trial_state import LogEvent, TrialState
-from latebloom.tracking.names import PARENT_RUN, STATE, safe_key, safe_value
+from latebloom.tracking.names import PARENT_RUN, RERUNS, STATE, safe_key, safe_value
 
 _OUR_TAGS = {
     *("role", "trial", "state", "reason", "detail", "winner", "epochs", "seed", "parameters", "confirms"),
-    *(STATE, PARENT_RUN, "mlflow.runName", "mlflow.source.git.commit"),
+    *(RERUNS, STATE, PARENT_RUN, "mlflow.runName", "mlflow.source.git.commit"),
 }
 _SPLITS = ("train", "full_train", "val", "test")
 _LAST_STEP = 2**63 - 1

@@ -14,7 +14,7 @@ from latebloom.results.formatting import short_key
 from latebloom.results.report import FILE as REPORT
 from latebloom.storage.state import SweepState
 from latebloom.storage.trial_state import TrialState
-from latebloom.tracking.names import ORDER, SOURCE, STATE, SWEEP, safe_key
+from latebloom.tracking.names import ORDER, RERUNS, SOURCE, STATE, SWEEP, safe_key
 
 _PREFIX = "mlflow.sharedViewState."
 _NAME_COLUMN = "attributes.`Run Name`"
@@ -38,6 +38,7 @@ def saved_view(state: SweepState, tracked_as: str) -> tuple[str, str]:
         charts.append({"type": "PARALLEL", "selectedParams": axes, "selectedMetrics": [best], "showAllRuns": True})
     columns = [
         f"tags.`{STATE}`",
+        *([f"tags.`{RERUNS}`"] if state.sweep["search"]["confirm"] else []),
         *(f"metrics.`{safe_key(f'best/{name}')}`" for name in (state.metric, *state.goal.also_needs)),
         "tags.`epochs`",
         *(f"params.`{key}`" for key in list(searched)[:_COLUMNS]),

@@ -142,7 +142,7 @@ def test_a_winner_found_after_equal_compute_counts_only_at_the_end(tmp_path, com
     record(tmp_path / "c", [1.5, 3.0, 0.5], {"t3": on_seeds(0.5, 1)})
     data = compared()
     assert (data["winner"], data["at_end"]["winner"], data["at_equal"]["seconds"]["budget"]) == ("a", "b", 2)
-    assert "b had not yet settled on t3 at equal compute, where t1 stands for it" in data["text"]
+    assert "At equal compute the best of b was t1. In the end it was t3." in data["text"]
     then = compared(b="c")["at_equal"]["seconds"]
     assert (then["outcome"], then["ahead"], then["values"]) == ("uncertain", "a", [1.0, 1.5])
 

@@ -126,7 +126,7 @@ def test_the_order_of_tied_trials_is_no_effect():
 def test_errors_are_traced_to_their_cause_and_hide_no_effect_on_the_metric():
     found = importances(ranking(30, lambda point: bowl(point) if point["noise"] < 0.6 else None), DIMENSIONS)
     assert [key for key, each in found.items() if each.matters] == ["lr"]
-    assert [key for key, each in found.items() if each.causes_errors] == ["noise"]
+    assert [key for key, each in found.items() if each.causes_failures] == ["noise"]
 
 
 def test_a_conditional_value_is_judged_among_the_trials_that_have_it():
@@ -157,3 +157,18 @@ def test_values_that_cannot_vary_are_not_tested():
 def test_a_large_search_is_sampled_and_gives_the_same_answer():
     found = importances(ranking(5000, bowl, DIMENSIONS[:2]), DIMENSIONS[:2])
     assert found["lr"].share > 0.9 and found["lr"].trials == 5000
+
+
+def test_shares_are_those_of_an_analysis_of_variance_and_never_pass_the_whole():
+    dimensions = [Dimension("a", Choice((True, False))), Dimension("b", Choice(tuple("xyz")))]
+    cells = iter([{"a": a, "b": b} for a in (True, False) for b in "xyz"] * 3)
+
+    def additive(point):
+        point |= next(cells)
+        return 10 * point["a"] + "xyz".index(point["b"])
+
+    found = importances(ranking(18, additive, dimensions), dimensions)
+    scores = stats.norm.ppf((3 * np.arange(6) + 2) / 19)
+    assert found["a"].share == pytest.approx(scores[3:].mean() ** 2 / scores.var(), abs=0.01)
+    assert 0.95 < found["a"].share + found["b"].share <= 1
+    assert (found["a"].best_value, found["b"].best_value) == (False, "x")

@@ -17,7 +17,9 @@ from latebloom.results.labels import distinct_labels
 from latebloom.results.parameters import findings, summary
 from latebloom.results.report.page import render
 from latebloom.results.selection import select_winner
-from support.reports import bowl, charts, coordinates, dots, invented, lines
+from latebloom.storage.events import TrialEnded
+from latebloom.tracking.order import order_tags
+from support.reports import add, bowl, charts, coordinates, dots, invented, lines
 from support.searches import search_locally
 
 
@@ -31,10 +33,10 @@ def test_the_range_that_did_well_is_that_of_the_best_quarter_and_is_shaded(tmp_p
     rates = sorted(trial.params["lr"] for trial in best)
     found = found_in(state)
     assert found["lr"].did_well == [f"{rates[0]:.4g} to {rates[-1]:.4g} (median {rates[4]:.4g})"]
-    assert found["lr"].mattered.startswith("Yes") and found["lr"].advice.startswith("Keep the range")
-    assert found["noise"].mattered.startswith("No clear effect") and found["noise"].widening is None
+    assert found["lr"].mattered.startswith("Yes") and found["lr"].advice.startswith("Nothing shows")
+    assert found["noise"].mattered.startswith("No clear effect") and found["noise"].widen is None
     assert summary(state, select_winner(state)) == [
-        f"lr mattered beyond chance. In the best 10 trials it is {found['lr'].did_well[0]}."
+        f"lr mattered beyond chance. Among the best 10 trials: {found['lr'].did_well[0]}."
     ]
 
     chart = charts(render(state), "parameters")[0]
@@ -49,7 +51,8 @@ def test_a_choice_lists_its_good_values_with_their_counts(tmp_path):
         tmp_path, 40, 1, lambda point, _: 9 * (point["params.kind"] != "c") + point["params.noise"], params
     )
     tried = sum(trial.params["kind"] == "c" for trial in state.trials.values())
-    assert found_in(state)["kind"].did_well[0] == f"c ({min(tried, 10)} of its {tried} trials)"
+    assert found_in(state)["kind"].did_well[0] == f"{min(tried, 10)} with c (of {tried} tried)"
+    assert found_in(state)["kind"].advice == "On average, c did best."
 
 
 @pytest.mark.parametrize(("optimum", "edge"), [(1e3, "upper"), (1e-7, "lower")])
@@ -60,7 +63,7 @@ def test_a_range_that_ends_too_soon_gets_the_command_that_widens_it(tmp_path, op
         tmp_path, 60, 1, lambda point, _: abs(math.log(point["params.lr"] / optimum)) + noise.random(), params
     )
     assert found_in(state)["lr"].advice.startswith("Widen it") and edge in found_in(state)["lr"].advice
-    command = BeautifulSoup(render(state), "html.parser").select_one(".parameter .command").text
+    command = BeautifulSoup(render(state), "html.parser").select_one("#widening .command").text
     words = shlex.split(command)
     assert words[:3] == ["latebloom", "run", "sweep.yaml"]
     before = lb.Sweep(name="s", task="t.py:T", params=params, loop={"epochs": 1})
@@ -70,12 +73,40 @@ def test_a_range_that_ends_too_soon_gets_the_command_that_widens_it(tmp_path, op
     assert wider.search.trials > 60
 
 
-def test_the_best_trials_crowding_an_edge_is_enough_though_the_winner_is_not_at_it(tmp_path):
-    results = iter([-9.0])
-    params = {"x": {"uniform": [0, 1]}}
-    state = invented(tmp_path, 80, 1, lambda point, _: next(results, -point["params.x"]), params)
-    assert select_winner(state).winner.params["x"] < 0.9 and select_winner(state).warnings == []
-    assert found_in(state)["x"].advice == "Widen it: the best trials crowd its upper edge."
+def test_a_trend_towards_an_edge_is_enough_and_one_command_widens_all(tmp_path):
+    params = {name: {"uniform": [1, 2]} for name in "abcd"}
+
+    def loss(point, _):
+        return -point["params.a"] - point["params.b"] + point["params.c"] + 4 * (point["params.d"] - 1.6) ** 2
+
+    state = invented(tmp_path, 60, 1, loss, params)
+    assert len(select_winner(state).warnings) < 3  # The winner itself is not at every edge.
+    edges = {name: each.widen and each.widen[1] for name, each in found_in(state).items()}
+    assert edges == {"a": "upper", "b": "upper", "c": "lower", "d": None}
+    command = BeautifulSoup(render(state), "html.parser").select_one("#widening .command").text
+    assert sorted(word[7] for word in shlex.split(command) if word.startswith("params.")) == ["a", "b", "c"]
+
+
+def test_where_trials_diverge_is_said(tmp_path):
+    state = invented(tmp_path, 40, 1, bowl)
+    for trial in state.trials.values():
+        if trial.params["lr"] > 0.05:
+            add(state, TrialEnded, trial=trial.name, reason="diverged", detail="")
+    highest = max(trial.params["lr"] for trial in state.trials.values() if trial.usable)
+    assert found_in(state)["lr"].advice == f"Every trial above {highest:.4g} failed: leave that out, or mend the cause."
+
+
+def saturating(trial):
+    for epoch in range(1, 5):
+        trial.report({"val/accuracy": min(1.0, round(trial.params["x"] / 0.3 * epoch / 4, 1))})
+
+
+def test_a_metric_that_saturates_does_not_make_its_cause_look_useless(tmp_path):
+    params = {name: {"uniform": [0, 1]} for name in "xy"}
+    keys = {"metric": "val/accuracy", "loop": {"epochs": 4}, "search": {"trials": 24, "scheduler": "none"}}
+    state = search_locally(tmp_path, lb.Sweep(name="s", task=saturating, params=params, **keys)).state
+    assert not [warning for warning in select_winner(state).warnings if "params.x has no effect" in warning]
+    assert [name for name, each in found_in(state).items() if each.importance.matters] == ["x"]
 
 
 def test_the_two_that_matter_are_drawn_against_each_other_if_trials_have_both(tmp_path):
@@ -169,10 +200,21 @@ def lucky(trial):
 
 
 def test_a_former_finalist_stays_in_the_table_and_wins_if_its_reruns_are_the_best(tmp_path):
-    def search(values, epochs=1, seeds=3):
+    orders = set()
+
+    def watch(run, messages):
+        selection = select_winner(run.state)
+        tags = order_tags(run.state, selection)
+        assert sorted(tags, key=tags.get) == [trial.name for trial in selection.ranking]
+        if "t0003" in run.state.trials:
+            orders.add(tuple(trial.params["x"] for trial in selection.ranking if trial.params["x"] < 3))
+            assert selection.finalists or "has the best mean on fresh seeds" in selection.verdict
+        return messages
+
+    def search(values, seeds=3):
         keys = {"search": {"confirm": {"top": 2, "seeds": seeds}, "scheduler": "none"}, "keep": {"trials": 1}}
-        sweep = lb.Sweep(name="s", task=lucky, params={"x": {"grid": values}}, loop={"epochs": epochs}, **keys)
-        search_locally(tmp_path, sweep)
+        sweep = lb.Sweep(name="s", task=lucky, params={"x": {"grid": values}}, loop={"epochs": 1}, **keys)
+        search_locally(tmp_path, sweep, intercept=watch if seeds == 3 else None)
         result = lb.load("s", tmp_path)
         by_name = {trial.name: trial.params["x"] for trial in result.trials}
         return result, [by_name[finalist.trial] for finalist in result.finalists]
@@ -180,5 +222,6 @@ def test_a_former_finalist_stays_in_the_table_and_wins_if_its_reruns_are_the_bes
     assert search([1, 2])[1] == [1, 2]
     result, finalists = search([1, 2, 3, 4])
     assert finalists == [1, 2, 3, 4] and result.best.params["x"] == 1 and Path(result.best.checkpoint).is_dir()
-    assert found_in(result._state)["x"].did_well[0].startswith("4 ")  # by the search's own values
+    assert found_in(result._state)["x"].did_well[0].startswith("1 with 4 ")  # by the search's own values
+    assert orders == {(1, 2)}  # While it was extended, the one that had lost on fresh seeds never came first.
     assert search([1, 2, 3, 4], seeds=4)[1] == [3, 4]  # Only the finalists of today get the fourth seed.

@@ -35,7 +35,7 @@ def test_the_findings_never_call_a_failed_trial_the_best():
     crash(scheduler, "a")
     assert "b, which later had the best value, ranked 2 of 3" in scheduler.findings()
     crash(scheduler, "b", "c")
-    assert scheduler.findings().endswith("(0%), the one that was ahead at epoch 1 was behind at epoch 2.")
+    assert scheduler.findings().endswith("the order at epoch 1 held to epoch 2 (3 of 3 pairs of trials).")
 
 
 @pytest.mark.parametrize("last", [0.5, math.nan])

@@ -79,8 +79,7 @@ def test_disagreement_with_training_is_reported():
     assert "Training and validation disagreed" in kept(memorising(), budget=8).findings()
     assert "Most trials got worse" in kept(memorising(with_train=False), budget=8).findings()
     assert re.fullmatch(
-        r"Early results: in 0 of \d+ pairs of trials \(0%\), the one that was ahead at epoch 1 "
-        r"was behind at epoch \d+\. "
+        r"Early results: the order at epoch 1 held to epoch \d+ \((\d+) of \1 pairs of trials\)\. "
         r"\d+, which later had the best value, ranked 1 of \d+ at epoch 1\.",
         kept(steady(), budget=8).findings(),
     )

@@ -95,7 +95,7 @@ def test_the_page_and_the_terminal_show_it_and_a_killed_runs_guess_is_not_shown_
 
     def look(run, messages):
         if len(run.state.trials) == 3 and run.state.trials["t0003"].epochs == 0:
-            seen.update(page=render(run.state), line=run.display._summary(0, 1))
+            seen.update(page=render(run.state), line=" ".join(run.display._summary(0, 1)))
             run.journal.flush()
             kill_driver(run)
         return messages
@@ -106,6 +106,8 @@ def test_the_page_and_the_terminal_show_it_and_a_killed_runs_guess_is_not_shown_
     assert 13 <= int(left[1]) <= 16 and left[0] in seen["page"]  # six trials of 160 s, of which one may have run
     assert "3 of 8" in seen["page"] and "of a budget of 2.0 h" in seen["page"]
     assert re.search(r'id="training".*<td>t0003</td><td>0 of 16</td>', seen["page"], re.DOTALL)
+
+    assert {trial.state for trial in lb.load("s", tmp_path).trials} == {"ended"}
 
     def check_first(run):
         assert (tmp_path / "s/.progress").exists() and read_progress(run.state) is None

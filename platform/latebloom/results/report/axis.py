@@ -64,7 +64,7 @@ class Axis:
         """Labels by their position, for an axis of numbers."""
         if self.log and self.high >= 6 * self.low:
             return {value: _label(value, digits=4) for value in self._log_ticks(most)}
-        locator = MaxNLocator(most, steps=[1, 2, 5, 10], integer=self.integer, min_n_ticks=1)
+        locator = MaxNLocator(most, steps=[1, 2, 5, 10], integer=self.integer, min_n_ticks=2)
         values = locator.tick_values(self.low, self.high)
         gap = values[1] - values[0]
         digits = max(4, math.ceil(math.log10(max(abs(self.low), abs(self.high)) / gap)) + 1)

@@ -109,6 +109,8 @@ def fronts(state: SweepState, selection: Selection) -> list[Markup]:
                 style = DotStyle(role, colour, radius, hollow=trial.was_cut_short)
                 across, up = points[trial.name]
                 chart.pinned_dot(across, up, style, f"{trial.name}: {format_value(across)}, {format_value(up)}")
+        for trial in on_front[:_MOST_FINALISTS]:
+            chart.name(*points[trial.name], trial.name)
         charts.append(chart.svg())
     return charts
 

@@ -45,6 +45,8 @@ class NewBest:
 
 def curves(state: SweepState, selection: Selection, baselines: Mapping[str, float]) -> list[Markup]:
     """Validation beside the whole training set, the sweep's metric first."""
+    if state.sweep.get("one_result") or selection.winner is None:
+        return []
     leading = leaders(selection)
     others = thinned([trial for trial in selection.ranking[LEADERS:] if trial.evaluations], _MOST_OTHER_CURVES)
     return [

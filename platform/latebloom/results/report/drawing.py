@@ -26,6 +26,7 @@ from latebloom.results.report.inline_svg import ROLE_PREFIX, inline_svg
 
 INK = "#1c2430"
 _GRID = "#e6eaef"
+_RULE = "#aab2bd"
 _SETTINGS: dict[Any, Any] = {
     # Every setting is given, so that a user's matplotlibrc has no say. The backend is not ours to choose.
     **{key: matplotlib.rcParamsDefault[key] for key in matplotlib.rcParamsDefault if key != "backend"},
@@ -95,10 +96,11 @@ class Chart:
         self._height = height or 240
         if y.names:
             self._height = max(
-                height or 0, (74 if y.title else 56) + len(y.names) * (38 if self._has_names_above else 24)
+                height or 0, (74 if y.title else 56) + len(y.names) * (42 if self._has_names_above else 24)
             )
         if self._has_names_above:
-            self._y = replace(y, low=-0.35, high=len(y.names) - 0.3)
+            self._y = replace(y, low=-0.32, high=len(y.names) - 0.32)
+        self._names: list[tuple[float, float, str]] = []
         self._bands: list[tuple[Point, Point, str]] = []
         # Each mark's points and tooltip. A style that is first used later is drawn on top.
         self._marks: dict[LineStyle | DotStyle, list[tuple[list[Point], str]]] = defaultdict(list)
@@ -122,6 +124,10 @@ class Chart:
         """One that is off the scale sits at the edge."""
         self.dot(self._x.pin(x), self._y.pin(y), style, tooltip)
 
+    def name(self, x: float, y: float, text: str) -> None:
+        """Beside a dot, on the side that has more room."""
+        self._names.append((self._x.pin(x), self._y.pin(y), text))
+
     def band(self, across: Point, up: Point, colour: str) -> None:
         """A rectangle behind the marks, given by its two ends on each axis."""
         self._bands.append((across, up, colour))
@@ -140,6 +146,7 @@ class Chart:
                 axes.add_artist(band).set_gid(f"{ROLE_PREFIX}band")
             for style, marks in self._marks.items():
                 _add_marks(axes, style, marks)
+            _add_names(axes, self._names)
             FigureCanvasSVG(figure).print_svg(document, metadata=_NO_METADATA)
         label = f"{_title(self._y, self._width)} {_title(self._x, self._width)}"
         chart = inline_svg(document.getvalue(), label.strip())
@@ -179,8 +186,10 @@ class Chart:
         axes.minorticks_off()
         axes.set_xticks(list(x_ticks), list(x_ticks.values()))
         axes.set_yticks(list(y_ticks), y_labels)
+        axes.yaxis.grid(not self._has_names_above)
         for place, name in y_ticks.items() if self._has_names_above else ():
-            axes.text(0.012, place + 0.32, _printable(name, LONGEST_NAME + 4), transform=axes.get_yaxis_transform())
+            axes.axhline(place + 0.68, color=_RULE, linewidth=1)  # between one name's row and the next
+            axes.text(0.012, place + 0.36, _printable(name, LONGEST_NAME + 4), transform=axes.get_yaxis_transform())
         # The titles are the figure's own text. Fixing the axes' empty labels spares measuring every tick.
         axes.xaxis.set_label_coords(0, 0)
         axes.yaxis.set_label_coords(0, 0)
@@ -201,6 +210,19 @@ class Chart:
             return {place: _printable(name, LONGEST_NAME) for place, name in enumerate(names)}, ()
         stride = math.ceil(len(names) * 18 / width)
         return {place: str(place + 1) for place in range(0, len(names), stride)}, names[:_MOST_NUMBERED_NAMES]
+
+
+def _add_names(axes: Axes, names: list[tuple[float, float, str]]) -> None:
+    """One that would touch an earlier one is left out."""
+    taken: list[Point] = []
+    for x, y, text in names:
+        across, up = axes.transData.transform((x, y))
+        side = 1 if across < axes.bbox.x1 - 60 else -1
+        middle = across + 28 * side
+        if all(abs(middle - left) > 48 or abs(up - height) > 13 for left, height in taken):
+            taken.append((middle, up))
+            align = "left" if side > 0 else "right"
+            axes.annotate(text, (x, y), (8 * side, -4), textcoords="offset points", ha=align, color=INK)
 
 
 def _add_marks(axes: Axes, style: LineStyle | DotStyle, marks: list[tuple[list[Point], str]]) -> None:

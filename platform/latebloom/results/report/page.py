@@ -12,12 +12,12 @@ import scipy.special  # noqa: F401
 
 from latebloom.config.differences import flattened
 from latebloom.config.overrides import as_yaml
-from latebloom.results.formatting import describe_status, format_value, paused_note, short_key, winner_word
+from latebloom.results.formatting import describe_status, format_value, short_key, status_note, winner_word
 from latebloom.results.importance import compared_trials
 from latebloom.results.labels import point_cells
 from latebloom.results.leaderboard import finalist_standing, front_table, further_cells, further_headings
 from latebloom.results.members import describe_model
-from latebloom.results.parameters import best_trials, findings
+from latebloom.results.parameters import best_trials, findings, widening
 from latebloom.results.progress import spending, time_left
 from latebloom.results.report import charts, curves, marks, parameter_charts
 from latebloom.results.report.endings import endings, errors
@@ -25,6 +25,7 @@ from latebloom.results.report.live import Live
 from latebloom.results.report.templates import load_template, write_page
 from latebloom.results.selection import Selection, reproduce_command, select_winner
 from latebloom.results.tried_space import changed_ranges
+from latebloom.storage.events import TrialPaused
 from latebloom.storage.progress import read_progress
 from latebloom.storage.state import SweepState
 from latebloom.storage.status import TrialStatus
@@ -85,7 +86,7 @@ def _progress(state: SweepState) -> dict[str, Any]:
     runs = state.trials.values()
     return {
         "status": describe_status(state),
-        "paused_note": paused_note(state),
+        "status_note": status_note(state),
         "time_left": time_left(progress),
         "spending": spending(state, progress),
         "training": [run for run in runs if run.status is TrialStatus.RUNNING and not run.is_being_saved],
@@ -131,6 +132,10 @@ def _parameters(state: SweepState, selection: Selection) -> dict[str, Any]:
     ]
     return {
         "findings": list(zip(shown, parameter_charts.effects(state, selection, shown), strict=True)),
+        "widening": widening(state, found),
+        "has_failures": any(trial.status.is_failed for trial in selection.ranking),
+        "has_cut_short": any(trial.was_cut_short for trial in selection.ranking),
+        "has_pauses": any(isinstance(event, TrialPaused) for trial in selection.ranking for event in trial.log),
         "unshown_findings": len(found) - len(shown),
         "best_count": len(best_trials(selection.by_value)),
         "compared_count": len(compared_trials(selection.ranking)),

@@ -73,7 +73,7 @@ class _Scale:
         choice = self.dimension.distribution
         if self.rows and isinstance(choice, Choice):
             position = choice.position(value)
-            return self.rows[position] + 0.36 * spread if position in self.rows else math.nan
+            return self.rows[position] + 0.3 * spread if position in self.rows else math.nan
         return value if is_number(value) else math.nan
 
 
@@ -140,10 +140,11 @@ def effects(state: SweepState, selection: Selection, findings: Sequence[Finding]
 
 
 def leading_pair(selection: Selection, findings: Sequence[Finding]) -> tuple[Finding, Finding] | None:
-    """The two that matter most, of those that trials have together."""
+    """The two that matter most, of those that trials have together and that do not switch each other on."""
     for first, second in combinations(findings, 2):
         keys = {first.dimension.key, second.dimension.key}
-        if sum(keys <= trial.point.keys() for trial in selection.by_value) > 2:
+        is_condition = any(keys & each.dimension.when.keys() for each in (first, second))
+        if not is_condition and sum(keys <= trial.point.keys() for trial in selection.by_value) > 2:
             return first, second
     return None
 

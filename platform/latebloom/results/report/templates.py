@@ -1,9 +1,11 @@
 """Loading a page's template, and writing the page."""
 
+import re
 import time
 from collections.abc import Callable
 
 import jinja2
+from markupsafe import Markup, escape
 
 from latebloom.results.formatting import count_of, format_value, short_key
 from latebloom.results.report import FILE, live
@@ -18,11 +20,16 @@ _ENVIRONMENT = jinja2.Environment(
 )
 
 
+def _with_code(text: str) -> Markup:
+    """Messages put a command in backticks, for the terminal."""
+    return Markup(re.sub(r"`(latebloom [^`]*)`", r"<code>\1</code>", escape(text)))
+
+
 def _clock(when: float) -> str:
     return time.strftime("%H:%M:%S %Z on %Y-%m-%d", time.localtime(when))
 
 
-_ENVIRONMENT.filters |= {"shown": format_value, "short_key": short_key, "clock": _clock}
+_ENVIRONMENT.filters |= {"shown": format_value, "short_key": short_key, "clock": _clock, "with_code": _with_code}
 _ENVIRONMENT.globals["count_of"] = count_of
 _ENVIRONMENT.globals |= {"script": live.SCRIPT, "script_hash": live.SCRIPT_HASH, "reload_seconds": live.RELOAD_SECONDS}
 
