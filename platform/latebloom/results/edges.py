@@ -32,6 +32,8 @@ def promising_edge(state: SweepState, dimension: Dimension, best_value: Any) -> 
     edge = _edge(dimension, best_value, _NEAR_EDGE)
     if edge is None or _was_passed(state, dimension, edge):
         return None
+    if _edge(dimension, best_value, _AT_EDGE):  # A sampler crowds trials there, and the very last is as good as any.
+        return edge
     tried = [trial.point.get(dimension.key) for trial in state.searched_trials if trial.usable]
     numbers = [best_value, *filter(is_number, tried)]
     return edge if best_value == (max(numbers) if edge == "upper" else min(numbers)) else None

@@ -48,7 +48,7 @@ def shared(tmp_path, empty_database):
 def browse(monkeypatch, capsys):
     """Runs `latebloom ui` up to the point where it serves, and returns what it printed."""
 
-    def serve(tracker, listener, ready):
+    def serve(tracker, listener, ready, report):
         listener.close()
         ready("http://here")
 

@@ -80,7 +80,7 @@ def test_a_long_curve_cut_off_between_batches_is_stored_once(dir, monkeypatch):
 
     def cut_off(run_id, metrics, *args, **kwargs):
         real(run_id, metrics, *args, **kwargs)
-        if metrics:
+        if run_id != sync.parent.id and metrics:
             raise TimeoutError
 
     monkeypatch.setattr(sync.client, "log_batch", cut_off)

@@ -150,7 +150,7 @@ def test_any_values_make_sound_charts(tmp_path, trials, values):
     draw = random.Random(1)
     state = invented(tmp_path, trials, 3, lambda *_: draw.choice(values), {"lr": PARAMS["lr"]}, ["val/loss"])
     drawn = charts(render(state))
-    assert bool(drawn) == bool(trials)
+    assert bool(drawn) == (trials > 0 and not math.isnan(values[0]))
     for chart in drawn:
         assert not re.search(r"\b(nan|inf)\b", " ".join(texts(chart)))
         for node in chart.iter():

@@ -45,9 +45,10 @@ class NewBest:
 
 def curves(state: SweepState, selection: Selection, baselines: Mapping[str, float]) -> list[Markup]:
     """Validation beside the whole training set, the sweep's metric first."""
-    if state.sweep.get("one_result") or selection.winner is None:
-        return []
     leading = leaders(selection)
+    values = (each.metrics.get(state.metric, math.nan) for trial in leading for each in trial.evaluations)
+    if state.sweep.get("one_result") or all(map(math.isnan, values)):
+        return []
     others = thinned([trial for trial in selection.ranking[LEADERS:] if trial.evaluations], _MOST_OTHER_CURVES)
     return [
         _curve_chart(state, f"curves-{number}", metric, leading, others, baselines if metric == state.metric else {})
