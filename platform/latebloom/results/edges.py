@@ -1,5 +1,6 @@
 """Whether good values lie at the edge of a range, so that better ones may lie beyond it."""
 
+from collections import Counter
 from collections.abc import Collection
 from typing import Any, Literal
 
@@ -37,6 +38,13 @@ def promising_edge(state: SweepState, dimension: Dimension, best_value: Any) -> 
     tried = [trial.point.get(dimension.key) for trial in state.searched_trials if trial.usable]
     numbers = [best_value, *filter(is_number, tried)]
     return edge if best_value == (max(numbers) if edge == "upper" else min(numbers)) else None
+
+
+def favoured_edge(state: SweepState, dimension: Dimension, best_values: list[float]) -> Edge | None:
+    """The one whose quarter of the range holds most of the best trials."""
+    edges = Counter(_edge(dimension, value, 0.25) for value in best_values)
+    edge = next((edge for edge, count in edges.items() if 2 * count > len(best_values)), None)
+    return edge if edge and not _was_passed(state, dimension, edge) else None
 
 
 def _was_passed(state: SweepState, dimension: Dimension, edge: Edge) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 
 from latebloom.config.space import Choice, Dimension
 from latebloom.config.space_changes import is_number, space_of
-from latebloom.results.edges import Edge, promising_edge, winners_edges
-from latebloom.results.formatting import count_of, short_key
+from latebloom.results.edges import Edge, favoured_edge, promising_edge, winners_edges
+from latebloom.results.formatting import count_of, listed, short_key
 from latebloom.results.importance import FEWEST_TRIALS, Importance, compared_trials, importances
 from latebloom.results.labels import distinct_labels
 from latebloom.results.selection import Selection
@@ -67,9 +67,7 @@ def findings(state: SweepState, selection: Selection) -> list[Finding]:
             importance = Importance(importance.trials, chance=None)
         values = [trial.point[key] for trial in best if key in trial.point]
         numbers = [] if isinstance(dimension.distribution, Choice) else list(filter(is_number, values))
-        edge = edges.get(key)
-        if edge is None and importance.matters and key in searched:
-            edge = promising_edge(state, searched[key], importance.best_value)
+        edge, on_widening = _edge_and_why(state, searched.get(key), importance, edges.get(key), numbers)
         widen = (searched[key], edge) if edge and can_widen(state, searched[key], edge) else None
         if key in useless:
             mattered, advice = "No, as the warning above says.", remedy_for(key, is_task=not state.pausing)
@@ -79,7 +77,8 @@ def findings(state: SweepState, selection: Selection) -> list[Finding]:
             mattered = _mattered(importance)
             sentences = [
                 _on_failures(searched[key], tried) if importance.causes_failures else None,
-                _on_widening(importance, edge, by_winner=key in edges, can_widen=widen is not None) if edge else None,
+                on_widening,
+                "The report has no command for that, as your code may not allow it." if edge and not widen else None,
                 _on_choosing(searched[key], importance, tried),
             ]
             advice = " ".join(filter(None, sentences)) or "Nothing shows that the searched range needs widening."
@@ -100,14 +99,14 @@ def summary(state: SweepState, selection: Selection) -> list[str]:
     best = count_of(len(best_trials(selection.by_value)), "trial")
     best += f" by {state.metric}" if selection.front else ""
     lines = [
-        f"{each.name} mattered beyond chance. Among the best {best}: {'; '.join(each.did_well)}."
+        f"{each.name} mattered beyond chance. The best {best} have {', '.join(each.did_well)}."
         for each in found[:_MOST_NAMED]
         if each.importance.matters
     ]
     if rising := [each.name for each in found if each.widen and each.importance.matters]:
-        lines.append(f"A wider range of {' and '.join(rising)} may do better. The report has the command.")
+        lines.append(f"A wider range of {listed(rising)} may do better. The report has the command.")
     if causes := [each.name for each in found if each.importance.causes_failures]:
-        lines.append(f"Which trials failed depends on {' and '.join(causes)}.")
+        lines.append(f"Which trials failed depends on {listed(causes)}.")
     if not lines and any(each.importance.chance for each in found):
         lines.append("No parameter has been shown to matter beyond chance. More trials would show smaller effects.")
     return lines
@@ -125,7 +124,7 @@ def _did_well(dimension: Dimension, ranking: Sequence[TrialState], best: Sequenc
     tried = Counter(choice.position(trial.point[key]) for trial in compared_trials(ranking) if key in trial.point)
     among_best = Counter(map(choice.position, values))  # in the order of each value's best trial
     named = [
-        f"{count} with {labels[place]} (of {tried[place]} tried)"
+        f"{labels[place]} ({count} of its {count_of(tried[place], 'trial')})"
         for place, count in among_best.items()
         if place is not None
     ]
@@ -158,11 +157,21 @@ def _mattered(importance: Importance) -> str:
     return f"No clear effect. With {importance.trials:,} trials, chance can explain what differences there are."
 
 
-def _on_widening(importance: Importance, edge: Edge, by_winner: bool, can_widen: bool) -> str:
-    why = f"the best trial is at its {edge} edge" if by_winner else f"results improve towards its {edge} edge"
-    if not importance.matters:
-        return f"Widening may help: {why}, though that may be chance."
-    return f"Widen it{'' if can_widen else ' by hand, if your code allows'}: {why}."
+def _edge_and_why(
+    state: SweepState, searched: Dimension | None, importance: Importance, winners: Edge | None, best: list[float]
+) -> tuple[Edge | None, str | None]:
+    """`winners` is the edge that the winner is at, and `best` are the best trials' values."""
+    if winners and importance.matters:
+        return winners, f"Widen it: the best trial is at its {winners} edge."
+    if winners:
+        return winners, f"Widening may help: the best trial is at its {winners} edge, though that may be chance."
+    if searched is None or not importance.matters:
+        return None, None
+    if edge := promising_edge(state, searched, importance.best_value):
+        return edge, f"Widen it: results improve towards its {edge} edge."
+    if edge := favoured_edge(state, searched, best):
+        return edge, f"Widening may help: most of the best trials lie in the {edge} quarter of its range."
+    return None, None
 
 
 def _on_choosing(dimension: Dimension, importance: Importance, tried: Sequence[TrialState]) -> str | None:
@@ -173,9 +182,11 @@ def _on_choosing(dimension: Dimension, importance: Importance, tried: Sequence[T
     used = {choice.position(trial.point[dimension.key]) for trial in tried if dimension.key in trial.point}
     untried = [label for place, label in enumerate(labels) if place not in used]
     best = choice.position(importance.best_value) if importance.matters else None
-    sentences = [] if best is None else [f"On average, {labels[best]} did best."]
+    leading = choice.position(tried[0].point[dimension.key]) if dimension.key in tried[0].point else None
+    but = "" if leading is None or leading == best else f", but the best trial has {labels[leading]}"
+    sentences = [] if best is None else [f"On average, {labels[best]} did best{but}."]
     if untried:
-        sentences.append(f"Not yet tried: {_first_few(untried)}.")
+        sentences.append(f"Not yet tried: {listed(untried)}.")
     return " ".join(sentences) or (None if importance.causes_failures else "No value stands out.")
 
 
@@ -188,7 +199,7 @@ def _on_failures(dimension: Dimension, tried: Sequence[TrialState]) -> str:
         labels = distinct_labels(choice.values, _LONGEST_NAME)
         places = set(map(choice.position, failed)) - set(map(choice.position, sound))
         always = [label for place, label in enumerate(labels) if place in places]
-        where = [f"with {_first_few(always)}"] if always else []
+        where = [f"with {listed(always)}"] if always else []
     else:
         limits = sorted(filter(is_number, sound)) or [math.nan]
         numbers = list(filter(is_number, failed))
@@ -197,8 +208,3 @@ def _on_failures(dimension: Dimension, tried: Sequence[TrialState]) -> str:
     if not where:
         return "Avoid the values that fail, which the chart shows, or mend the cause."
     return f"Every trial {' or '.join(where)} failed: leave that out, or mend the cause."
-
-
-def _first_few(labels: list[str]) -> str:
-    more = f" and {len(labels) - _MOST_NAMED} more" if labels[_MOST_NAMED:] else ""
-    return ", ".join(labels[:_MOST_NAMED]) + more

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from latebloom.config.averaging import describe_members
 from latebloom.config.overrides import overrides_for_trial
 from latebloom.results.confirmation import Finalist, compare_reruns, confirmed
+from latebloom.results.formatting import listed
 from latebloom.results.front import values_at_best
 from latebloom.results.members import averaging_warnings, member_interval, model_warning, tied_with_winner
 from latebloom.results.ranking import has_every_rerun, ranked
@@ -83,7 +84,7 @@ def _verdict(state: SweepState, ranking: list[TrialState], finalists: list[Final
         equal = [trial.name for trial in others if trial.usable and trial.best_value == winner.best_value]
         if equal:
             later = "" if state.sweep.get("one_result") else ", but not in fewer epochs"
-            return f"{on_one_seed}, on one seed. {_listed(equal)} reached the same value{later}."
+            return f"{on_one_seed}, on one seed. {listed(equal)} reached the same value{later}."
         return f"{on_one_seed}, on one seed."
 
     interval = finalists[0].interval
@@ -96,11 +97,11 @@ def _verdict(state: SweepState, ranking: list[TrialState], finalists: list[Final
     )
     if tied := [finalist.trial for finalist in finalists if finalist.tied]:
         if all(finalist.values == finalists[0].values for finalist in finalists if finalist.tied):
-            return f"A tie: {_listed([winner.name, *tied])} have the same {score}."
-        return f"A tie: {winner.name} has the best mean, {score}, but chance can explain its lead over {_listed(tied)}."
+            return f"A tie: {listed([winner.name, *tied])} have the same {score}."
+        return f"A tie: {winner.name} has the best mean, {score}, but chance can explain its lead over {listed(tied)}."
     rivals = finalists[1:]
     if unknown := [rival.trial for rival in rivals if rival.behind is None and rival.failures <= finalists[0].failures]:
-        return f"{winner.name} {verb} with {score}, but too few reruns ended to compare it with {_listed(unknown)}."
+        return f"{winner.name} {verb} with {score}, but too few reruns ended to compare it with {listed(unknown)}."
     if rivals:
         return f"{winner.name} {verb} with {score}, ahead of every other finalist."
     return f"{winner.name} {verb} with {score}."
@@ -113,7 +114,7 @@ def _averaged_verdict(state: SweepState, ranking: list[TrialState], verb: str, w
     runs = describe_members(state.sweep["search"]["average_over"])
     score = f"{state.metric} {winner.best_value:.5g}{span}{when}, the mean of {runs}"
     if tied := tied_with_winner(state, ranking):
-        return f"A tie: {winner.name} has the best {score}, but chance can explain its lead over {_listed(tied)}."
+        return f"A tie: {winner.name} has the best {score}, but chance can explain its lead over {listed(tied)}."
     return f"{winner.name} {verb} with {score}."
 
 
@@ -130,16 +131,10 @@ def _failed_reruns(state: SweepState, finalists: list[Finalist]) -> list[str]:
     errors = [rerun for rerun in state.reruns if rerun.rerun_of in names and rerun.status is TrialStatus.ERROR]
     if errors:
         sentences.append(
-            f"{_listed([rerun.name for rerun in errors])} failed with an error, which counts against no finalist "
+            f"{listed([rerun.name for rerun in errors])} failed with an error, which counts against no finalist "
             f"({errors[0].detail.strip()[:200].rstrip('.')}). Run the same command to try again."
         )
     return sentences
-
-
-def _listed(names: list[str]) -> str:
-    if len(names) > 4:
-        return f"{', '.join(names[:4])} and {len(names) - 4} more"
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def reproduce_command(state: SweepState, trial: TrialState) -> str | None:

@@ -16,7 +16,7 @@ from latebloom.config.sweep import MAX_TRIALS
 from latebloom.config.validation import check
 from latebloom.errors import InputError
 from latebloom.results.edges import Edge
-from latebloom.results.formatting import short_key
+from latebloom.results.formatting import listed, short_key
 from latebloom.storage.state import SweepState
 
 _FEWEST_NEW_TRIALS = 8
@@ -30,7 +30,7 @@ def widening_advice(state: SweepState, edges: list[tuple[Dimension, Edge]]) -> s
         return None
     overrides = [*wider, *_more_compute(state, wider)]
     when = " once this search has ended" if state.status == "running" else ""
-    names = " and ".join(short_key(override.partition("=")[0]) for override in wider)
+    names = listed([short_key(override.partition("=")[0]) for override in wider])
     return how_to_resume(state, overrides, f"To search further in {names}{when}, keeping every trial")
 
 

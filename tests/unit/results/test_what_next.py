@@ -36,7 +36,7 @@ def test_the_range_that_did_well_is_that_of_the_best_quarter_and_is_shaded(tmp_p
     assert found["lr"].mattered.startswith("Yes") and found["lr"].advice.startswith("Nothing shows")
     assert found["noise"].mattered.startswith("No clear effect") and found["noise"].widen is None
     assert summary(state, select_winner(state)) == [
-        f"lr mattered beyond chance. Among the best 10 trials: {found['lr'].did_well[0]}."
+        f"lr mattered beyond chance. The best 10 trials have {found['lr'].did_well[0]}."
     ]
 
     chart = charts(render(state), "parameters")[0]
@@ -51,7 +51,7 @@ def test_a_choice_lists_its_good_values_with_their_counts(tmp_path):
         tmp_path, 40, 1, lambda point, _: 9 * (point["params.kind"] != "c") + point["params.noise"], params
     )
     tried = sum(trial.params["kind"] == "c" for trial in state.trials.values())
-    assert found_in(state)["kind"].did_well[0] == f"{min(tried, 10)} with c (of {tried} tried)"
+    assert found_in(state)["kind"].did_well[0] == f"c ({min(tried, 10)} of its {tried} trials)"
     assert found_in(state)["kind"].advice == "On average, c did best."
 
 
@@ -85,6 +85,12 @@ def test_a_trend_towards_an_edge_is_enough_and_one_command_widens_all(tmp_path):
     assert edges == {"a": "upper", "b": "upper", "c": "lower", "d": None}
     command = BeautifulSoup(render(state), "html.parser").select_one("#widening .command").text
     assert sorted(word[7] for word in shlex.split(command) if word.startswith("params.")) == ["a", "b", "c"]
+
+
+def test_a_choice_that_is_best_only_on_average_is_not_passed_off_as_the_winners(tmp_path):
+    params = {"kind": {"choice": ["steady", "touchy"]}, "x": {"uniform": [0, 1], "when": {"kind": "touchy"}}}
+    state = invented(tmp_path, 80, 1, lambda point, _: 6 * abs(point.get("params.x", 0.55) - 0.5), params)
+    assert found_in(state)["kind"].advice == "On average, steady did best, but the best trial has touchy."
 
 
 def test_where_trials_diverge_is_said(tmp_path):
@@ -222,6 +228,6 @@ def test_a_former_finalist_stays_in_the_table_and_wins_if_its_reruns_are_the_bes
     assert search([1, 2])[1] == [1, 2]
     result, finalists = search([1, 2, 3, 4])
     assert finalists == [1, 2, 3, 4] and result.best.params["x"] == 1 and Path(result.best.checkpoint).is_dir()
-    assert found_in(result._state)["x"].did_well[0].startswith("1 with 4 ")  # by the search's own values
+    assert found_in(result._state)["x"].did_well[0].startswith("4 ")  # by the search's own values
     assert orders == {(1, 2)}  # While it was extended, the one that had lost on fresh seeds never came first.
     assert search([1, 2, 3, 4], seeds=4)[1] == [3, 4]  # Only the finalists of today get the fourth seed.

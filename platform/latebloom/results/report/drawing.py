@@ -125,7 +125,7 @@ class Chart:
         self.dot(self._x.pin(x), self._y.pin(y), style, tooltip)
 
     def name(self, x: float, y: float, text: str) -> None:
-        """Beside a dot, on the side that has more room."""
+        """Beside a dot, if there is room."""
         self._names.append((self._x.pin(x), self._y.pin(y), text))
 
     def band(self, across: Point, up: Point, colour: str) -> None:
@@ -213,16 +213,17 @@ class Chart:
 
 
 def _add_names(axes: Axes, names: list[tuple[float, float, str]]) -> None:
-    """One that would touch an earlier one is left out."""
-    taken: list[Point] = []
-    for x, y, text in names:
-        across, up = axes.transData.transform((x, y))
-        side = 1 if across < axes.bbox.x1 - 60 else -1
-        middle = across + 28 * side
-        if all(abs(middle - left) > 48 or abs(up - height) > 13 for left, height in taken):
-            taken.append((middle, up))
-            align = "left" if side > 0 else "right"
-            axes.annotate(text, (x, y), (8 * side, -4), textcoords="offset points", ha=align, color=INK)
+    """One that has no room on either side, between the named dots and the other names, is left out."""
+    places = [axes.transData.transform((x, y)) for x, y, _ in names]
+    taken = [(across, up, 5) for across, up in places]  # each with half its width
+    for (x, y, text), (across, up) in zip(names, places, strict=True):
+        for side, align in ((1, "left"), (-1, "right")):
+            middle = across + 28 * side
+            is_free = all(abs(middle - left) > 20 + half or abs(up - height) > 11 for left, height, half in taken)
+            if is_free and axes.bbox.x0 + 20 < middle < axes.bbox.x1 - 20:
+                taken.append((middle, up, 22))
+                axes.annotate(text, (x, y), (8 * side, -4), textcoords="offset points", ha=align, color=INK)
+                break
 
 
 def _add_marks(axes: Axes, style: LineStyle | DotStyle, marks: list[tuple[list[Point], str]]) -> None:

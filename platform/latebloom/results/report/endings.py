@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from latebloom.results.commands import repeat_command
 from latebloom.results.failures import distinct_errors, without_numbers
+from latebloom.results.formatting import listed
 from latebloom.storage.state import SweepState
 from latebloom.storage.status import TrialStatus
 from latebloom.storage.trial_state import TrialState
@@ -61,12 +62,10 @@ def _examples(trials: list[TrialState]) -> list[Example]:
 
 
 def errors(state: SweepState) -> list[Error]:
-    listed = []
+    found = []
     for first, *rest in distinct_errors(state):
-        others = ", ".join(run.name for run in rest[:_MOST_NAMES])
-        if rest[_MOST_NAMES:]:
-            others += f" and {len(rest) - _MOST_NAMES:,} more"
+        others = listed([run.name for run in rest], _MOST_NAMES) if rest else ""
         traceback = first.traceback and first.traceback[-_LONGEST_TRACEBACK:]
         command = repeat_command(state, first.name, from_here=False)
-        listed.append(Error(first.name, others, first.detail[:_LONGEST_MESSAGE], traceback, command))
-    return listed
+        found.append(Error(first.name, others, first.detail[:_LONGEST_MESSAGE], traceback, command))
+    return found
