@@ -1,6 +1,7 @@
 """What an earlier trial is in a space that has changed since it was sampled."""
 
 import math
+import sys
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, Protocol, Self, TypeGuard
@@ -83,7 +84,7 @@ def as_drawn(distribution: Distribution, value: Any) -> Any:
 
 
 def is_number(value: Any) -> TypeGuard[float]:
-    return isinstance(value, int | float) and not isinstance(value, bool) and -math.inf < value < math.inf
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= sys.float_info.max
 
 
 class Placement:

@@ -61,7 +61,7 @@ def _edge(dimension: Dimension, value: Any, margin: float) -> Edge | None:
     if not distribution.holds(value):
         return None
     if isinstance(distribution, Choice):
-        ordered = distribution.count > 2 and all(type(each) in (int, float) for each in distribution.values)
+        ordered = distribution.count > 2 and all(map(is_number, distribution.values))
         if not ordered or dimension.key.endswith("seed"):
             return None
         lowest = min(distribution.values)

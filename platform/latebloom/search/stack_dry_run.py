@@ -53,7 +53,8 @@ def stack_advice(sweep: Sweep, reference: TaskRef, tried: DryRun) -> list[str]:
         return [f"{measured} Recommended: search.stack={gains.recommended}.", *lines]
     if is_set:
         return [*([measured] if figures else []), *lines, "Stacks gain nothing here. Remove search.stack."]
-    return []  # `check` with search.stack set says why they would gain nothing.
+    why = " ".join(gains.reasons[:1]) or measured
+    return [f"search.stack, which trains many trials as one model, would gain nothing, so leave it unset. {why}"]
 
 
 def measure_gains(sweep: Sweep, reference: TaskRef, tried: DryRun) -> StackGains | None:

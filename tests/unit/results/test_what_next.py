@@ -231,3 +231,41 @@ def test_a_former_finalist_stays_in_the_table_and_wins_if_its_reruns_are_the_bes
     assert found_in(result._state)["x"].did_well[0].startswith("4 ")  # by the search's own values
     assert orders == {(1, 2)}  # While it was extended, the one that had lost on fresh seeds never came first.
     assert search([1, 2, 3, 4], seeds=4)[1] == [3, 4]  # Only the finalists of today get the fourth seed.
+
+
+ODD_RANGES = [
+    {"choice": [0.5, 1, math.inf]},
+    {"choice": [math.nan, 1.0, 2.0]},
+    {"choice": [1, 2, 10**400]},
+    {"choice": [-1e308, 0, 1e308]},
+    {"choice": list(range(1, 40))},
+    {"choice": [f"name {n}" for n in range(70)]},
+    {"choice": [None, 1, [2], {"a": 3}, True]},
+    {"choice": ["only"]},
+    {"int": [0, 2**62]},
+    {"int": [1, 2]},
+    {"loguniform": [1e-100, 1e100]},
+    {"uniform": [-1e150, 1e150]},
+    {"uniform": [0, 1], "step": 0.5},
+    {"normal": [0, 1]},
+    {"lognormal": [0, 3], "round": 1},
+]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
+@pytest.mark.parametrize("seed", range(len(ODD_RANGES)))
+def test_any_space_gives_findings_and_a_page(tmp_path, seed):
+    draw = random.Random(seed)
+    params = {"odd": ODD_RANGES[seed], "other": draw.choice(ODD_RANGES)}
+
+    def loss(point, _):
+        value = point["params.odd"]
+        return math.atan(min(value, 1e9)) if isinstance(value, int | float) and value == value else len(str(value))
+
+    state = invented(tmp_path, 40, 1, loss, params)
+    for trial in select_winner(state).ranking[-draw.randint(1, 12) :]:
+        add(state, TrialEnded, trial=trial.name, reason=draw.choice(["error", "diverged"]), detail="")
+    assert found_in(state).keys() == params.keys()
+    assert all(0 <= each.importance.share <= 1 and each.advice for each in found_in(state).values())
+    assert len(charts(render(state), "parameters")) == 2
