@@ -6,6 +6,7 @@ down, or after the driver has been killed.
 
 import gc
 import json
+import math
 import os
 import select
 import signal
@@ -14,6 +15,8 @@ import sys
 import time
 from contextlib import suppress
 from typing import Self
+
+import psutil
 
 from latebloom.errors import InputError
 from latebloom.logs import is_verbose
@@ -27,7 +30,9 @@ from latebloom.worker.library_imports import collector_paused
 
 _PATIENCE_SECONDS = 600.0
 _SHORTEST_PAUSE_SECONDS = 5.0
-_MOST_LOAD = 0.04  # of one core
+_LONGEST_PAUSE_SECONDS = 120.0
+_MOST_IDLE_LOAD = 0.12  # of one core, where that takes nothing from training
+_MOST_BUSY_LOAD = 0.015
 _ORPHAN_SECONDS = 60
 
 
@@ -79,15 +84,21 @@ def _follow(reader: RecordReader, state: SweepState) -> bool:
     """Keep the report up to date. Returns True once the driver asks for the last one, and False if it has died."""
     from latebloom.results.report.page import write_report
 
+    written = -math.inf
+    cost = 0.0
     pause = 0.0
     while not select.select([sys.stdin], [], [], pause)[0]:
+        pause = _SHORTEST_PAUSE_SECONDS
+        has_idle_core = sum(100 - percent for percent in psutil.cpu_percent(percpu=True)) > 70  # since the last look
+        load = _MOST_IDLE_LOAD if has_idle_core else _MOST_BUSY_LOAD
+        if time.monotonic() < written + min(cost / load, _LONGEST_PAUSE_SECONDS):
+            continue
         with suppress(InputError), without_waiting():  # The driver says so if storage is failing.
-            fold(reader, state)
-        begun = time.process_time()
-        if state.status == "running":
-            with without_waiting():
-                write_report(state, rewritten_within=2 * max(pause, _SHORTEST_PAUSE_SECONDS))
-        pause = max(_SHORTEST_PAUSE_SECONDS, (time.process_time() - begun) / _MOST_LOAD)
+            if fold(reader, state).status == "running":
+                begun = time.process_time()
+                write_report(state, rewritten_within=_LONGEST_PAUSE_SECONDS)
+                cost = time.process_time() - begun
+                written = time.monotonic()
     return bool(sys.stdin.readline())
 
 
