@@ -47,7 +47,12 @@ def find_ladder(name: str, dir: str) -> "LadderState | None":
 
 
 def find_state(name: str, dir: str) -> "SweepState":
-    from latebloom.storage.state import read_present_state
+    """A sweep that no process is running any more is shown as interrupted."""
+    from latebloom.storage.lease import is_held
+    from latebloom.storage.state import read_state
     from latebloom.storage.store import Store
 
-    return read_present_state(Store(dir), name)
+    state = read_state(Store(dir), name)
+    if state.status == "running" and not is_held(state.folder):
+        state.mark_driver_dead()
+    return state

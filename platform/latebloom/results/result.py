@@ -13,7 +13,7 @@ from latebloom.results.ladder import LadderState
 from latebloom.results.members import member_interval
 from latebloom.results.pretrained import pretrained_path
 from latebloom.results.selection import select_winner
-from latebloom.storage.state import SweepState, read_present_state
+from latebloom.storage.state import SweepState, read_state
 from latebloom.storage.store import Store
 from latebloom.storage.trial_state import TrialState
 from latebloom.worker.task_loading import TaskRef
@@ -149,4 +149,4 @@ def load(name: str, dir: str | os.PathLike[str] = "runs") -> Result:
     """The result of a sweep or a ladder that has run, or is running."""
     if ladder := LadderState.read(Store(dir) / name):
         return LadderResult(ladder)
-    return Result(read_present_state(Store(dir), name))
+    return Result(read_state(Store(dir), name))

@@ -40,7 +40,6 @@ from latebloom.storage.events import (
     WorkerLost,
 )
 from latebloom.storage.ladder import ladder_names, refuse_ladder
-from latebloom.storage.lease import is_held
 from latebloom.storage.record_files import FOLDER, RecordReader
 from latebloom.storage.store import Store
 from latebloom.storage.trial_state import TrialState
@@ -339,14 +338,6 @@ def fold(reader: RecordReader, state: SweepState | None = None) -> SweepState:
 
 def sweep_names(root: Store) -> list[str]:
     return [name for name in root.names() if root.names(f"{name}/{FOLDER}")]
-
-
-def read_present_state(root: Store, name: str) -> SweepState:
-    """As `read_state`, but a sweep that no process is running any more is shown as interrupted."""
-    state = read_state(root, name)
-    if state.status == "running" and not is_held(state.folder):
-        state.mark_driver_dead()
-    return state
 
 
 def read_state(root: Store, name: str) -> SweepState:

@@ -107,8 +107,6 @@ def test_the_page_and_the_terminal_show_it_and_a_killed_runs_guess_is_not_shown_
     assert "3 of 8" in seen["page"] and "of a budget of 2.0 h" in seen["page"]
     assert re.search(r'id="training".*<td>t0003</td><td>0 of 16</td>', seen["page"], re.DOTALL)
 
-    assert {trial.state for trial in lb.load("s", tmp_path).trials} == {"ended"}
-
     def check_first(run):
         assert (tmp_path / "s/.progress").exists() and read_progress(run.state) is None
         raise DriverKilled
