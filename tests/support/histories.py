@@ -16,6 +16,7 @@ import pytest
 import latebloom as lb
 from latebloom.backends.local import LocalBackend
 from latebloom.errors import SearchError
+from latebloom.results.ranking import finalists
 from latebloom.search import controller, maintenance
 from latebloom.search.run import RunOptions, SearchRun
 from latebloom.search.signals import Signals
@@ -292,7 +293,8 @@ class History:
             busy = self.run.controller.pool.busy_trials()
             resting = [trial for trial in holders if trial.status.value not in ("running", "interrupted")]
             top = (self.search["confirm"] or {"top": 1})["top"]
-            top += len({rerun.rerun_of for rerun in state.reruns}) > 0  # One that was a finalist may yet win.
+            overtaken = {rerun.rerun_of for rerun in state.reruns} - {trial.name for trial in finalists(state)}
+            top += bool(overtaken)  # One that was a finalist may yet win.
             assert len([trial for trial in resting if trial.name not in busy]) <= top, "the bound does not hold"
 
     def disturb_driver(self):

@@ -48,7 +48,7 @@ def _find(given: str, dir: str) -> "SweepState":
     folder = Store(given)
     if folder.path:
         folder = Store(folder.path.resolve())
-    return find_state(folder.location.rpartition("/")[2], folder.parent.location)
+    return find_state(folder.name, folder.parent.location)
 
 
 def _as_data(comparison: "Comparison") -> dict[str, Any]:
@@ -122,6 +122,6 @@ def _write_page(comparison: "Comparison") -> None:
     from latebloom.results.report.templates import write_page
 
     first, second = (side.state.folder for side in comparison.sides)
-    name = f"against-{second.location.rpartition('/')[2]}.html"
+    name = f"against-{second.name}.html"
     problem = write_page(first, lambda: render(comparison), name)
     make_console().print(f"Warning: {problem}" if problem else f"Charts: {first}/{name}")

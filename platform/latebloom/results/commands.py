@@ -22,7 +22,7 @@ def command_on(verb: str, name: str, dir: str, tracking_uri: str | None = None) 
 
 def repeat_command(state: SweepState, trial: str, from_here: bool = True) -> str | None:
     """None where the command line cannot reach the code. A page is read elsewhere, so it always names the folder."""
-    name = state.folder.location.rpartition("/")[2]
+    name = state.folder.name
     if has_no_file(state.task) or _IS_A_REPEAT.fullmatch(name):
         return None
     words = ["latebloom", "train", name, "--trial", trial]

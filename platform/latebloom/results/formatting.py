@@ -58,8 +58,8 @@ def count_trials(state: SweepState) -> str:
     counts = Counter("ended in an error" if label == "error" else label for label in labels)
     if not counts:
         return "No trial has started"
-    listed = ", ".join(f"{count:,} {label}" for label, count in counts.most_common())
-    text = f"{count_of(counts.total(), 'trial')}: {listed}"
+    states = ", ".join(f"{count:,} {label}" for label, count in counts.most_common())
+    text = f"{count_of(counts.total(), 'trial')}: {states}"
     if reruns := state.reruns:
         ended = sum(rerun.status.is_finished for rerun in reruns)
         done = "" if ended == len(reruns) else f", {ended:,} of them done"

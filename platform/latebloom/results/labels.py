@@ -35,9 +35,10 @@ def point_cells(trials: Sequence[TrialState], keys: Iterable[str], longest: int 
     rows: list[list[str]] = [[] for _ in trials]
     for key in keys:
         values = {identity(trial.point[key]): trial.point[key] for trial in trials if key in trial.point}
-        labels = dict(zip(values, distinct_labels(list(values.values()), longest), strict=True))
         if len(values) > 12 and all(isinstance(value, float) for value in values.values()):
             labels = {name: f"{value:.4g}" for name, value in values.items()}  # Draws from a range may well be close.
+        else:
+            labels = dict(zip(values, distinct_labels(list(values.values()), longest), strict=True))
         for row, trial in zip(rows, trials, strict=True):
             row.append(labels[identity(trial.point[key])] if key in trial.point else "")
     return rows

@@ -83,7 +83,7 @@ def findings(state: SweepState, selection: Selection) -> list[Finding]:
             ]
             advice = " ".join(filter(None, sentences)) or "Nothing shows that the searched range needs widening."
         good_range = (min(numbers), max(numbers)) if numbers else None
-        did_well = _did_well(dimension, selection.by_value, best)
+        did_well = _did_well(dimension, tried, best)
         found.append(Finding(dimension, importance, good_range, did_well, mattered, advice, widen))
     return sorted(found, key=lambda each: each.dimension.key in useless)
 
@@ -112,7 +112,7 @@ def summary(state: SweepState, selection: Selection) -> list[str]:
     return lines
 
 
-def _did_well(dimension: Dimension, ranking: Sequence[TrialState], best: Sequence[TrialState]) -> list[str]:
+def _did_well(dimension: Dimension, tried: Sequence[TrialState], best: Sequence[TrialState]) -> list[str]:
     key = dimension.key
     values = [trial.point[key] for trial in best if key in trial.point]
     if not values:
@@ -121,10 +121,10 @@ def _did_well(dimension: Dimension, ranking: Sequence[TrialState], best: Sequenc
     if not isinstance(choice, Choice):
         return [_span(values) + (f", in the {len(values)} of them that use it" if len(values) < len(best) else "")]
     labels = distinct_labels(choice.values, _LONGEST_NAME)
-    tried = Counter(choice.position(trial.point[key]) for trial in compared_trials(ranking) if key in trial.point)
+    uses = Counter(choice.position(trial.point[key]) for trial in tried if key in trial.point)
     among_best = Counter(map(choice.position, values))  # in the order of each value's best trial
     named = [
-        f"{labels[place]} ({count} of its {count_of(tried[place], 'trial')})"
+        f"{labels[place]} ({count} of its {count_of(uses[place], 'trial')})"
         for place, count in among_best.items()
         if place is not None
     ]

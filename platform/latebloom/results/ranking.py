@@ -2,7 +2,6 @@
 
 from latebloom.results.front import front, signed_objectives
 from latebloom.storage.state import SweepState
-from latebloom.storage.status import TrialStatus
 from latebloom.storage.trial_state import TrialState
 
 
@@ -45,7 +44,7 @@ def has_every_rerun(state: SweepState, trial: TrialState) -> bool:
     horizon = state.sweep["loop"]["epochs"]
     reruns = reruns_of(state, trial)
     runs = [run for rerun in reruns for run in rerun.runs]
-    is_due = any(run.needs_training(horizon) or run.status is TrialStatus.ERROR for run in runs)
+    is_due = any(run.needs_training_or_retry(horizon) for run in runs)
     return len(reruns) == state.sweep["search"]["confirm"]["seeds"] and not is_due
 
 

@@ -46,6 +46,12 @@ def how_to_resume(state: SweepState, overrides: list[str], purpose: str) -> str:
     return f"{purpose}:\n{shlex.join(words)}"
 
 
+def split_off_command(text: str) -> tuple[str, str]:
+    """The words of `how_to_resume`, and its command. Any other text comes back whole, with no command."""
+    prose, found, rest = text.partition(":\nlatebloom run ")
+    return (f"{prose}:", f"latebloom run {rest}") if found else (text, "")
+
+
 def can_widen(state: SweepState, dimension: Dimension, edge: Edge) -> bool:
     return _wider(state.sweep, dimension, edge) is not None
 

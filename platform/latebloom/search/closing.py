@@ -12,7 +12,6 @@ from latebloom.schedulers.base import Job
 from latebloom.storage.events import TrialSampled
 from latebloom.storage.journal import Journal
 from latebloom.storage.state import SweepState
-from latebloom.storage.status import TrialStatus
 from latebloom.storage.trial_state import TrialState
 
 
@@ -43,7 +42,7 @@ def rerun_jobs(sweep: Sweep, journal: Journal) -> list[Job]:
             if state.find(name) is None:
                 journal.append(_rerun(sweep, name, finalist, f"confirm/{sweep.search.seed}/{repeat}"))
             for run in state.whole(name).runs:
-                if run.needs_training(sweep.epochs) or run.status is TrialStatus.ERROR:
+                if run.needs_training_or_retry(sweep.epochs):
                     jobs.append(Job(run.name, sweep.epochs))
     return jobs
 

@@ -97,8 +97,7 @@ class Display:
         if self._quiet or now < self._next_refresh:
             return
         elapsed = now - self._begun
-        trials = self._state.trials.values()
-        running = [trial for trial in trials if trial.status is TrialStatus.RUNNING and not trial.is_being_saved]
+        running = self._state.training
         summary = self._summary(elapsed, ready_workers)
         if self._live.is_started:
             self._live.update(self._live_view(running, summary), refresh=True)

@@ -149,7 +149,7 @@ def _open(source: str, own_folder: Store) -> SweepState:
     refuse_ladder(folder)
     if is_path and (inside := sweep_names(folder)):
         raise InputError(f"{folder} is a results folder. Name a sweep in it, such as {source.rstrip('/')}/{inside[0]}.")
-    name = folder.location.rpartition("/")[2]
+    name = folder.name
     known = [other for other in sweep_names(folder.parent) if str(folder.parent / other) != str(own_folder)]
     hint = nearest(name, known) if known else "Give --dir the folder that it was run with, or give its path here."
     raise InputError(f'there is no sweep "{name:.200}" in {folder.parent}. {hint}')

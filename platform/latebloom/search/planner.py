@@ -318,7 +318,7 @@ class Planner:
 
     def _requeue(self, trial: TrialState) -> None:
         horizon = self._sweep.epochs
-        runs = [run for run in trial.runs if run.needs_training(horizon) or run.status is TrialStatus.ERROR]
+        runs = [run for run in trial.runs if run.needs_training_or_retry(horizon)]
         for run in runs:
             if run.status is TrialStatus.COMPLETED:
                 self._journal.append(TrialPaused(trial=run.name, detail=f"the horizon rose past epoch {run.epochs}."))

@@ -47,7 +47,7 @@ def repeat_of(state: SweepState, trial: TrialState, file: Sweep | None, changes:
     if trial.until > loop.get("epochs", trial.until):  # It went on after the horizon was raised.
         loop["epochs"] = recorded["loop"]["epochs"]
     sweep = Sweep(
-        name=f"{state.folder.location.rpartition('/')[2]}-train-{trial.name}",
+        name=f"{state.folder.name}-train-{trial.name}",
         **_code(state, file),
         **{key: recorded[key] for key in ("task_args", "metric", "mode", "resources")},
         params={key: as_constant(value) for key, value in params.items()},

@@ -41,6 +41,7 @@ from latebloom.storage.events import (
 )
 from latebloom.storage.ladder import ladder_names, refuse_ladder
 from latebloom.storage.record_files import FOLDER, RecordReader
+from latebloom.storage.status import TrialStatus
 from latebloom.storage.store import Store
 from latebloom.storage.trial_state import TrialState
 
@@ -109,6 +110,11 @@ class SweepState:
     @property
     def reruns(self) -> list[TrialState]:
         return [trial for trial in (self.averaged or self.trials).values() if trial.rerun_of]
+
+    @property
+    def training(self) -> list[TrialState]:
+        """The runs that workers are training now."""
+        return [run for run in self.trials.values() if run.status is TrialStatus.RUNNING and not run.is_being_saved]
 
     @property
     def trials_and_means(self) -> list[TrialState]:

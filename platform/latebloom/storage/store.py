@@ -50,6 +50,10 @@ class Store:
         return self.location
 
     @property
+    def name(self) -> str:
+        return self.location.rpartition("/")[2]
+
+    @property
     def parent(self) -> "Store":
         """That of a root or a bucket is itself."""
         if self.path:

@@ -184,6 +184,9 @@ class TrialState:
             return self.epochs < horizon
         return not self.status.is_finished
 
+    def needs_training_or_retry(self, horizon: int) -> bool:
+        return self.needs_training(horizon) or self.status is TrialStatus.ERROR
+
     def resumable_from(self) -> list[str]:
         """Checkpoints, the most advanced first."""
         in_order = sorted(self.checkpoints, key=lambda name: self.checkpoints[name].progress)

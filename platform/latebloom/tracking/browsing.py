@@ -18,7 +18,7 @@ from latebloom.tracking.view import latest_parent
 
 from latebloom.tracking.parents import find_parents
 from latebloom.tracking.placement import experiment_name
-from latebloom.tracking.sources import Source, is_same, name_of, present_name
+from latebloom.tracking.sources import Source, is_same, present_name
 from latebloom.tracking.tidying import tidy
 
 _PATIENCE_SECONDS = 60
@@ -63,7 +63,7 @@ def sweep_listing(tracker: Tracker, root: Store, state: SweepState) -> list[List
     kin = [parent for parent in parents if parent.source.sweep_id == state.id and not parent.run.deleted]
     kin.sort(key=lambda parent: not is_same(parent.folder, state.folder))
     return [
-        Listing(client.get_experiment(each.experiment_id), client.get_run(each.run.id), name_of(state.folder))
+        Listing(client.get_experiment(each.experiment_id), client.get_run(each.run.id), state.folder.name)
         for each in kin[:1]
     ]
 
@@ -84,4 +84,4 @@ def _sweep_of(parent: Any, root: Store, tracker: Tracker) -> str | None:
     if source is None:
         return None
     folder = source.location(root, tracker)
-    return name_of(folder) if is_same(root / name_of(folder), folder) and folder.names() else None
+    return folder.name if is_same(root / folder.name, folder) and folder.names() else None

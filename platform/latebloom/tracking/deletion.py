@@ -21,7 +21,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from latebloom.tracking.artifacts import local_folder
 from latebloom.tracking.parents import Parent, find_parents
 from latebloom.tracking.runs import Run, pages, search_runs
-from latebloom.tracking.sources import holds, is_same, name_of, root_of
+from latebloom.tracking.sources import holds, is_same, root_of
 from latebloom.tracking.tidying import tidy
 
 _DELETED = "deleted"  # the role of a parent run that nothing is to look for any more
@@ -39,7 +39,7 @@ def clear_sweep(tracker: Tracker, state: SweepState) -> Cleared:
     """Doing it again finishes what a crash left. `state` is empty where the record cannot be read."""
     client = open_client(tracker)
     root = root_of(state.folder)
-    own_names = {storable(name) for name in (name_of(state.folder), state.sweep.get("name")) if name}
+    own_names = {storable(name) for name in (state.folder.name, state.sweep.get("name")) if name}
     shared = state.sweep.get("tracking", {}).get("experiment")
     names = [storable(shared)] if shared else []
     if not tracker.is_databricks:

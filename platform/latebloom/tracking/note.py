@@ -7,6 +7,7 @@ from latebloom.results.ladder import ladder_with_target
 from latebloom.results.ladder_summary import target_settings
 from latebloom.results.report import FILE as REPORT
 from latebloom.results.selection import Selection, reproduce_command
+from latebloom.results.widening import split_off_command
 from latebloom.storage.state import SweepState
 
 _LONGEST_COMMAND = 2000
@@ -30,8 +31,8 @@ def note(state: SweepState, selection: Selection, model: str, has_report: bool) 
     command = reproduce_command(state, selection.winner) if selection.winner else None
     parts = []
     for text in filter(None, said):
-        prose, _, code = text.partition(":\nlatebloom run ")
-        parts.append(_with_code(f"{prose}:", f"latebloom run {code}") if code else _plain(text))
+        prose, code = split_off_command(text)
+        parts.append(_with_code(prose, code) if code else _plain(prose))
     for lead, offered in ((f"To train the {winner_word(state)} alone:", command), ("Its model:", model)):
         if offered and len(offered) < _LONGEST_COMMAND:
             parts.append(_with_code(lead, offered))

@@ -87,10 +87,6 @@ def _address(folder: Store, tracker: Tracker) -> tuple[str, str]:
     return str(above / folder.path.name), socket.gethostname()
 
 
-def name_of(folder: Store) -> str:
-    return folder.location.rpartition("/")[2]
-
-
 def root_of(folder: Store) -> Store:
     return Store(folder.path.parent if folder.path else folder.location.rpartition("/")[0])
 
@@ -103,7 +99,7 @@ def is_same(one: Store, other: Store) -> bool:
 
 def present_name(state: SweepState) -> str:
     """The name that the commands take: the folder's, if that has been renamed."""
-    return state.name if is_same(root_of(state.folder) / state.name, state.folder) else name_of(state.folder)
+    return state.name if is_same(root_of(state.folder) / state.name, state.folder) else state.folder.name
 
 
 def record_files(folder: Store) -> list[str]:

@@ -9,7 +9,7 @@ from latebloom.storage.store import Store
 from latebloom.tracking.location import Tracker
 from latebloom.tracking.names import SOURCE, storable
 from latebloom.tracking.parents import Parent, free
-from latebloom.tracking.sources import Source, holds, is_same, name_of, record_files, root_of
+from latebloom.tracking.sources import Source, holds, is_same, record_files, root_of
 
 logger = logging.getLogger(__name__)
 
@@ -58,9 +58,9 @@ def _renamed(parent: Parent, root: Store, parents: list[Parent]) -> SweepState |
 
 def hand_over(client: Any, tracker: Tracker, parent: Parent, state: SweepState, parents: list[Parent]) -> None:
     """The runs are now that folder's. An experiment that was named for the old folder alone takes the new name."""
-    name = storable(name_of(state.folder))
+    name = storable(state.folder.name)
     others = [each for each in parents if each is not parent and each.experiment_id == parent.experiment_id]
-    is_its_own = parent.experiment_name == name_of(parent.folder) and all(each.run.deleted for each in others)
+    is_its_own = parent.experiment_name == parent.folder.name and all(each.run.deleted for each in others)
     if is_its_own and not state.sweep["tracking"].get("experiment") and not client.get_experiment_by_name(name):
         client.rename_experiment(parent.experiment_id, name)
         for each in (parent, *others):

@@ -28,7 +28,6 @@ from latebloom.results.tried_space import changed_ranges
 from latebloom.storage.events import TrialPaused
 from latebloom.storage.progress import read_progress
 from latebloom.storage.state import SweepState
-from latebloom.storage.status import TrialStatus
 from latebloom.storage.trial_state import TrialState
 
 _MOST_TABLE_ROWS = 500
@@ -83,13 +82,12 @@ def render(state: SweepState, rewritten_within: float | None = None) -> str:
 
 def _progress(state: SweepState) -> dict[str, Any]:
     progress = read_progress(state)
-    runs = state.trials.values()
     return {
         "status": describe_status(state),
         "status_note": status_note(state),
         "time_left": time_left(progress),
         "spending": spending(state, progress),
-        "training": [run for run in runs if run.status is TrialStatus.RUNNING and not run.is_being_saved],
+        "training": state.training,
         "most_training": _MOST_TRAINING,
     }
 

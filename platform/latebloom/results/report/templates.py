@@ -9,6 +9,7 @@ from markupsafe import Markup, escape
 
 from latebloom.results.formatting import count_of, format_value, short_key
 from latebloom.results.report import FILE, live
+from latebloom.results.widening import split_off_command
 from latebloom.storage.store import Store
 
 _ENVIRONMENT = jinja2.Environment(
@@ -30,7 +31,7 @@ def _clock(when: float) -> str:
 
 
 _ENVIRONMENT.filters |= {"shown": format_value, "short_key": short_key, "clock": _clock, "with_code": _with_code}
-_ENVIRONMENT.globals["count_of"] = count_of
+_ENVIRONMENT.globals |= {"count_of": count_of, "split_off_command": split_off_command}
 _ENVIRONMENT.globals |= {"script": live.SCRIPT, "script_hash": live.SCRIPT_HASH, "reload_seconds": live.RELOAD_SECONDS}
 
 
